@@ -1,0 +1,1 @@
+"""Prove that a PyTorch port computes and learns what its original does."""

@@ -1,0 +1,1 @@
+"""Pairing weights and tensors of the two sides by dataflow and value."""

@@ -1,0 +1,1 @@
+"""Experiments that name a difference, one file a family."""

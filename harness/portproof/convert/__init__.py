@@ -1,0 +1,1 @@
+"""Weight export, and the ONNX route."""

@@ -1,0 +1,1 @@
+"""What a side computes, as plain data. Imports no framework."""

@@ -1,0 +1,1 @@
+"""A port folder: port.toml, the user's functions and the fixed inputs."""

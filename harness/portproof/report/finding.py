@@ -1,0 +1,133 @@
+"""What a check found."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from portproof.graph.place import Place
+
+Severity = Literal["error", "warning", "note"]
+Status = Literal["pass", "warn", "fail", "skipped", "incomplete"]
+
+CHECKS = (
+    "architecture",
+    "weights",
+    "forward",
+    "losses",
+    "gradients",
+    "updates",
+    "init",
+    "preprocessing",
+    "state",
+)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One mistake, however many layers share it."""
+
+    cause: str
+    severity: Severity
+    check: str
+    message: str
+    fix: str = ""
+    confirmed: bool = False
+    port: tuple[str, ...] = ()
+    reference: tuple[str, ...] = ()
+    where: tuple[Place, ...] = ()
+    port_does: str = ""
+    reference_does: str = ""
+    error: float | None = None
+    error_after_fix: float | None = None
+    accepted: str | None = None
+    # JSON-ready extras for the views: "error_map" (rows of floats), "histograms" (see Histograms).
+    evidence: dict[str, Any] = field(default_factory=dict, compare=False)
+
+
+@dataclass(frozen=True)
+class Histograms:
+    """Both sides' values over the same bins."""
+
+    edges: tuple[float, ...]
+    reference: tuple[int, ...]
+    port: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Spikes:
+    """How one spiking layer fired. Shares are of its neurons."""
+
+    l1: float
+    count: int
+    rate: float
+    silent: float
+    saturated: float
+
+
+@dataclass(frozen=True)
+class LayerRow:
+    """One unit, on both sides. A side that lacks the unit has no name."""
+
+    kind: str
+    reference: str | None
+    port: str | None
+    status: Literal["agrees", "differs", "extra", "missing", "unchecked"]
+    reference_shape: tuple[int, ...] | None = None
+    port_shape: tuple[int, ...] | None = None
+    reference_parameters: int = 0
+    port_parameters: int = 0
+    error: float | None = None  # of its segment alone, on the reference's inputs
+    accumulated: float | None = None  # with the port's own values flowing in
+    tolerance: float | None = None
+    histograms: Histograms | None = None
+    spikes: Spikes | None = None
+
+
+@dataclass(frozen=True)
+class LossRow:
+    """One loss term. A side that lacks the term has no value."""
+
+    name: str
+    reference: float | None
+    port: float | None
+    port_name: str | None = None
+    ratio: float | None = None
+    gradient_share: float | None = None
+
+
+@dataclass(frozen=True)
+class LoadEvent:
+    """One load or initialisation; consecutive writes from one line are one event."""
+
+    action: str
+    tensors: tuple[str, ...]
+    where: tuple[Place, ...] = ()
+
+
+@dataclass(frozen=True)
+class SampleView:
+    """One sample file as both sides see it. Pictures are base64 PNG, or empty if it is no image."""
+
+    name: str
+    error: float | None
+    reference: str = ""
+    port: str = ""
+    difference: str = ""
+
+
+@dataclass
+class Outcome:
+    """What running one or more checks produced. A finding counts towards its own `check`."""
+
+    findings: list[Finding] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)  # check -> why, and how to switch it on
+    incomplete: dict[str, str] = field(default_factory=dict)  # check -> what was not done
+    remarks: list[str] = field(default_factory=list)  # limits of this run that change no status
+    layers: list[LayerRow] = field(default_factory=list)
+    losses: list[LossRow] = field(default_factory=list)
+    curves: dict[str, dict[str, list[float]]] = field(default_factory=dict)  # term -> side -> values
+    loads: list[LoadEvent] = field(default_factory=list)
+    samples: list[SampleView] = field(default_factory=list)
+    coverage: dict[str, int] = field(default_factory=dict)
+    next_layer: str | None = None  # under --partial: the reference's first layer not yet ported

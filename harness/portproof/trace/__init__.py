@@ -1,0 +1,1 @@
+"""Reading a trace; starting and caching the reference's worker."""

@@ -1,0 +1,1 @@
+"""Events in a running program: loads, initialisers, optimizer calls."""

@@ -1,0 +1,1 @@
+"""The worker that records a TensorFlow reference. Python 3.6+; imports only TensorFlow and NumPy."""
