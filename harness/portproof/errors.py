@@ -1,7 +1,5 @@
 """The errors that are the user's to mend. Any other exception is a bug in portproof."""
 
-from __future__ import annotations
+from portproof_tf.errors import UserError
 
-
-class UserError(Exception):
-    """Something could not run. The message names the cause and the remedy; no traceback is shown."""
+__all__ = ["UserError"]

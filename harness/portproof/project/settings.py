@@ -1,0 +1,214 @@
+"""The settings of port.toml, checked. Spellings that can mean only one thing are accepted."""
+
+from __future__ import annotations
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictInt,
+    field_validator,
+    model_validator,
+)
+
+from portproof.project.spelling import suggest
+from portproof.report.finding import CHECKS
+
+DEFAULT_BATCH = 2  # stands in for an open batch size; above 1, so that mixing of samples shows
+MAX_INPUT_CELLS = 2**27
+RESERVED_NAMES = ("model", "training", "optimizer", "scheduler")
+DTYPES = ("float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool")
+_DTYPE_SPELLINGS = {
+    "float": "float32", "single": "float32", "fp32": "float32", "f32": "float32",
+    "double": "float64", "fp64": "float64", "f64": "float64", "half": "float16", "fp16": "float16",
+    "int": "int32", "long": "int64", "boolean": "bool",
+}
+_OPEN_SIZES = ("none", "null", "?", "-1", "batch", "n", "b")
+
+
+def _dtype(text: Any) -> str:
+    name = str(text).strip().lower().rpartition(".")[2]  # tf.float32, torch.long
+    name = _DTYPE_SPELLINGS.get(name, name)
+    if name not in (*DTYPES, "bfloat16"):
+        raise ValueError(f"{text!r} is not a type that inputs can have.{suggest(name, DTYPES)}")
+    return name
+
+
+def check_name(text: Any) -> str:
+    name = str(text).strip().lower()
+    if name not in CHECKS:
+        raise ValueError(f"there is no check named {text!r}.{suggest(name, CHECKS)}")
+    return name
+
+
+def _shape(value: Any) -> Any:
+    if isinstance(value, str):
+        value = [part.strip() for part in value.strip("()[], ").replace("x", ",").split(",")]
+    if not isinstance(value, list | tuple):
+        raise ValueError("write a list of sizes, batch axis first, such as [2, 32, 32, 3].")
+    sizes = []
+    for axis, size in enumerate(value):
+        if str(size).strip().lower() in _OPEN_SIZES:
+            if axis:
+                raise ValueError(f"axis {axis} is {size}, but only the batch size may be left open. Give it a size.")
+            size = DEFAULT_BATCH
+        if isinstance(size, bool) or not str(size).removesuffix(".0").isdecimal() or not int(float(size)):
+            raise ValueError(f"axis {axis} is {size!r}, but a size is a whole number above 0.")
+        sizes.append(int(float(size)))
+    return sizes
+
+
+def check_size(shape: tuple[int, ...]) -> tuple[int, ...]:
+    if math.prod(shape) > MAX_INPUT_CELLS:
+        raise ValueError(
+            f"{list(shape)} has {math.prod(shape):,} values, past the limit of {MAX_INPUT_CELLS:,} for one input. "
+            "Reduce the batch size (2 is enough) or the other sizes."
+        )
+    return shape
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _lowered(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+Dtype = Annotated[str, BeforeValidator(_dtype)]
+Check = Annotated[str, BeforeValidator(check_name)]
+Shape = Annotated[tuple[int, ...], BeforeValidator(_shape), AfterValidator(check_size)]
+FilePath = Annotated[str, Field(min_length=1), AfterValidator(lambda path: path.strip().replace("\\", "/"))]
+Paths = Annotated[tuple[FilePath, ...], BeforeValidator(_listed)]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, table: Any) -> Any:
+        if not isinstance(table, dict):
+            return table
+        known = {}
+        for key, value in table.items():
+            name = key.strip().lower().replace("-", "_")
+            if name not in cls.model_fields:
+                raise ValueError(cls._unknown(key, name))
+            if name in known:
+                raise ValueError(f"`{name}` is given twice.")
+            known[name] = value
+        return known
+
+    @classmethod
+    def _unknown(cls, key: str, name: str) -> str:
+        if name in ("samples", "require"):
+            return f"`{key}` belongs at the top of the file, above the first [table]."
+        return f"there is no key `{key}` here.{suggest(name, cls.model_fields)}"
+
+
+class InputSpec(_Table):
+    """One input or target, in the reference's layout. With `file`, the array in it settles shape and type."""
+
+    shape: Shape | None = None
+    dtype: Dtype = "float32"
+    range: tuple[float, float] | None = None
+    file: FilePath | None = None
+    port_axes: tuple[StrictInt, ...] | None = None
+    port_dtype: Dtype | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.file is None and self.shape is None:
+            raise ValueError('give `shape = [...]`, or `file = "batch.npy"`.')
+        if self.file is not None and self.range is not None:
+            raise ValueError("`file` is fixed data, which is never rescaled. Remove `range`.")
+        if self.dtype == "bfloat16":
+            raise ValueError("NumPy has no bfloat16. Use float32, and cast in forward() or with `port_dtype`.")
+        if self.range is not None:
+            self._check_range(*self.range)
+        if self.port_axes is not None:
+            rank = len(self.port_axes if self.shape is None else self.shape)
+            if sorted(self.port_axes) != list(range(rank)):
+                raise ValueError(f"`port_axes` must hold each of 0 to {rank - 1} once, such as [0, 3, 1, 2].")
+        return self
+
+    def _check_range(self, low: float, high: float) -> None:
+        if low >= high:
+            raise ValueError(f"`range` is half-open, so [{low:g}, {high:g}] holds nothing. Put the lower bound first.")
+        if self.dtype.startswith("float"):
+            return
+        if not (low.is_integer() and high.is_integer()):
+            raise ValueError(f"the `range` of {self.dtype} values needs whole numbers.")
+        bits = 1 if self.dtype == "bool" else int(self.dtype.rpartition("int")[2])
+        least = -(2 ** (bits - 1)) if self.dtype.startswith("int") else 0
+        if low < least or high > least + 2**bits:
+            raise ValueError(f"`range` goes past what {self.dtype} holds: [{least}, {least + 2**bits}].")
+
+
+class ReferenceSettings(_Table):
+    python: FilePath | None = None
+    checkpoint: FilePath | None = None
+    depends: Paths = ()
+    framework: Annotated[Literal["tensorflow", "torch"] | None, BeforeValidator(_lowered)] = None
+
+
+class PortSettings(_Table):
+    weights: FilePath | None = None  # loaded after build(), without running pickled code
+
+
+class TrainSettings(_Table):
+    steps: int = Field(5, ge=1, le=1000)
+
+
+class TimeSettings(_Table):
+    steps: int = Field(ge=1, le=100_000)
+    reduce: Annotated[Literal["mean", "sum"], BeforeValidator(_lowered)] = "mean"
+    axis: int | None = None
+
+
+class Accept(_Table):
+    cause: Annotated[str, BeforeValidator(_lowered), AfterValidator(lambda cause: cause.replace("_", "-"))]
+    at: str = "*"
+    reason: str = Field(min_length=1)
+
+
+class Settings(_Table):
+    samples: Paths = ()
+    require: Annotated[tuple[Check, ...], BeforeValidator(_listed)] = ()
+    reference: ReferenceSettings = ReferenceSettings()
+    port: PortSettings = PortSettings()
+    inputs: dict[str, InputSpec] = {}
+    targets: dict[str, InputSpec] = {}
+    train: TrainSettings = TrainSettings()
+    time: TimeSettings | None = None
+    tolerance: dict[Check, Annotated[float, Field(gt=0)]] = {}
+    pairs: dict[str, Annotated[tuple[str, ...], BeforeValidator(_listed)]] = {}
+    accept: tuple[Accept, ...] = ()
+
+    @field_validator("accept", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return [value] if isinstance(value, dict) else value
+
+    @field_validator("inputs", "targets", mode="before")
+    @classmethod
+    def _named_tables(cls, tables: Any) -> Any:
+        if isinstance(tables, dict):
+            for name, table in tables.items():
+                if not isinstance(table, dict | InputSpec):
+                    raise ValueError(f"each one needs a table with its name, such as [inputs.x], around `{name}`.")
+                if name in RESERVED_NAMES:
+                    raise ValueError(f"`{name}` is a parameter that portproof fills itself. Choose another name.")
+        return tables
+
+    @model_validator(mode="after")
+    def _distinct_names(self) -> Self:
+        for name in self.inputs.keys() & self.targets.keys():
+            raise ValueError(f"`{name}` is both an input and a target. Rename one of them.")
+        return self

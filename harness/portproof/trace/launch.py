@@ -1,0 +1,93 @@
+"""Getting the reference's trace: from a file, from the cache, from a worker or from a live model.
+
+Nothing here imports torch, and the worker starts before NumPy is imported, so that the imports overlap.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from portproof.errors import UserError
+from portproof.project.options import Options
+from portproof.project.project import Project
+from portproof.report.finding import CHECKS
+from portproof.trace import cache, process
+from portproof.trace.job import make_job, require_files
+from portproof_tf.fingerprint import TRACE
+
+if TYPE_CHECKING:
+    from portproof.trace.file import Trace
+
+
+@dataclass
+class Pending:
+    """A trace on its way."""
+
+    finish: Callable[[], Trace]
+    cancel: Callable[[], Any] = lambda: None  # harmless once the result is in
+    cached: bool = False
+    _trace: Trace | None = None
+
+    def result(self) -> Trace:
+        if self._trace is None:
+            try:
+                self._trace = self.finish()
+            finally:
+                self.cancel()
+        return self._trace
+
+
+def start(project: Project, options: Options, summary: bool = False) -> Pending:
+    """Returns at once. With `summary`, the trace holds only that section."""
+    job = make_job(project, options) | {"summary": summary}
+    if options.trace is not None:
+        from portproof.trace.stored import open_stored
+
+        stored = open_stored(options.trace, project, job)
+        return Pending(lambda: stored)
+    require_files(project, job)
+    if project.reference.live is not None:
+        from portproof.trace.live import record_live
+
+        return Pending(lambda: record_live(project, job))
+    python = process.interpreter(project, options)
+    # Live inputs are in files of no lasting name.
+    if not options.cache or project.scratch is not None:
+        return _record(project, job, python, options.timeout, None)
+    cache.limit()  # refuses a wrong setting now, not after the recording
+    environment = process.environment(python)
+    # A trace for every check serves any of them.
+    own, full = (cache.key(job | {"checks": checks}, python, environment) for checks in (job["checks"], list(CHECKS)))
+    for key in dict.fromkeys((own, full)):
+        for entry in cache.fresh_entries(key, environment):
+            if trace := _open_entry(entry, project):
+                return Pending(lambda found=trace: found, cached=True)  # type: ignore[misc]
+    return _record(project, job, python, options.timeout, own)
+
+
+def _open_entry(entry: cache.Entry, project: Project) -> Trace | None:
+    from portproof.trace.file import Trace
+
+    try:
+        return Trace.open(entry.trace, project.folder)
+    except UserError:
+        entry.remove()
+        return None
+
+
+def _record(project: Project, job: dict[str, Any], python: str, timeout: float, key: str | None) -> Pending:
+    worker = process.Worker(python, job, cache.new_scratch(cached=key is not None), timeout)
+
+    def finish() -> Trace:
+        from portproof.trace.file import Trace
+
+        result = worker.result()
+        trace = Trace.open(worker.scratch / TRACE, project.folder)
+        if key is not None and result["cacheable"]:
+            about = {"folder": str(project.folder), "reference": project.reference.label}
+            cache.store(key, worker.scratch, about | result["manifest"])
+        return trace
+
+    return Pending(finish, worker.stop)

@@ -1,0 +1,60 @@
+"""The plan: what is recorded of a TensorFlow reference, and in what order.
+
+The job is a plain dict; portproof.trace.job makes it, and documents its keys.
+"""
+
+import importlib
+import traceback
+from typing import Any, Dict, Tuple
+
+from portproof_tf.calling import Functions
+from portproof_tf.errors import UserError
+from portproof_tf.tracefile import TraceWriter
+
+# (module, section, the checks that need it). Each module has record(side, job, writer). If that raises,
+# the section holds {"failure": message}, so that only those checks are incomplete.
+OPTIONAL: Tuple[Tuple[str, str, Tuple[str, ...]], ...] = ()
+
+
+def record(functions: Functions, job: Dict[str, Any], writer: TraceWriter) -> bool:
+    """Write everything that the job's checks need. Returns whether all of it could be recorded."""
+    with functions.surroundings.entered():
+        side = _side(functions, job)
+        from portproof_tf import capture
+
+        capture.record(side, job, writer)
+        whole = True
+        for module, section, checks in OPTIONAL:
+            if set(checks).isdisjoint(job["checks"]):
+                continue
+            try:
+                importlib.import_module("portproof_tf." + module).record(side, job, writer)
+            except (OSError, MemoryError):
+                raise
+            except Exception as error:
+                bug = "This is a bug in portproof; please report it.\n" + traceback.format_exc()
+                writer.put(section, {"failure": str(error) if isinstance(error, UserError) else bug})
+                whole = False
+        return whole
+
+
+def summarise(functions: Functions, job: Dict[str, Any], writer: TraceWriter) -> bool:
+    """Write only the section that `portproof summary` and `portproof init` read."""
+    from portproof_tf import summary
+
+    with functions.surroundings.entered():
+        writer.put("summary", summary.of_checkpoint(job) or summary.of_side(_side(functions, job)))
+    return True
+
+
+def _side(functions: Functions, job: Dict[str, Any]) -> Any:
+    # The user's file goes first: it may choose Keras 2 or graph mode before TensorFlow is imported.
+    if job["reference"]["saved"]:
+        from portproof_tf import saved
+
+        saved.supply(functions, job)
+    elif not functions.has("build"):
+        functions.load(job["reference"])
+    from portproof_tf.opening import open_side
+
+    return open_side(functions, job)
