@@ -5,27 +5,19 @@ from __future__ import annotations
 import functools
 import os
 import sys
-import sysconfig
 from types import FrameType
 
 from portproof.graph.place import Place
+from portproof_tf.ownership import owner
 
 MAX_PLACES = 8
-_HARNESS = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-_OURS = tuple(os.path.join(_HARNESS, package) + os.sep for package in ("portproof", "portproof_tf"))
-_STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"] + os.sep
+_ENTRIES = ("calling.py", "program.py")  # the files from which portproof calls the user's code
 
 
 @functools.cache
 def _owner(file: str) -> str:
-    """One of "ours", "hidden" (torch and Python itself), "library" and "user"."""
-    if file.startswith(_OURS):
-        return "ours"
-    parts = file.split(os.sep)
-    for folder in ("site-packages", "dist-packages"):
-        if folder in parts:
-            return "hidden" if parts[parts.index(folder) + 1] == "torch" else "library"
-    return "hidden" if file.startswith((_STANDARD_LIBRARY, "<frozen", "<string>")) else "user"
+    """As `owner`, but PyTorch's own lines are never the ones to show."""
+    return "python" if f"-packages{os.sep}torch{os.sep}" in file else owner(file)
 
 
 @functools.lru_cache(maxsize=65536)
@@ -39,10 +31,10 @@ def user_places(frame: FrameType | None = None) -> tuple[Place, ...]:
     places: list[Place] = []
     while frame is not None:
         code = frame.f_code
-        owner = _owner(code.co_filename)
-        if owner in ("user", "library"):
+        whose = _owner(code.co_filename)
+        if whose in ("user", "library"):
             places.append(_place(code.co_filename, frame.f_lineno))
-        elif owner == "ours" and os.path.basename(code.co_filename) in ("calling.py", "functions.py", "program.py"):
+        elif whose == "ours" and os.path.basename(code.co_filename) in _ENTRIES:
             break
         frame = frame.f_back
     # Deep library stacks must not crowd out the user's own call.

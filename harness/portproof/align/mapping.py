@@ -1,0 +1,104 @@
+"""The weight mapping: each of the port's weights as a gather from the reference's, plus any sum or fold."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from portproof.align.cells import Cells
+from portproof.graph.node import Node
+
+
+@dataclass(frozen=True, eq=False)
+class Link:
+    """port cells += factor * reference cells + offset. Both have one shape."""
+
+    port: Cells
+    reference: Cells
+    factor: float = 1.0
+    offset: float = 0.0
+    # "second": a bias that the port has twice, and that starts at zero. "fold": a bias moved into a running mean.
+    role: Literal["same", "second", "fold"] = "same"
+    reordered: str = ""  # why the cells are in another order, if that is worth a note
+
+    def both(self, port: torch.Tensor, reference: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The linked cells of two tensors shaped as the two weights are, such as their gradients."""
+        return self.port.read(port), self.reference.read(reference)
+
+
+def links_between(port: Iterable[Cells], reference: Iterable[Cells], **fields: object) -> Iterator[Link]:
+    """Links for two tensors of one shape, each of which may be pieced together from several weights."""
+    reference = list(reference)
+    for ours in port:
+        for theirs in reference:
+            if ours.is_view and theirs.is_view:
+                yield Link(ours, theirs, **fields)  # type: ignore[arg-type]
+                continue
+            left, right = ours.listed(), theirs.listed()
+            shared = (left >= 0) & (right >= 0)
+            if bool(shared.all()):
+                yield Link(ours, theirs, **fields)  # type: ignore[arg-type]
+            elif bool(shared.any()):
+                yield Link(Cells(ours.leaf, left[shared]), Cells(theirs.leaf, right[shared]), **fields)  # type: ignore[arg-type]
+
+
+class WeightMapping:
+    def __init__(self) -> None:
+        self.links: list[Link] = []
+        self._by_port: dict[str, list[Link]] = {}
+        self._by_reference: dict[str, list[Link]] = {}
+
+    def add(self, link: Link) -> None:
+        self.links.append(link)
+        self._by_port.setdefault(link.port.leaf.name, []).append(link)
+        self._by_reference.setdefault(link.reference.leaf.name, []).append(link)
+
+    def truncate(self, count: int) -> list[Link]:
+        """Forget the links after the first `count`, and return them."""
+        dropped, self.links[count:] = self.links[count:], []
+        for link in dropped:
+            self._by_port[link.port.leaf.name].remove(link)
+            self._by_reference[link.reference.leaf.name].remove(link)
+        return dropped
+
+    def of_port(self, name: str) -> list[Link]:
+        return self._by_port.get(name, [])
+
+    def of_reference(self, name: str) -> list[Link]:
+        return self._by_reference.get(name, [])
+
+    def of(self, leaf: Node) -> list[Link]:
+        return self.of_port(leaf.name) if leaf.side == "port" else self.of_reference(leaf.name)
+
+    @property
+    def pairs(self) -> dict[str, tuple[str, ...]]:
+        """For each paired weight of the port, the reference's weights that it stands for."""
+        return {
+            name: tuple(dict.fromkeys(link.reference.leaf.name for link in links if link.role != "fold"))
+            for name, links in self._by_port.items()
+            if links
+        }
+
+    def convert(self, reference: Callable[[str], torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Every paired weight of the port. A result may be a view of the reference's tensor."""
+        return {name: self.value(name, reference) for name in self.pairs}
+
+    def value(self, name: str, reference: Callable[[str], torch.Tensor]) -> torch.Tensor:
+        links = self._by_port[name]
+        first, leaf = links[0], links[0].port.leaf
+        source = first.reference.read(reference(first.reference.leaf.name))
+        is_plain = len(links) == 1 and (first.factor, first.offset) == (1, 0)
+        if is_plain and first.port.is_view and source.numel() == leaf.size:
+            strides = first.port.positions.stride()
+            return source.permute(sorted(range(source.dim()), key=lambda axis: -strides[axis])).reshape(leaf.shape)
+        flat = torch.zeros(leaf.size, dtype=source.dtype)
+        for link in links:
+            part = link.reference.read(reference(link.reference.leaf.name)) * link.factor + link.offset
+            if link.port.is_view:
+                link.port.view_of(flat).add_(part)
+            else:
+                flat[link.port.positions] += part
+        return flat.reshape(leaf.shape)

@@ -1,0 +1,186 @@
+"""Recording one pass of PyTorch code, operation by operation."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import itertools
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+from portproof.graph.node import Graph, Node, Origin, Side
+from portproof.graph.place import Place
+from portproof.record import draws, recurrent
+from portproof.record.builder import GraphBuilder
+from portproof.record.dispatch import QuickDispatchMode, named_arguments, written_arguments
+from portproof.record.marks import PRIMITIVES, primitive_listener
+from portproof.record.places import user_places
+
+_ESCAPES = (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__)
+
+
+class Recorder:
+    """Declare the leaves, run the code inside `recording()`, then `finish`."""
+
+    def __init__(self, side: Side) -> None:
+        self.builder = GraphBuilder(side)
+        self.context = Origin(in_model=False)  # the layer now running
+        self.follows_stack = True  # false for the twin, which states its own origins
+        self._draw_kinds: list[str] = []
+        self._calls = itertools.count()
+        self._paused = False
+        self._in_call = False
+
+    def leaf(self, kind: Any, name: str, tensor: torch.Tensor) -> Node:
+        node = self.builder.add(kind, tensor, kind, name=name)
+        self.builder.bindings.bind(tensor, node)
+        return node
+
+    def finish(self, outputs: Mapping[str, torch.Tensor], updated: Mapping[str, torch.Tensor]) -> Graph:
+        results = {path: self.builder.node(tensor) for path, tensor in outputs.items()}
+        latest = {name: self.builder.node(tensor) for name, tensor in updated.items()}
+        written = {name: node for name, node in latest.items() if node.kind != "weight"}
+        return self.builder.finish(results, written, self._draw_kinds)
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.callback(primitive_listener.reset, primitive_listener.set(self._primitive))
+            stack.enter_context(self._custom_functions())
+            stack.enter_context(torch.enable_grad())
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # fused attention would hide its steps
+            if self.follows_stack:
+                stack.enter_context(_Calls(self))
+            stack.enter_context(_Operations(self))
+            yield
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        before, self._paused = self._paused, True
+        try:
+            yield
+        finally:
+            self._paused = before
+
+    def start_call(self, name: str, places: tuple[Place, ...] | None = None) -> None:
+        places = user_places(sys._getframe(1)) if places is None else places
+        self.builder.origin = replace(self.context, call=name, number=next(self._calls), places=places)
+
+    def on_function(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        name = getattr(function, "__name__", "")
+        if self._paused or self._in_call or name in ("__get__", "size", "dim"):
+            return function(*args, **kwargs)
+        self.start_call(name)
+        self._in_call = True
+        try:
+            if function in _ESCAPES:
+                self.builder.note_escape(args[0])
+            opened = recurrent.run_stack(recurrent.CELLS[function], args) if function in recurrent.CELLS else None
+            return function(*args, **kwargs) if opened is None else opened
+        finally:
+            self._in_call = False
+
+    def on_operation(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self._paused:
+            return function(*args, **kwargs)
+        if self.follows_stack and not self._in_call:
+            self.start_call(function.__name__.split(".")[0])  # TorchScript, or a tensor's property
+        arguments = named_arguments(function, args, kwargs)
+        form = draws.plain_form(function, arguments) if torch.Tag.nondeterministic_seeded in function.tags else None
+        if form is None:
+            return self.builder.run(function, arguments, lambda: function(*args, **kwargs))
+        result = function(*args, **kwargs)
+        draw = result.clone()
+        node = self.draw(str(len(self._draw_kinds)), form[0], draw)
+        self._draw_kinds.append(form[0])
+        with _Operations(self):
+            shaped = form[1](draw)
+        bind = self.builder.bindings.write if written_arguments(function) else self.builder.bindings.bind
+        bind(result, self.builder.bindings.node(shaped) or node)
+        return result
+
+    def draw(self, key: str, kind: str, tensor: torch.Tensor) -> Node:
+        with self.paused():
+            # Only the kinds that can't be drawn again need their recorded value.
+            value = None if kind in ("uniform", "normal", "truncated") else tensor.detach().cpu().clone()
+        node = self.builder.add(kind, tensor, "draw", name=key, value=value)
+        self.builder.bindings.bind(tensor, node)
+        return node
+
+    def _primitive(self, name: str, tensors: Sequence[Any], attributes: dict[str, Any]) -> Any:
+        function = PRIMITIVES[name]
+        arguments = inspect.signature(function).bind(*tensors, **attributes).arguments
+        return self._whole(name, function, arguments, lambda: function(*tensors, **attributes))
+
+    def _whole(self, op: str, function: Any, arguments: Any, execute: Callable[[], Any], **fields: Any) -> Any:
+        """Record a call as one node, whatever it does inside."""
+        if self._paused:
+            return execute()
+        with self.paused():
+            nodes = self.builder.nodes_for(arguments) if self.builder.is_live(arguments) else None
+            result = execute()
+            if nodes is not None:
+                self.builder.bind_results(op, function, nodes, result, **fields)
+        return result
+
+    @contextlib.contextmanager
+    def _custom_functions(self) -> Iterator[None]:
+        """A custom autograd.Function is replayed whole, or its backward would be lost."""
+        original = torch.autograd.Function.__dict__["apply"]
+
+        def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+            if cls.__name__ == "CheckpointFunction":
+                return args[0](*args[2:])
+            if self._paused or cls.__module__.startswith("torch."):
+                return original.__func__(cls, *args, **kwargs)
+            if self.follows_stack:
+                self.start_call(cls.__name__)
+            function = CustomFunction(cls, kwargs)
+            arguments = {f"argument_{position}": item for position, item in enumerate(args)}
+            return self._whole(
+                cls.__name__, function, arguments, lambda: original.__func__(cls, *args, **kwargs), kind="custom"
+            )
+
+        torch.autograd.Function.apply = classmethod(apply)  # type: ignore[method-assign, assignment]
+        try:
+            yield
+        finally:
+            torch.autograd.Function.apply = original  # type: ignore[method-assign]
+
+
+class CustomFunction:
+    """Calls a user's autograd.Function again."""
+
+    def __init__(self, owner: Any, keywords: dict[str, Any]) -> None:
+        self.owner = owner
+        self._keywords = keywords
+
+    def __call__(self, **arguments: Any) -> Any:
+        # The function may write to its arguments, which a replay shares with other nodes.
+        copies = [item.clone() if isinstance(item, torch.Tensor) else item for item in arguments.values()]
+        return self.owner.apply(*copies, **self._keywords)
+
+
+class _Calls(TorchFunctionMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._recorder.on_function(func, args, kwargs or {})
+
+
+class _Operations(QuickDispatchMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            return self._recorder.on_operation(func, args, kwargs or {})

@@ -1,0 +1,66 @@
+"""The setting in which the user's PyTorch code runs: on the CPU, uncompiled, with constructors' lines noted."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from portproof.graph.place import Place
+from portproof.record.places import user_places
+
+_BUILT_AT = "_portproof_built_at"
+
+
+def built_at(module: nn.Module) -> tuple[Place, ...]:
+    return tuple(Place(*place) for place in module.__dict__.get(_BUILT_AT, ()))
+
+
+@contextlib.contextmanager
+def building() -> Iterator[None]:
+    """For importing and building a side."""
+    construct = nn.Module.__init__
+
+    def noting_init(module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        construct(module, *args, **kwargs)
+        frame = sys._getframe(1)
+        while frame.f_code.co_name == "__init__" and frame.f_locals.get("self") is module and frame.f_back:
+            frame = frame.f_back
+        # Plain tuples on the module itself survive deepcopy, and need nothing of ours to unpickle.
+        module.__dict__[_BUILT_AT] = tuple((place.file, place.line, place.library) for place in user_places(frame))
+
+    def uncompiled(model: Any = None, **options: Any) -> Any:
+        return (lambda function: function) if model is None else model
+
+    with (
+        mock.patch.object(nn.Module, "__init__", noting_init),
+        mock.patch.object(nn.Module, "compile", lambda *args, **kwargs: None),
+        mock.patch.object(torch, "compile", uncompiled),
+        OnCpu(),
+    ):
+        yield
+
+
+def _on_cpu(argument: Any) -> Any:
+    is_gpu = isinstance(argument, torch.device | str) and str(argument).partition(":")[0] in ("cuda", "mps")
+    return torch.device("cpu") if is_gpu else argument
+
+
+class OnCpu(TorchFunctionMode):
+    """Requests for a GPU do nothing."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in ("cuda", "pin_memory"):
+            return args[0]
+        if name in ("to", "_parse_to"):
+            args = tuple(_on_cpu(argument) for argument in args)
+        if kwargs and "device" in kwargs:
+            kwargs = {**kwargs, "device": _on_cpu(kwargs["device"])}
+        return func(*args, **(kwargs or {}))
