@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from portproof.errors import UserError
+from portproof.project.spelling import suggest
 from portproof.report.finding import CHECKS
 
 
@@ -23,3 +25,23 @@ class Options:
     trust_model_code: bool = False  # allow loading that runs code stored in a model file
     pictures: bool = False  # keep the histograms and maps that only HTML and TensorBoard show
     progress: Callable[[str], None] = lambda stage: None
+
+
+def chosen_checks(names: str | Iterable[str] | None) -> tuple[str, ...]:
+    """The checks that --checks names, in the order in which they run. None is all of them."""
+    if names is None:
+        return CHECKS
+    try:
+        chosen = set(map(check_name, names.replace(",", " ").split() if isinstance(names, str) else names))
+    except ValueError as error:
+        raise UserError(f"--checks: {error}") from error
+    if not chosen:
+        raise UserError(f"--checks names no check. The choices are: {', '.join(CHECKS)}.")
+    return tuple(check for check in CHECKS if check in chosen)
+
+
+def check_name(text: object) -> str:
+    name = str(text).strip().lower()
+    if name not in CHECKS:
+        raise ValueError(f"there is no check named {text!r}.{suggest(name, CHECKS)}")
+    return name

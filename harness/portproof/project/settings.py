@@ -16,17 +16,26 @@ from pydantic import (
     model_validator,
 )
 
+from portproof.project.options import check_name
 from portproof.project.spelling import suggest
-from portproof.report.finding import CHECKS
 
 DEFAULT_BATCH = 2  # stands in for an open batch size; above 1, so that mixing of samples shows
 MAX_INPUT_CELLS = 2**27
 RESERVED_NAMES = ("model", "training", "optimizer", "scheduler")
 DTYPES = ("float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool")
 _DTYPE_SPELLINGS = {
-    "float": "float32", "single": "float32", "fp32": "float32", "f32": "float32",
-    "double": "float64", "fp64": "float64", "f64": "float64", "half": "float16", "fp16": "float16",
-    "int": "int32", "long": "int64", "boolean": "bool",
+    "float": "float32",
+    "single": "float32",
+    "fp32": "float32",
+    "f32": "float32",
+    "double": "float64",
+    "fp64": "float64",
+    "f64": "float64",
+    "half": "float16",
+    "fp16": "float16",
+    "int": "int32",
+    "long": "int64",
+    "boolean": "bool",
 }
 _OPEN_SIZES = ("none", "null", "?", "-1", "batch", "n", "b")
 
@@ -36,13 +45,6 @@ def _dtype(text: Any) -> str:
     name = _DTYPE_SPELLINGS.get(name, name)
     if name not in (*DTYPES, "bfloat16"):
         raise ValueError(f"{text!r} is not a type that inputs can have.{suggest(name, DTYPES)}")
-    return name
-
-
-def check_name(text: Any) -> str:
-    name = str(text).strip().lower()
-    if name not in CHECKS:
-        raise ValueError(f"there is no check named {text!r}.{suggest(name, CHECKS)}")
     return name
 
 

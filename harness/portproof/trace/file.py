@@ -53,6 +53,13 @@ class Trace:
             self._parsed[name] = json.loads(_IN_FOLDER.sub(self._absolute, text))
         return self._parsed.get(name)
 
+    def failures(self) -> dict[str, str]:
+        """Why each section that could not be recorded is missing."""
+        sections = {name: self.section(name) for name in self._index["sections"]}
+        return {
+            name: part["failure"] for name, part in sections.items() if isinstance(part, dict) and part.get("failure")
+        }
+
     def has_array(self, key: str) -> bool:
         return key in self._index["arrays"]
 

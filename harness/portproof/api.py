@@ -1,0 +1,86 @@
+"""portproof from Python: in a test, or in a notebook."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from portproof.errors import UserError
+from portproof.project.options import Options, chosen_checks
+from portproof.project.project import Project
+from portproof.report.assemble import failed
+from portproof.report.report import Report
+from portproof.session import verify
+
+
+def compare(
+    reference: Any,
+    port: Any = None,
+    inputs: Any = None,
+    *,
+    targets: Any = None,
+    settings: Mapping[str, Any] | None = None,
+    checks: str | Iterable[str] | None = None,
+    seed: int = 0,
+    strict: bool = False,
+    partial: bool = False,
+    cache: bool = True,
+    trace: str | os.PathLike[str] | None = None,
+    reference_python: str | os.PathLike[str] | None = None,
+    device: str = "cpu",
+    timeout: float = Options.timeout,
+    trust_model_code: bool = False,
+) -> Report:
+    """Run the checks on a port's folder, or on a reference and a port, and return the report.
+
+    >>> portproof.compare("my_port").verdict
+    'pass'
+    >>> portproof.compare(keras_model, torch_model, np.random.rand(2, 32, 32, 3))
+    <Report 'Net': fail (padding)>
+
+    A side is a model, a function that builds one, a module with the functions of a port's folder, or text as on
+    the command line. `inputs` and `targets` are in the reference's layout: an array, a tensor or a shape, or a
+    list or dict of them. `settings` holds any other tables of port.toml. Live models come back as they were.
+
+    What keeps the checks from running gives a report with the verdict "error", not an exception.
+    """
+    if port is None and not isinstance(reference, str | os.PathLike):
+        raise TypeError("compare() takes a port's folder, or a reference and a port")
+    if port is None and not (inputs is None and targets is None and settings is None):
+        raise TypeError("a folder's inputs and settings are in its port.toml")
+    try:
+        options = Options(
+            checks=chosen_checks(checks),
+            seed=seed,
+            strict=strict,
+            partial=partial,
+            cache=cache,
+            trace=None if trace is None else Path(trace),
+            reference_python=None if reference_python is None else os.fspath(reference_python),
+            device=str(device),
+            timeout=timeout,
+            trust_model_code=trust_model_code,
+            pictures=True,  # a notebook shows the report as HTML
+        )
+        if port is None:
+            project = Project.from_folder(reference)
+        else:
+            project = Project.from_objects(reference, port, inputs, targets, settings)
+    except UserError as error:
+        return failed(os.fspath(reference) if port is None else type(port).__name__, str(error))
+    return verify(project, options)
+
+
+def assert_parity(reference: Any, port: Any = None, inputs: Any = None, **options: Any) -> Report:
+    """As `compare`, but raises AssertionError with the report's text unless the verdict is "pass".
+
+    >>> def test_port():
+    ...     portproof.assert_parity("my_port", checks="architecture,weights,forward")
+    """
+    __tracebackhide__ = True  # pytest then shows the user's line, not ours
+    report = compare(reference, port, inputs, **options)
+    if report.verdict != "pass":
+        raise AssertionError(str(report).rstrip())
+    return report

@@ -1,0 +1,94 @@
+"""One run from start to end: the worker is started first and always stopped, and the process is left as it was."""
+
+from __future__ import annotations
+
+import gc
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from portproof.errors import UserError
+from portproof.project.options import Options
+from portproof.project.project import Project
+from portproof.report.assemble import failed
+from portproof.report.report import Report
+from portproof.trace.launch import Pending, start
+from portproof_tf.surroundings import Surroundings
+
+
+class _ReferenceFailed(UserError):
+    """The reference could not be recorded."""
+
+
+def verify(project: Project, options: Options) -> Report:
+    """Every check that the options ask for. What the user must mend first gives a report too."""
+    project = project.trusting_model_code() if options.trust_model_code else project
+    try:
+        with started(project, options) as pending:
+            from portproof import pipeline
+
+            return pipeline.run(project, options, pending)
+    except UserError as error:
+        return failed(project.name, str(error), "reference" if isinstance(error, _ReferenceFailed) else None)
+
+
+@contextmanager
+def started(project: Project, options: Options) -> Iterator[Pending | None]:
+    """Start recording the reference, and import torch meanwhile. A PyTorch reference has no trace: None."""
+    if project.port.file is not None and not project.port.file.is_file():
+        raise UserError(
+            f"There is no {project.port.file.name} in {project.port.file.parent}. "
+            "Write one that defines build(); `portproof init` scaffolds it."
+        )
+    pending = None
+    try:
+        if options.trace is not None or project.reference.framework != "torch":
+            options.progress("Recording the reference")
+            with _blaming_reference():
+                pending = start(project, options)
+            pending.finish = _blaming_reference()(pending.finish)
+        with _process_kept():
+            yield pending
+    finally:
+        if pending is not None:
+            pending.cancel()
+        Surroundings.vacate()
+
+
+@contextmanager
+def _blaming_reference() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise _ReferenceFailed(str(error)) from error
+
+
+@contextmanager
+def _process_kept() -> Iterator[None]:
+    """Neither the caller nor the next folder sees what a run did to the random states and torch's defaults."""
+    _import_torch()
+    import numpy as np
+    import torch
+
+    python_state, numpy_state, dtype = random.getstate(), np.random.get_state(), torch.get_default_dtype()
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(gpus), torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_default_dtype(dtype)
+
+
+def _import_torch() -> None:
+    """The import makes no garbage, and looking for some takes a fifth of its time."""
+    if "torch" in sys.modules or not gc.isenabled():
+        return
+    gc.disable()
+    try:
+        import torch  # noqa: F401
+    finally:
+        gc.freeze()
+        gc.enable()
