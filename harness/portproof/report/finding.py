@@ -44,6 +44,15 @@ class Finding:
     # JSON-ready extras for the views: "error_map" (rows of floats), "histograms" (see Histograms).
     evidence: dict[str, Any] = field(default_factory=dict, compare=False)
 
+    @property
+    def histograms(self) -> Histograms | None:
+        found = self.evidence.get("histograms")
+        return Histograms(**found) if isinstance(found, dict) else found
+
+    def fails(self, strict: bool) -> bool:
+        """Whether it turns the gate red."""
+        return self.accepted is None and (self.severity == "error" or (strict and self.severity == "warning"))
+
 
 @dataclass(frozen=True)
 class Histograms:

@@ -1,0 +1,51 @@
+"""GitHub Actions workflow commands, which put each finding on the user's line in a pull request."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from portproof.report import wording
+from portproof.report.finding import Finding
+from portproof.report.report import Report
+from portproof.report.text import as_text
+
+
+def annotations(report: Report, workspace: Path) -> Iterator[str]:
+    if report.problem is not None:
+        yield _command("error", report.problem, title=f"portproof could not check {report.name}")
+    for finding in report.findings:
+        message = "\n".join(
+            [finding.message]
+            + [" ".join(filter(None, (f"{d.label}:", d.names, d.text))) for d in wording.details(finding)]
+        )
+        place = _place(finding, report.folder, workspace)
+        yield _command(_level(finding, report.strict), message, **place, title=f"portproof {wording.title(finding)}")
+    for (status, reason), checks in wording.reasons_by_text(report).items():
+        if status == "incomplete":
+            yield _command("error", reason, title=f"portproof {report.name}: {' and '.join(checks)} incomplete")
+
+
+def _level(finding: Finding, strict: bool) -> str:
+    if finding.fails(strict):
+        return "error"
+    return "warning" if finding.severity == "warning" and finding.accepted is None else "notice"
+
+
+def _place(finding: Finding, folder: Path | None, workspace: Path) -> dict[str, str]:
+    """GitHub wants a path from the root of the repository."""
+    for place in finding.where:
+        if not place.library:
+            path, root = (folder or Path.cwd()) / place.file, workspace.resolve()
+            file = path.relative_to(root) if path.is_relative_to(root) else path
+            return {"file": file.as_posix(), "line": str(place.line)}
+    return {}
+
+
+def _command(level: str, message: str, **properties: str) -> str:
+    listed = ",".join(f"{key}={_escaped(v).replace(':', '%3A').replace(',', '%2C')}" for key, v in properties.items())
+    return f"::{level} {listed}::{_escaped(message)}"
+
+
+def _escaped(text: str) -> str:
+    return as_text(text).replace("%", "%25").replace("\n", "%0A")

@@ -1,0 +1,76 @@
+"""Laying out text for a terminal, a pipe or a string. Rich sees only Text objects, so nothing is read as markup."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+from collections.abc import Collection, Iterable, Sequence
+
+from rich.console import Console, RenderableType
+from rich.padding import Padding
+from rich.segment import Segment
+from rich.table import Table
+from rich.text import Text
+
+from portproof.report.text import as_text
+
+PLAIN_WIDTH = 80
+_NARROWEST, _WIDEST = 40, 140
+
+
+class Verbatim(Text):
+    """Text that is never wrapped: a path to click, a command to paste."""
+
+
+def text(content: str, style: str = "") -> Text:
+    return Text(as_text(content), style, overflow="fold")
+
+
+def columns(rows: Iterable[Sequence[Text]], indent: int = 3, right: Collection[int] = ()) -> RenderableType:
+    """Aligned columns with no borders. Long cells wrap; nothing is cut off."""
+    grid = Table.grid(padding=(0, 2))
+    for row in rows:
+        for index in range(len(grid.columns), len(row)):
+            grid.add_column(overflow="fold", justify="right" if index in right else "left")
+        grid.add_row(*row)
+    return Padding(grid, (0, 0, 0, indent), expand=False)
+
+
+def terminal_width() -> int:
+    return max(_NARROWEST, min(shutil.get_terminal_size((PLAIN_WIDTH, 24)).columns, _WIDEST))
+
+
+def lay_out(blocks: Iterable[RenderableType], width: int, colour: bool = False) -> str:
+    console = Console(width=width, height=24, color_system=None, force_jupyter=False)
+    lines = []
+    for block in blocks:
+        unwrapped = console.options.update(width=len(block) * 2 + 1) if isinstance(block, Verbatim) else None
+        lines += [_line(segments, colour) for segments in console.render_lines(block, unwrapped, pad=False)]
+    return "\n".join(lines) + "\n"
+
+
+def print_blocks(blocks: Iterable[RenderableType]) -> None:
+    write(lay_out(blocks, terminal_width(), _wants_colour()))
+
+
+def write(content: str) -> None:
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    sys.stdout.write(content.encode(encoding, "backslashreplace").decode(encoding))
+    sys.stdout.flush()
+
+
+def _wants_colour() -> bool:
+    if os.environ.get("NO_COLOR"):
+        return False
+    return bool(os.environ.get("FORCE_COLOR")) or (sys.stdout.isatty() and os.environ.get("TERM") != "dumb")
+
+
+def _line(segments: list[Segment], colour: bool) -> str:
+    plain = "".join(segment.text for segment in segments).rstrip()
+    # A CI runner obeys a log line that starts with "::", or holds "##[", wherever the words came from.
+    if plain.lstrip().startswith("::") or "##[" in plain:
+        return plain.replace("##[", "##\\[").replace("::", "\\::", plain.lstrip().startswith("::"))
+    if not colour:
+        return plain
+    return "".join(s.style.render(s.text) if s.style else s.text for s in segments).rstrip()

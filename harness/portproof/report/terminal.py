@@ -1,0 +1,272 @@
+"""The report in a terminal: the verdict, the findings, both architectures, and what was not checked."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from portproof.graph.place import Place
+from portproof.report import wording
+from portproof.report.annotations import annotations
+from portproof.report.checklist import checklist, next_action
+from portproof.report.console import PLAIN_WIDTH, Verbatim, columns, lay_out, print_blocks, terminal_width, text, write
+from portproof.report.finding import Finding, LayerRow
+from portproof.report.report import Report, overall_verdict
+from portproof.report.text import (
+    as_line,
+    as_text,
+    counted,
+    error_text,
+    place_text,
+    shape_text,
+    share_text,
+    some_of,
+    value_text,
+)
+
+Blocks = Iterator[RenderableType]
+
+_STYLES = {
+    **dict.fromkeys(("pass", "done"), "bold green"),
+    **dict.fromkeys(("fail", "failed", "error", "differs", "extra", "missing"), "bold red"),
+    **dict.fromkeys(("warn", "warning"), "bold yellow"),
+    **dict.fromkeys(("skipped", "unchecked"), "dim"),
+    "incomplete": "bold magenta",
+    "note": "bold cyan",
+}
+_MARKS = {"agrees": "=", "differs": "x", "extra": "+", "missing": "-", "unchecked": "?"}
+_TICKS = {"done": "[x]", "failed": "[!]", "unchecked": "[ ]"}
+_MOST_ROWS = 16  # of the layer table, without --verbose
+_TWO_SHAPES_WIDTH = 110  # from here on, a row has room for both sides' shapes
+_BLANK = Text(" ")
+
+
+def show(reports: Sequence[Report], verbose: bool = False) -> None:
+    """Print the reports, a summary if there are several, and annotations under GitHub Actions."""
+    for index, report in enumerate(reports):
+        print_blocks([*[_BLANK] * bool(index), *_report(report, verbose, terminal_width())])
+    if len(reports) > 1:
+        print_blocks(_summary(reports))
+    if os.environ.get("GITHUB_ACTIONS") == "true":
+        workspace = Path(os.environ.get("GITHUB_WORKSPACE", "."))
+        write("".join(f"{line}\n" for report in reports for line in annotations(report, workspace)))
+
+
+def show_checklist(report: Report) -> None:
+    print_blocks(_checklist(report))
+
+
+def plain_text(report: Report, verbose: bool = False, width: int = PLAIN_WIDTH) -> str:
+    return lay_out(_report(report, verbose, width), width)
+
+
+def finding_text(finding: Finding) -> str:
+    return lay_out(_finding(finding, every_name=False), PLAIN_WIDTH)
+
+
+def _report(report: Report, verbose: bool, width: int) -> Blocks:
+    yield _verdict(report)
+    if report.problem is not None:
+        yield Verbatim(as_text(report.problem))
+        return
+    for finding in report.findings:
+        yield _BLANK
+        yield from _finding(finding, verbose)
+    sections = [_layers(report.layers, verbose, width), _spikes(report), _losses(report)]
+    if verbose:
+        sections += [_curves(report), _loads(report)]
+    for section in (*sections, _checks(report), _remarks(report)):
+        if blocks := list(section):
+            yield _BLANK
+            yield from blocks
+    causes = [finding.cause for finding in report.findings if finding.fails(report.strict)]
+    if causes:
+        yield _BLANK
+        yield text(f"For more about a cause, run `portproof explain {causes[0]}`.", "dim")
+
+
+def _verdict(report: Report) -> Text:
+    label = wording.verdict_label(report)
+    line = Text.assemble((label, _STYLES[label.lower()]))
+    if conditions := wording.conditions(report):
+        line.append(f" with {conditions}", "yellow")
+    return line.append("  ").append(as_line(report.name), "bold").append(f": {wording.headline(report)}")
+
+
+def _finding(finding: Finding, every_name: bool) -> Blocks:
+    accepted = finding.accepted is not None
+    heading = text(wording.title(finding) + " (accepted)" * accepted, "dim" if accepted else _STYLES[finding.severity])
+    yield Text.assemble(heading, ": ", text(finding.message, "bold"))
+    places = wording.shown_places(finding)
+    gutter = max([2, *(len(str(place.line)) for place in places)])
+    for place in places:
+        yield from _place(place, gutter)
+    lines = wording.details(finding)
+    if every_name:
+        lines += [
+            wording.Detail(f"all {len(names)}", some_of(names, len(names)))
+            for names in (finding.reference, finding.port)
+            if len(names) > 1
+        ]
+    names_width = max((len(line.names) for line in lines), default=0)
+    # Side by side if both sides' names and words fit on a line; else the words go under the names.
+    beside = all(names_width + len(line.text) < 64 for line in lines if line.names)
+    yield columns([text(line.label.ljust(9), "bold blue"), text(_detail(line, names_width, beside))] for line in lines)
+
+
+def _detail(line: wording.Detail, names_width: int, beside: bool) -> str:
+    if not (line.names and line.text):
+        return line.names or line.text
+    return f"{line.names:{names_width}}   {line.text}" if beside else f"{line.names}\n{line.text}"
+
+
+def _place(place: Place, gutter: int) -> Blocks:
+    arrow = Verbatim(" " * gutter)
+    arrow.append("--> ", "bold blue")
+    yield arrow.append(place_text(place)).append(" (in a library)" * place.library, "dim")
+    if place.source:
+        source = as_line(place.source.strip())
+        yield columns([[text(f"{place.line:{gutter}} |", "bold blue"), text(source)]], indent=0)
+
+
+def _layers(layers: Sequence[LayerRow], verbose: bool, width: int) -> Blocks:
+    if not layers:
+        return
+    wide = width >= _TWO_SHAPES_WIDTH
+    titles = ["", "reference", *["output", "params"] * wide, "port", "output", "params", "error"]
+    rows = [[text(title, "bold") for title in titles]]
+    shown = 0
+    for run in wording.runs(layers):
+        folded = run.folded and not verbose
+        for row in run.rows[:1] if folded else run.rows:
+            if verbose or len(rows) <= _MOST_ROWS:
+                rows.append(_fold(run, wide) if folded else _layer(row, wide))
+                shown += len(run.rows) if folded else 1
+    yield columns(rows, indent=1, right=(3, 6, 7) if wide else (4, 5))
+    legend = [f"{mark} {status}" for status, mark in _MARKS.items() if any(row.status == status for row in layers)]
+    rest = f"{counted(len(layers) - shown, 'more layer')}; " if shown < len(layers) else ""
+    hint = f"  ({rest}--verbose shows all)" if rest or len(rows) <= len(layers) else ""
+    yield text(f" {'  '.join(legend)}{hint}", "dim")
+
+
+def _layer(row: LayerRow, wide: bool) -> list[Text]:
+    style = _STYLES.get(row.status, "")
+    reference = [shape_text(row.reference_shape), _count(row.reference_parameters)]
+    port = [shape_text(row.port_shape), _count(row.port_parameters)]
+    if not wide and row.port is None:
+        port = reference
+    elif not wide and row.reference is not None and row.reference_parameters != row.port_parameters:
+        port[1] = f"{row.reference_parameters:,}/{row.port_parameters:,}"
+    cells = [as_line(row.reference or "-"), *reference * wide, as_line(row.port or "-"), *port]
+    return [text(_MARKS[row.status], style), *map(text, cells), text(error_text(row.error), style)]
+
+
+def _fold(run: wording.Run, wide: bool) -> list[Text]:
+    label = f"... {counted(len(run.rows), 'layer')}"
+    reference, port = sum(r.reference_parameters for r in run.rows), sum(r.port_parameters for r in run.rows)
+    worst = max((row.error for row in run.rows if row.error is not None), default=None)
+    cells = [label, *["", _count(reference)] * wide, "...", "", _count(port), error_text(worst)]
+    return [text(cell, "dim") for cell in (_MARKS[run.rows[0].status], *cells)]
+
+
+def _count(parameters: int) -> str:
+    return f"{parameters:,}" if parameters else ""
+
+
+def _table(titles: Sequence[str], rows: Sequence[Sequence[str]], numbers: bool = True) -> Blocks:
+    """Columns that are empty in every row are left out."""
+    if rows:
+        used = [index for index in range(len(titles)) if any(row[index] for row in rows)]
+        cells = [[text(titles[i], "bold") for i in used], *([text(as_line(row[i])) for i in used] for row in rows)]
+        yield columns(cells, indent=1, right=range(1, len(used)) if numbers else ())
+
+
+def _spikes(report: Report) -> Blocks:
+    rows = [
+        [row.port or "", error_text(s.l1), f"{s.count:,}", *map(share_text, (s.rate, s.silent, s.saturated))]
+        for row in report.layers
+        if (s := row.spikes)
+    ]
+    return _table(["spiking layer", "L1", "spikes", "rate", "silent", "saturated"], rows)
+
+
+def _losses(report: Report) -> Blocks:
+    rows = [
+        [
+            row.name if row.port_name in (None, row.name) else f"{row.name} ({row.port_name})",
+            value_text(row.reference),
+            value_text(row.port),
+            "" if row.ratio is None else f"{row.ratio:.4g}",
+            share_text(row.gradient_share),
+        ]
+        for row in report.losses
+    ]
+    return _table(["loss term", "reference", "port", "ratio", "of gradient"], rows)
+
+
+def _curves(report: Report) -> Blocks:
+    rows = [
+        [term, side, "  ".join(map(value_text, values))]
+        for term, sides in report.curves.items()
+        for side, values in sides.items()
+    ]
+    return _table(["first steps", "side", "values"], rows, numbers=False)
+
+
+def _loads(report: Report) -> Blocks:
+    rows = [[e.action, some_of(e.tensors), place_text(e.where[0]) if e.where else ""] for e in report.loads]
+    return _table(["write", "tensors", "at"], rows, numbers=False)
+
+
+def _checks(report: Report) -> Blocks:
+    rows = []
+    for status in ("fail", "warn", "pass"):
+        if names := [check for check, its_status in report.checks.items() if its_status == status]:
+            rows.append([text(status.ljust(10), _STYLES[status]), text(", ".join(names))])
+    for (status, reason), names in wording.reasons_by_text(report).items():
+        rows.append([text(status.ljust(10), _STYLES[status]), text(f"{', '.join(names)}: {reason}")])
+    if coverage := wording.coverage_text(report):
+        rows.append([text("coverage".ljust(10), "bold"), text(coverage)])
+    yield columns(rows, indent=1)
+
+
+def _remarks(report: Report) -> Blocks:
+    if report.remarks:
+        yield columns(([text("remark".ljust(10), "bold"), text(remark)] for remark in report.remarks), indent=1)
+
+
+def _summary(reports: Sequence[Report]) -> Blocks:
+    verdict = overall_verdict(reports)
+    passed = sum(report.verdict == "pass" for report in reports)
+    yield _BLANK
+    yield Text.assemble((verdict.upper(), _STYLES[verdict]), f"  {passed} of {counted(len(reports), 'port')} passed")
+    yield columns(
+        [
+            text(label := wording.verdict_label(report), _STYLES[label.lower()]),
+            text(as_line(report.name)),
+            text(wording.headline(report)),
+        ]
+        for report in reports
+    )
+
+
+def _checklist(report: Report) -> Blocks:
+    yield _verdict(report)
+    yield _BLANK
+    yield columns(
+        (
+            [
+                text(_TICKS[step.status], _STYLES[step.status]),
+                text(step.title),
+                text("yours to do" if step.yours else step.status, _STYLES[step.status]),
+            ]
+            for step in checklist(report)
+        ),
+        indent=1,
+    )
+    yield _BLANK
+    yield columns([[text("Next:", "bold"), text(next_action(report))]], indent=0)

@@ -1,0 +1,130 @@
+"""What every view says of a report, so that they all say the same."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from portproof.graph.place import Place
+from portproof.report.finding import Finding, LayerRow
+from portproof.report.report import Report
+from portproof.report.text import as_line, counted, error_text, is_finite, some_of
+
+# A run of agreeing layers shorter than this is not worth a fold.
+_SHORTEST_FOLD = 4
+
+
+def verdict_label(report: Report) -> str:
+    return "INCOMPLETE" if report.verdict == "error" and report.problem is None else report.verdict.upper()
+
+
+def headline(report: Report) -> str:
+    """The sentence beside the verdict."""
+    if report.problem is not None:
+        return "nothing could be checked"
+    tally = Counter("accepted difference" if f.accepted is not None else f.severity for f in report.findings)
+    kinds = ("error", "warning", "accepted difference", "note")
+    parts = [counted(tally[kind], kind) for kind in kinds if tally[kind]]
+    statuses = Counter(report.checks.values())
+    if report.partial and report.next_layer:
+        so_far = "unfinished" if report.verdict == "fail" else "matches up to here"
+        parts.append(f"{so_far}; next comes {as_line(report.next_layer)}")
+    elif statuses["incomplete"]:
+        parts.append(f"{counted(statuses['incomplete'], 'check')} incomplete")
+    elif report.verdict == "error":
+        parts.append("every check was skipped")
+    elif report.verdict == "pass":
+        parts.insert(0, f"{counted(statuses['pass'] + statuses['warn'], 'check')} passed")
+    return ", ".join(parts)
+
+
+def conditions(report: Report) -> str:
+    """What moved the bar that the verdict was held to."""
+    parts = [f"[tolerance] {check} = {value:g}" for check, value in report.tolerance.items()]
+    return ", ".join(parts + ["--strict"] * report.strict)
+
+
+def coverage_text(report: Report) -> str:
+    total, paired = report.coverage.get("reference_weights"), report.coverage.get("paired_weights")
+    return "" if not total or paired is None else f"{paired:,} of {counted(total, 'reference weight')} paired"
+
+
+def reasons_by_text(report: Report) -> dict[tuple[str, str], list[str]]:
+    """(status, reason) -> checks, the incomplete ones first, so that one reason is given once."""
+    grouped: dict[tuple[str, str], list[str]] = {}
+    if report.problem is None:
+        for check, reason in report.reasons.items():
+            status = "skipped" if report.checks.get(check) == "skipped" else "incomplete"
+            grouped.setdefault((status, reason), []).append(check)
+    return dict(sorted(grouped.items(), key=lambda item: item[0][0]))
+
+
+def title(finding: Finding) -> str:
+    return f"{finding.severity}[{finding.cause}]"
+
+
+def shown_places(finding: Finding) -> list[Place]:
+    """The user's likeliest lines, then the line inside a library where the layer is really built."""
+    own = [place for place in finding.where if not place.library]
+    library = [place for place in finding.where if place.library]
+    return own[:3] + library[:1]
+
+
+@dataclass(frozen=True)
+class Detail:
+    """One labelled line under a finding."""
+
+    label: str
+    text: str
+    names: str = ""
+
+
+def details(finding: Finding) -> list[Detail]:
+    lines = [
+        Detail("reference", finding.reference_does, some_of(finding.reference)),
+        Detail("port", finding.port_does, some_of(finding.port)),
+        Detail("fix", finding.fix),
+        _proof(finding),
+        Detail("accepted", finding.accepted or ""),
+    ]
+    return [line for line in lines if line.text or line.names]
+
+
+def _proof(finding: Finding) -> Detail:
+    before, after = error_text(finding.error), error_text(finding.error_after_fix)
+    if finding.confirmed and before and after:
+        return Detail("confirmed", f"with the fix, the error falls from {before} to {after} (rounding)")
+    if finding.confirmed:
+        return Detail("confirmed", f"observed, with an error of {before}" if before else "observed directly")
+    if before and after:
+        return Detail("error", f"{before}, and {after} with the fix; not confirmed")
+    return Detail("error", f"{before}; no experiment confirmed a fix" if before else "")
+
+
+@dataclass(frozen=True)
+class Run:
+    """Consecutive rows of the side-by-side summary, shown or folded together."""
+
+    start: int
+    rows: Sequence[LayerRow]
+    folded: bool
+
+    @property
+    def summary(self) -> str:
+        if self.rows[0].status == "unchecked":
+            return f"{counted(len(self.rows), 'layer')} not checked"
+        errors = [row.error for row in self.rows if row.error is not None and is_finite(row.error)]
+        worst = f", largest error {error_text(max(errors))}" if errors else ""
+        return f"{counted(len(self.rows), 'layer')} agree{worst}"
+
+
+def runs(layers: Sequence[LayerRow]) -> list[Run]:
+    """The layers, with each long stretch that agrees, or was not checked, marked for folding."""
+    found, start = [], 0
+    for status, group in groupby(layers, key=lambda row: row.status):
+        rows = list(group)
+        found.append(Run(start, rows, status in ("agrees", "unchecked") and len(rows) >= _SHORTEST_FOLD))
+        start += len(rows)
+    return found
