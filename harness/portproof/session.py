@@ -7,6 +7,7 @@ import random
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from portproof.errors import UserError
 from portproof.project.options import Options
@@ -28,9 +29,21 @@ def verify(project: Project, options: Options) -> Report:
         with started(project, options) as pending:
             from portproof import pipeline
 
-            return pipeline.run(project, options, pending)
+            report = pipeline.run(project, options, pending)
+            return replace(report, remarks=(*report.remarks, *_remarks(project, pending)))
     except UserError as error:
         return failed(project.name, str(error), "reference" if isinstance(error, _ReferenceFailed) else None)
+
+
+def _remarks(project: Project, pending: Pending | None) -> list[str]:
+    """What there is to say of how the reference was loaded."""
+    if pending is None:
+        return []
+    unmatched = [pattern for pattern in project.settings.reference.depends if not project.matching([pattern])]
+    return [
+        *(pending.result().section("remarks") or ()),
+        *(f"`{pattern}` in `depends` matches no file." for pattern in unmatched),
+    ]
 
 
 @contextmanager

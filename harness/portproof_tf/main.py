@@ -5,7 +5,7 @@ The job is a plain dict; portproof.trace.job makes it, and documents its keys.
 
 import importlib
 import traceback
-from typing import Any, Dict, Tuple
+from typing import Any, Dict, List, Tuple
 
 from portproof_tf.calling import Functions
 from portproof_tf.errors import UserError
@@ -13,16 +13,17 @@ from portproof_tf.tracefile import TraceWriter
 
 # (module, section, the checks that need it). Each module has record(side, job, writer). If that raises,
 # the section holds {"failure": message}, so that only those checks are incomplete.
-OPTIONAL: Tuple[Tuple[str, str, Tuple[str, ...]], ...] = ()
+OPTIONAL: Tuple[Tuple[str, str, Tuple[str, ...]], ...] = (("preprocessing", "preprocessing", ("preprocessing",)),)
 
 
 def record(functions: Functions, job: Dict[str, Any], writer: TraceWriter) -> bool:
     """Write everything that the job's checks need. Returns whether all of it could be recorded."""
     with functions.surroundings.entered():
-        side = _side(functions, job)
+        side, _ = _side(functions, job)
         from portproof_tf import capture
 
         capture.record(side, job, writer)
+        writer.put("remarks", _remarks(side))
         whole = True
         for module, section, checks in OPTIONAL:
             if set(checks).isdisjoint(job["checks"]):
@@ -43,18 +44,31 @@ def summarise(functions: Functions, job: Dict[str, Any], writer: TraceWriter) ->
     from portproof_tf import summary
 
     with functions.surroundings.entered():
-        writer.put("summary", summary.of_checkpoint(job) or summary.of_side(_side(functions, job)))
+        content = summary.of_checkpoint(job)
+        if content is None:
+            side, loading = _side(functions, job)
+            content = dict(summary.of_side(side), remarks=_remarks(side), loading=loading)
+        writer.put("summary", content)
     return True
 
 
-def _side(functions: Functions, job: Dict[str, Any]) -> Any:
+def _side(functions: Functions, job: Dict[str, Any]) -> Tuple[Any, Any]:
+    """The reference, and how it was loaded if it is a saved model."""
     # The user's file goes first: it may choose Keras 2 or graph mode before TensorFlow is imported.
+    loading = None
     if job["reference"]["saved"]:
         from portproof_tf import saved
 
-        saved.supply(functions, job)
+        loading = saved.supply(functions, job)
     elif not functions.has("build"):
         functions.load(job["reference"])
     from portproof_tf.opening import open_side
 
-    return open_side(functions, job)
+    side = open_side(functions, job)
+    if loading and loading["by"] != "keras":
+        side.takes_training = False  # the saved graph is that of inference
+    return side, loading
+
+
+def _remarks(side: Any) -> List[str]:
+    return side.checkpoint.remarks() if side.checkpoint else []
