@@ -1,11 +1,17 @@
-"""Mistakes in the order of a training loop's calls, read from a `StepLog`."""
+"""Mistakes in the order of a training loop's calls, and parameters that no optimizer holds."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+from torch.optim import Optimizer
 
 from portproof.report.finding import Finding
+from portproof.report.text import counted
+from portproof.watch.build import BuildLog, Moment
+from portproof.watch.lines import argument_lines, parting
 from portproof.watch.steps import Backward, StepLog
 
 
@@ -121,3 +127,34 @@ def _scheduler_first(log: StepLog, check: str) -> Finding | None:
             where=(*early[0].places[:1], *steps[0].places),
         )
     return None
+
+
+def not_optimized(
+    left_out: Mapping[str, torch.Tensor], optimizers: Sequence[Optimizer], build: BuildLog, check: str
+) -> Finding:
+    """The finding for parameters, by name, that should learn but are in none of the optimizers' groups."""
+    made = [moment for optimizer in optimizers if (moment := build.made(optimizer))]
+    first = min(made, key=lambda moment: moment.serial, default=None)
+    births = [_birth(build, tensor) for tensor in left_out.values()]
+    subject = f"{counted(len(left_out), 'parameter')} that the loss depends on"
+    verb = "is" if len(left_out) == 1 else "are"
+    if first and all(birth is None or birth.serial > first.serial for birth in births):
+        born = next((birth.places for birth in births if birth), ())
+        message = f"{subject} {verb} made after the optimizer, which therefore never updates them."
+        fix = "Make the optimizer last, once every layer has been added, replaced and materialised."
+        where = (*first.places[:1], *parting(born, first.places), *born[:1], *parting(first.places, born))
+    else:
+        message = f"{subject} {verb} in no optimizer's groups, and will never learn."
+        fix = "Add them to a parameter group; or, if they should stay fixed, call requires_grad_(False) on them."
+        where = (*(moment.places[0] for moment in made if moment.places), *(births[0].places if births[0] else ()))
+        if first and first.places:
+            where = (*where[:1], *argument_lines(first.places[0]), *where[1:])
+    return Finding("not-optimized", "error", check, message, fix, confirmed=True, port=tuple(left_out), where=where)
+
+
+def _birth(build: BuildLog, tensor: torch.Tensor) -> Moment | None:
+    """When this parameter object came to be: its first write, or the copy or assignment that replaced an older one."""
+    history = build.history(tensor)
+    replaced = [write for write in history if write.action in ("assignment", "copy.deepcopy")]
+    write = replaced[-1] if replaced else history[0] if history else None
+    return Moment(write.serial, write.places) if write else None

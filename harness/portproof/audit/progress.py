@@ -1,0 +1,166 @@
+"""A loss that does not fall, and a schedule that runs at the wrong pace."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch.autograd.graph import Node
+from torch.optim import lr_scheduler
+
+from portproof.audit.losses import BINARY_LOSSES, CLASS_LOSSES
+from portproof.audit.scene import Call, Observer, Scene
+from portproof.graph.place import Place
+from portproof.report.finding import Finding
+from portproof.watch.lines import argument_lines
+from portproof.watch.steps import Step, parameters_of
+
+_FEWEST_STEPS = 10
+_CELLS = 256
+# A step's move, as a share of the tensor's size, below which a million steps would be needed to learn anything.
+_STILL = 5e-5
+
+
+class Progress(Observer):
+    def __init__(self, scene: Scene) -> None:
+        super().__init__(scene)
+        self._starts: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._guesses: dict[tuple[tuple[Place, ...], int], list[float]] = defaultdict(list)  # by line and classes
+
+    def after_call(self, call: Call) -> None:
+        if call.name in CLASS_LOSSES | BINARY_LOSSES and call.kwargs.get("reduction", "mean") == "mean":
+            prediction = call.inputs[0]
+            classes = 2 if call.name in BINARY_LOSSES else prediction.shape[min(1, prediction.ndim - 1)]
+            self.pin(call.outputs, (call.places, classes, float(call.outputs[0].detach().mean())))
+
+    def before_backward(self, roots: list[torch.Tensor], nodes: list[Node]) -> None:
+        for places, classes, value in self.pinned(nodes):
+            self._guesses[places, classes].append(value)
+
+    def before_step(self, step: Step) -> None:
+        for parameter in parameters_of(step.optimizer):
+            if id(parameter) not in self._starts and parameter.grad is not None and parameter.numel():
+                self._starts[id(parameter)] = (parameter, _sample(parameter))
+
+    def curves(self) -> dict[tuple[Place, ...], list[float]]:
+        """Each line's losses, in order."""
+        curves = defaultdict(list)
+        for event in self.scene.steps.backwards:
+            if event.loss is not None:
+                curves[event.places].append(event.loss)
+        return curves
+
+    def findings(self, crash: BaseException | None) -> Iterator[Finding]:
+        log = self.scene.steps
+        for scheduler, places in log.schedulers.items():
+            if not log.steps_of(scheduler.optimizer) and self._is_superseded(scheduler.optimizer):
+                message = "This scheduler sets the rate of an optimizer that has been replaced by another."
+                fix = "Make the scheduler after the optimizer that takes the steps."
+                yield Finding("schedule", "error", "updates", message, fix, confirmed=True, where=places)
+                continue
+            events = [event for event in log.scheduler_steps if event.scheduler is scheduler]
+            steps = log.steps_of(scheduler.optimizer)
+            if len(events) >= max(3, len(steps) - 1) and (symptom := _run_out(scheduler, steps)):
+                yield Finding(
+                    "schedule",
+                    "error",
+                    "updates",
+                    f"The scheduler steps after every batch, and {symptom}.",
+                    fix="Step it once an epoch, or give its lengths in batches.",
+                    confirmed=True,
+                    where=(*events[0].places[:1], *places),
+                )
+
+    def _is_superseded(self, optimizer: torch.optim.Optimizer) -> bool:
+        log, made = self.scene.steps, self.scene.build.made(optimizer)
+        own = {id(parameter) for parameter in parameters_of(optimizer)}
+        later = [
+            step
+            for step in log.steps
+            if made and (other := self.scene.build.made(step.optimizer)) and other.serial > made.serial
+            if step.optimizer.param_groups is not optimizer.param_groups  # a wrapper shares them
+        ]
+        return any(own & step.with_gradient for step in later)
+
+    def stalled(self) -> Iterator[Finding]:
+        """A symptom, worth reporting only when no error explains it."""
+        log = self.scene.steps
+        curves = [curve for curve in self.curves().items() if len(curve[1]) >= _FEWEST_STEPS]
+        if len(log.steps) < _FEWEST_STEPS or not curves or _is_warming_up(log.steps):
+            return
+        places, losses = curves[0]
+        made = self.scene.build.made(log.steps[0].optimizer)
+        optimizer = (*made.places[:1], *argument_lines(made.places[0])) if made and made.places else ()
+        moves = [
+            float((_sample(tensor) - start).norm() / start.norm().clamp(min=1e-2 * len(start) ** 0.5))
+            for tensor, start in self._starts.values()
+        ]
+        if moves and max(moves) < _STILL * len(log.steps) and all(_trend(curve) > -4 for _, curve in curves):
+            yield _no_progress(
+                f"The loss does not fall in {len(log.steps)} steps, and no weight moves by more than "
+                f"{max(moves):.0e} of its size. The rate is {max(log.steps[-1].rates):g}.",
+                "Raise the learning rate.",
+                (*optimizer, *places),
+            )
+        elif len({step.optimizer for step in log.steps}) > 1 and len(curves) > 1:
+            return  # adversaries' losses are not meant to fall
+        elif _trend(losses) > 5 and _trend(losses[len(losses) // 2 :]) > 0:
+            yield _no_progress(
+                f"The loss rises from {losses[0]:.3g} to {losses[-1]:.3g} in {len(log.steps)} steps.",
+                "Check the loss's sign, and try a lower learning rate.",
+                (*places[:1], *optimizer),
+            )
+        else:
+            yield from self._at_chance()
+
+    def _at_chance(self) -> Iterator[Finding]:
+        for (places, classes), losses in self._guesses.items():
+            if len(losses) < _FEWEST_STEPS or classes < 2:
+                continue
+            late, chance = losses[len(losses) // 2 :], math.log(classes)
+            level = statistics.fmean(late)
+            still_falling = _trend(late) < -2.5 or (level < chance and _trend(losses) < -3 and _trend(late) < -1)
+            if 0.98 * chance < level < 1.08 * chance and not still_falling:
+                yield _no_progress(
+                    f"The loss stays at {level:.3f}; guessing among {classes} classes gives ln {classes} = {chance:.3f}.",
+                    "Check that inputs and labels are shuffled together and that the signal reaches the output. "
+                    "If this model is just slow to start, audit more steps with --steps.",
+                    places,
+                )
+                return
+
+
+def _no_progress(message: str, fix: str, where: tuple[Place, ...]) -> Finding:
+    return Finding("no-progress", "warning", "updates", message, fix, confirmed=True, where=where)
+
+
+def _sample(parameter: torch.Tensor) -> torch.Tensor:
+    cells = parameter.detach().reshape(-1)
+    return cells[:: max(1, len(cells) // _CELLS)].abs().double().clone()
+
+
+def _trend(values: Sequence[float]) -> float:
+    """The slope of a fitted line, in standard errors."""
+    if not all(map(math.isfinite, values)) or len(set(values)) < 2:
+        return 0.0
+    fit = statistics.correlation(range(len(values)), values)
+    return fit * math.sqrt((len(values) - 2) / max(1 - fit * fit, 1e-12))
+
+
+def _is_warming_up(steps: list[Step]) -> bool:
+    own = [max(step.rates) for step in steps if step.optimizer is steps[0].optimizer]
+    return own[-1] > own[0]
+
+
+def _run_out(scheduler: lr_scheduler.LRScheduler, steps: list[Step]) -> str | None:
+    """What shows that a schedule written in epochs is being stepped in batches."""
+    if isinstance(scheduler, lr_scheduler.CosineAnnealingLR) and scheduler.last_epoch > scheduler.T_max + 1:
+        return f"runs past its T_max of {scheduler.T_max}, where the rate reaches its lowest and rises again"
+    rates = [max(step.rates) for step in steps]
+    spent = [rate for rate in rates if rate <= 1.001e-3 * rates[0]]
+    if rates and rates[0] and len(spent) > 2 and rates[-1] in spent:
+        return f"the rate falls from {rates[0]:g} to {rates[-1]:g} within {len(steps)} steps"
+    return None

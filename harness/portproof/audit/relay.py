@@ -1,0 +1,145 @@
+"""Telling the observers what the script does."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
+
+from portproof.audit.scene import Call, Forward, Observer, Scene, graph_behind
+from portproof.record.places import user_places
+from portproof.watch.patching import wrapped
+from portproof.watch.steps import Listener, Step, watching_steps
+from portproof.watch.tensors import tensors_in
+
+# A script that goes this long without a step is not going to take one.
+MAX_PASSES_A_STEP = 300
+_RETURN_NO_TENSOR = frozenset({"item", "float", "int", "tolist", "numpy", "array", "setitem", "set_grad_enabled"})
+_READ_ONLY_THE_FIRST = frozenset({"type_as", "to", "expand_as", "view_as", "reshape_as"})
+
+
+class Enough(BaseException):
+    """Ends the script. It is no Exception, so that the script's own handlers let it through."""
+
+
+class Relay(TorchFunctionMode, Listener):
+    def __init__(self, scene: Scene, observers: Sequence[Observer], steps: int) -> None:
+        super().__init__()
+        self._scene, self._observers, self._steps = scene, observers, steps
+        self._home = (os.getpid(), threading.get_ident())
+
+    @contextlib.contextmanager
+    def relaying(self) -> Iterator[None]:
+        with (
+            watching_steps(self._scene.parameters, self) as self._scene.steps,
+            wrapped(nn.Module, "_call_impl", self._call_module),
+            register_module_module_registration_hook(self._adopt),
+            self,
+        ):
+            yield
+
+    def _away(self) -> bool:
+        """A data loader's worker inherits all this when it is forked, but has nobody to tell."""
+        return (os.getpid(), threading.get_ident()) != self._home
+
+    def _tell(self, event: str, *details: Any) -> None:
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            for observer in self._observers:
+                getattr(observer, event)(*details)
+
+    def _adopt(self, parent: nn.Module, name: str, child: nn.Module) -> None:
+        self._scene.parents[id(parent)] = parent
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "").strip("_")
+        if name in ("get", "set"):
+            access, name = name, getattr(getattr(func, "__self__", None), "__name__", "")
+            if name not in (("data", "T", "mT") if access == "get" else ("requires_grad",)):
+                return func(*args, **kwargs)
+        if self._away():
+            self._scene.build.writes.active = False
+            return func(*args, **kwargs)
+        operands = () if name.endswith("_like") or name.startswith("new") else (*args, *kwargs.values())
+        inputs = list(tensors_in(args[:1] if name in _READ_ONLY_THE_FIRST else operands))
+        call = Call(name, args, kwargs, inputs)
+        if any(map(_is_unusual, inputs)):
+            return func(*args, **kwargs)
+        self._tell("before_call", call)
+        result = func(*args, **kwargs)
+        call.outputs = inputs[:1] if name == "setitem" else [t for t in tensors_in(result) if not _is_unusual(t)]
+        if call.outputs or name in _RETURN_NO_TENSOR:
+            with torch._C.DisableTorchFunction():
+                self._note(call)
+            self._tell("after_call", call)
+        return result
+
+    def _note(self, call: Call) -> None:
+        nodes = [output.grad_fn for output in call.outputs if output.grad_fn is not None]
+        for node in nodes:
+            node.metadata.setdefault("places", call.places)
+            node.metadata.setdefault("name", call.name)
+        if nodes or self._scene.forward or call.name in ("item", "float"):
+            self._scene.used.update((id(t), t) for t in call.inputs if isinstance(t, nn.Parameter))
+
+    def _call_module(self, call: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        scene = self._scene
+        if self._away():
+            return call(module, *args, **kwargs)
+        forward = None
+        if scene.forward is None and next(module.parameters(), None) is not None:
+            inputs = [tensor for tensor in tensors_in((*args, *kwargs.values())) if not _is_unusual(tensor)]
+            forward = scene.forward = Forward(module, user_places(), inputs, torch.is_grad_enabled())
+            self._tell("before_forward", forward)
+        if scene.forward is not None:
+            scene.called[id(module)] = module
+        if isinstance(module, torch.jit.ScriptModule):  # its calls are hidden
+            scene.used.update((id(parameter), parameter) for parameter in module.parameters())
+        scene.stack.append(module)
+        try:
+            result = call(module, *args, **kwargs)
+        finally:
+            scene.stack.pop()
+            if forward:
+                scene.forward = None
+        outputs = list(tensors_in(result))
+        self._tell("after_module", module, outputs)
+        if forward:
+            self._tell("after_forward", forward, outputs)
+            forward.inputs = []
+        return result
+
+    def before_backward(self, roots: list[torch.Tensor]) -> None:
+        log = self._scene.steps
+        recent = log.backwards[-MAX_PASSES_A_STEP:]
+        if len(recent) == MAX_PASSES_A_STEP and recent[0].steps_before == len(log.steps) and not recent[0].used:
+            raise Enough
+        self._tell("before_backward", roots, list(graph_behind(roots)))
+
+    def before_step(self, step: Step) -> None:
+        self._scene.build.close()
+        self._tell("before_step", step)
+
+    def after_step(self, step: Step) -> None:
+        if len(self._scene.steps.steps) >= self._steps:
+            raise Enough
+
+
+def _is_unusual(tensor: torch.Tensor) -> bool:
+    """Tensors whose cells can't simply be read: lazy, sparse, nested, on the meta device, or inside a vmap."""
+    with torch._C.DisableTorchFunction():
+        return (
+            is_lazy(tensor)
+            or tensor.layout != torch.strided
+            or tensor.is_nested
+            or tensor.is_meta
+            or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        )

@@ -1,0 +1,167 @@
+"""What the observers of a running script share: its modules, its parameters, and the events that they hear of."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd.graph import Node
+from torch.nn.parameter import is_lazy
+
+from portproof.graph.place import Place
+from portproof.record.places import user_places
+from portproof.report.finding import Finding
+from portproof.watch.build import BuildLog
+from portproof.watch.steps import Step, StepLog, parameters_of
+from portproof.watch.tensors import tensors_in
+
+
+@dataclass
+class Call:
+    """One call of a PyTorch function. `outputs` is empty until it has returned."""
+
+    name: str  # without underscores at either end, so `x - y`, `y.__rsub__(x)` and `x.sub_(y)` read alike
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    inputs: list[torch.Tensor]
+    outputs: list[torch.Tensor] = field(default_factory=list)
+
+    @functools.cached_property
+    def places(self) -> tuple[Place, ...]:
+        return user_places()
+
+    def argument(self, index: int, name: str, default: Any = None) -> Any:
+        return self.args[index] if index < len(self.args) else self.kwargs.get(name, default)
+
+
+@dataclass(eq=False)
+class Forward:
+    """One outermost call of a module that has parameters."""
+
+    module: nn.Module
+    places: tuple[Place, ...]
+    inputs: list[torch.Tensor]
+    with_gradients: bool
+
+
+class Scene:
+    """The running script, as far as it has shown itself."""
+
+    steps: StepLog
+
+    def __init__(self, build: BuildLog) -> None:
+        self.build = build
+        self.stack: list[nn.Module] = []
+        self.forward: Forward | None = None
+        self.called: dict[int, nn.Module] = {}
+        self.parents: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self.used: dict[int, nn.Parameter] = {}  # those that some call has computed with
+
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        return list(dict.fromkeys([*self.build.optimizers, *(step.optimizer for step in self.steps.steps)]))
+
+    def parameters(self) -> list[torch.Tensor]:
+        held = {id(p): p for optimizer in self.optimizers() for p in parameters_of(optimizer)}
+        return [parameter for parameter in (held | self.used).values() if not is_lazy(parameter)]
+
+    def models(self) -> list[nn.Module]:
+        """The outermost modules of which some part has run, those that were called themselves first."""
+        known = {**self.called, **self.parents}
+        inner = {id(child) for module in known.values() for child in module.children()}
+        roots = [
+            module for key, module in known.items() if key not in inner and next(module.parameters(), None) is not None
+        ]
+        return [root for root in roots if any(id(module) in self.called for module in root.modules())]
+
+    def named_models(self) -> dict[str, nn.Module]:
+        """By the prefix of their tensors' names: none for a single model, else its class."""
+        models = self.models()
+        if len(models) == 1:
+            return {"": models[0]}
+        named: dict[str, nn.Module] = {}
+        for model in models:
+            label = type(model).__name__
+            twins = sum(type(other).__name__ == label for other in named.values())
+            named[f"{label}#{twins + 1}." if twins else f"{label}."] = model
+        return named
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """Every floating-point parameter and buffer, each under one name."""
+        found: dict[int, tuple[str, torch.Tensor]] = {}
+        for prefix, model in self.named_models().items():
+            for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+                if not is_lazy(tensor) and tensor.is_floating_point():
+                    found.setdefault(id(tensor), (prefix + name, tensor))
+        for number, loose in enumerate([p for p in self.parameters() if id(p) not in found], 1):
+            found[id(loose)] = (f"parameter {number} outside any module {tuple(loose.shape)}", loose)
+        return dict(found.values())
+
+    def module_names(self) -> dict[int, str]:
+        models = reversed(self.named_models().items())
+        return {
+            id(module): (prefix + name).rstrip(".") or type(module).__name__
+            for prefix, model in models
+            for name, module in model.named_modules()
+        }
+
+
+class Observer:
+    """Looks for one family of mistakes. Its methods run unwatched, with gradients as the script has them."""
+
+    def __init__(self, scene: Scene) -> None:
+        self.scene = scene
+
+    def before_call(self, call: Call) -> None:
+        """A function is about to run, and may raise."""
+
+    def after_call(self, call: Call) -> None:
+        """A function has returned."""
+
+    def before_forward(self, forward: Forward) -> None:
+        """A model is about to run."""
+
+    def after_module(self, module: nn.Module, outputs: list[torch.Tensor]) -> None:
+        """Any module has returned."""
+
+    def after_forward(self, forward: Forward, outputs: list[torch.Tensor]) -> None:
+        """A model has returned."""
+
+    def before_backward(self, roots: list[torch.Tensor], nodes: list[Node]) -> None:
+        """`nodes` is the whole graph behind `roots`."""
+
+    def before_step(self, step: Step) -> None:
+        """The optimizer has not yet moved anything."""
+
+    def findings(self, crash: BaseException | None) -> Iterable[Finding]:
+        """Asked once the script has stopped."""
+        return ()
+
+    def pin(self, outputs: Iterable[torch.Tensor], item: Any) -> None:
+        """Leave `item` on the autograd graph, so that it counts only if a loss turns out to depend on `outputs`."""
+        for output in outputs:
+            if output.grad_fn is not None:
+                output.grad_fn.metadata.setdefault(type(self), []).append(item)
+
+    def pinned(self, nodes: list[Node]) -> list[Any]:
+        return [item for node in nodes for item in node.metadata.get(type(self), ())]
+
+
+def graph_behind(tensors: Any) -> Iterator[Node]:
+    seen: set[Node] = set()
+    queue = [tensor.grad_fn for tensor in tensors_in(tensors)]
+    while queue:
+        node = queue.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            yield node
+            queue += [following for following, _ in node.next_functions]
+
+
+def made_at(node: Node | None) -> tuple[Place, ...]:
+    """The lines of the call that made a node."""
+    return node.metadata.get("places", ()) if node is not None else ()

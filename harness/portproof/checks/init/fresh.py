@@ -1,0 +1,79 @@
+"""Weights that should start fresh and don't: copies of one draw, and memory that nothing wrote."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
+
+import torch
+
+from portproof.checks.init.setup import Setup, layers_of
+from portproof.report.finding import Finding
+from portproof.report.text import counted
+from portproof.watch.lines import parting
+from portproof.watch.tensors import storage_of, unwatched
+from portproof.watch.writes import Origin
+
+_CELLS = 64
+
+
+def draw_of(tensor: torch.Tensor) -> Hashable | None:
+    """Equal for two copies of one random draw, however the copy was made. None for a constant."""
+    with unwatched():
+        if tensor.layout != torch.strided or tensor.is_meta:
+            return None
+        cells = tensor.detach().reshape(-1)
+        sample = tuple(cells[:: max(1, len(cells) // _CELLS)].tolist())
+        return (tuple(tensor.shape), sample) if len(set(sample)) > 1 else None
+
+
+def clones(setup: Setup, draws: Mapping[str, Hashable | None]) -> list[tuple[str, ...]]:
+    """Groups of separate parameters that start from the same random values."""
+    groups: dict[Hashable, dict[int, str]] = defaultdict(dict)
+    for name, draw in draws.items():
+        tensor = setup.tensors[name]
+        if draw is not None and setup.log.origin(tensor) not in (Origin.EMPTY, Origin.CONSTANT, Origin.FILE):
+            groups[draw].setdefault(id(storage_of(tensor)), name)
+    return [tuple(group.values()) for group in groups.values() if len(group) > 1]
+
+
+def init_cloned(setup: Setup, groups: list[tuple[str, ...]]) -> Finding:
+    names = tuple(name for group in groups for name in group)
+    first, second = (setup.history(name)[-1:] for name in groups[0][:2])
+    places = second[0].places if second else ()
+    copied = bool(second) and second[0].action in ("copy.deepcopy", "clone", "copy_", "load_state_dict")
+    return Finding(
+        "init-cloned",
+        "error",
+        "init",
+        f"{counted(len(layers_of(names)), 'layer')} start as copies of one another, not from draws of their own.",
+        fix="Construct each layer separately, or initialise every copy again (nn.TransformerEncoder copies its layer)."
+        if copied
+        else "Seed the generator once, before the model is built, and draw each layer's weights separately.",
+        confirmed=True,
+        port=names,
+        where=(*places[:1], *(parting(places, first[0].places) if first else ()), *places[1:]),
+        port_does=f"{groups[0][1]} equals {groups[0][0]}",
+    )
+
+
+def uninitialised(setup: Setup) -> list[Finding]:
+    names = tuple(
+        name
+        for name, tensor in setup.tensors.items()
+        if setup.is_parameter(name) and tensor.numel() and setup.log.origin(tensor) == Origin.EMPTY
+    )
+    if not names:
+        return []
+    return [
+        Finding(
+            "uninitialised",
+            "error",
+            "init",
+            f"Nothing writes to {counted(len(names), 'parameter')}: the values are whatever the memory held before.",
+            fix="Fill it with one of nn.init's functions, or make it with torch.zeros or torch.randn.",
+            confirmed=True,
+            port=names,
+            where=setup.history(names[0])[-1].places,
+        )
+    ]

@@ -1,0 +1,150 @@
+"""Pretrained weights that were lost: overwritten after the load, or never landed."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from portproof.checks.init.setup import Setup, layers_of
+from portproof.graph.place import Place
+from portproof.report.finding import Finding
+from portproof.report.text import counted, some_of
+from portproof.watch.build import Entry, StateLoad
+from portproof.watch.lines import argument_lines, parting
+from portproof.watch.writes import Write
+
+
+@dataclass(frozen=True)
+class Overwrite:
+    """Tensors that one line initialised after they had been loaded."""
+
+    names: tuple[str, ...]
+    load: Write
+    initialiser: Write
+
+
+@dataclass(frozen=True)
+class Skip:
+    """Tensors that a load left as they were."""
+
+    names: tuple[str, ...]
+    where: tuple[Place, ...]
+    offered: dict[str, str]  # tensor -> the checkpoint's key that was evidently meant for it
+    nothing_landed: bool
+
+
+def overwrites(setup: Setup, among: Collection[str]) -> list[Overwrite]:
+    groups: dict[tuple[Place, ...], list[tuple[str, Write, Write]]] = defaultdict(list)
+    for name in among:
+        history = setup.history(name)
+        loads = [index for index, write in enumerate(history) if setup.is_load(write)]
+        if loads and loads[-1] < len(history) - 1:
+            load = next((history[index] for index in reversed(loads) if history[index].replaces), history[loads[0]])
+            initialiser = history[loads[-1] + 1]
+            groups[parting(initialiser.places, load.places)].append((name, load, initialiser))
+    return [Overwrite(tuple(name for name, _, _ in group), *group[0][1:]) for group in groups.values()]
+
+
+def is_new_head(setup: Setup, overwrite: Overwrite) -> bool:
+    """With no reference to ask: a head, and an initialiser that was aimed at it rather than swept over the model."""
+    swept = overwrite.initialiser.swept() if overwrite.initialiser.swept else None
+    reached = {id(parameter) for parameter in swept.parameters()} if swept is not None else set()
+    aimed = not any(id(tensor) in reached and setup.is_loaded(name) for name, tensor in setup.tensors.items())
+    layers = layers_of(overwrite.names)
+    side_by_side = not any(later in layers for layer in layers for later in setup.feeds.get(layer, ()))
+    return setup.are_heads(overwrite.names) and (aimed or side_by_side)
+
+
+def init_after_load(lost: list[Overwrite]) -> Finding:
+    names = tuple(name for overwrite in lost for name in overwrite.names)
+    load, initialiser = lost[0].load, lost[0].initialiser
+    return Finding(
+        "init-after-load",
+        "error",
+        "init",
+        f"An initialiser runs after the weights are loaded, and overwrites {counted(len(names), 'loaded tensor')}.",
+        fix="Initialise first and load last, or apply the initialiser only to the layers that are new.",
+        confirmed=True,
+        port=names,
+        where=(
+            *parting(initialiser.places, load.places),
+            *parting(load.places, initialiser.places),
+            *(place for overwrite in lost for place in overwrite.initialiser.places[:1]),
+            *load.places[:1],
+        ),
+        port_does=f"{load.action}, then {initialiser.action}",
+    )
+
+
+def skips(setup: Setup) -> Iterator[Skip]:
+    """What each load passed over, of the tensors that no load ever reached."""
+    waiting = {id(t): name for name, t in setup.tensors.items() if not any(map(setup.is_load, setup.history(name)))}
+    unread = [
+        (checkpoint, [entry for entry in checkpoint.entries if entry.memory and not entry.memory.read])
+        for checkpoint in setup.log.checkpoints
+    ]
+    for load in setup.log.state_loads:
+        state = load.module.state_dict(keep_vars=True)
+        missed = {key: waiting.pop(id(state[key])) for key in load.missed if id(state.get(key)) in waiting}
+        if missed:
+            yield _skipped_by(setup, load, missed, [entry for _, entries in unread for entry in entries])
+    # A loop that copies the tensors whose names it finds calls no load_state_dict.
+    anything_loaded = any(map(setup.is_loaded, setup.tensors))
+    for checkpoint, entries in unread:
+        offered = {name: key for name in waiting.values() if (key := _namesake(setup, name, name, entries))}
+        untouched = len(entries) == len(checkpoint.entries)
+        if offered and (anything_loaded or untouched) and not setup.log.state_loads:
+            yield Skip(tuple(offered), checkpoint.places, offered, untouched)
+
+
+def _skipped_by(setup: Setup, load: StateLoad, missed: dict[str, str], unread: list[Entry]) -> Skip:
+    offered, spare = {}, list(load.unexpected)
+    for key, name in missed.items():
+        if namesake := _namesake(setup, name, key, [*load.unexpected, *unread]):
+            offered[name] = namesake
+    spare = [entry for entry in spare if entry.key not in offered.values()]
+    for name in (name for name in missed.values() if name not in offered):
+        # A renamed key can be told only by its shape.
+        entry = next((entry for entry in spare if entry.shape == tuple(setup.tensors[name].shape)), None)
+        if entry:
+            offered[name] = entry.key
+            spare.remove(entry)
+    where = (*load.places[:1], *(argument_lines(load.places[0]) if load.places else ()), *load.places[1:])
+    return Skip(tuple(missed.values()), where, offered, load.landed == 0)
+
+
+def _namesake(setup: Setup, name: str, key: str, entries: list[Entry]) -> str | None:
+    """The entry of this shape whose key is the same but for a prefix."""
+    shape = tuple(setup.tensors[name].shape)
+    for entry in entries:
+        shorter, longer = sorted((entry.key, key), key=len)
+        if entry.shape == shape and (shorter == longer or ("." in shorter and longer.endswith("." + shorter))):
+            return entry.key
+    return None
+
+
+def evidently_skipped(setup: Setup, skip: Skip) -> tuple[str, ...]:
+    """With no reference to ask: those of its tensors that can't have been left out on purpose."""
+    if skip.nothing_landed:
+        return tuple(skip.offered) or skip.names
+    if not any(map(setup.is_parameter, skip.offered)) and not any("running_" in name for name in skip.offered):
+        return ()
+    return () if setup.are_heads(skip.offered) else tuple(skip.offered)
+
+
+def load_skipped(skip: Skip, names: tuple[str, ...]) -> Finding:
+    example = next((name for name in names if name in skip.offered), None)
+    outcome = "The load fills nothing" if skip.nothing_landed else "The load passes over some weights"
+    return Finding(
+        "load-skipped",
+        "error",
+        "init",
+        f"{outcome}: {counted(len(names), 'tensor')} that it should fill {'keeps' if len(names) == 1 else 'keep'} "
+        "the initial values.",
+        fix="Rename the checkpoint's keys to the model's, and load with strict=True so that a stray key raises.",
+        confirmed=True,
+        port=names,
+        where=skip.where,
+        port_does=f"the checkpoint's key is {skip.offered[example]}" if example else f"no key for {some_of(names)}",
+    )

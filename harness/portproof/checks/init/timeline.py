@@ -1,0 +1,41 @@
+"""The loads and initialisations of a set-up, in order."""
+
+from __future__ import annotations
+
+from itertools import groupby
+
+from portproof.checks.init.setup import Setup
+from portproof.graph.place import Place
+from portproof.report.finding import LoadEvent
+from portproof.watch.lines import parting
+from portproof.watch.writes import Origin, Write
+
+
+def timeline(setup: Setup) -> list[LoadEvent]:
+    """One event for each line of the function that does the set-up, however many layers that line reaches."""
+    writes = sorted(
+        (
+            (write, name)
+            for name in setup.tensors
+            for write in setup.history(name)
+            if write.origin != Origin.EMPTY and (write.replaces or write.action == "copy.deepcopy")
+        ),
+        key=lambda item: item[0].serial,
+    )
+    if not writes:
+        return []
+    first, last = writes[0][0].places, writes[-1][0].places
+
+    def phase(item: tuple[Write, str]) -> tuple[tuple[Place, ...], bool]:
+        write = item[0]
+        lines = [*parting(write.places, first), *parting(write.places, last)]
+        return tuple(sorted(lines, key=write.places.index)[-1:]), setup.is_load(write)
+
+    events = []
+    for (line, is_load), items in groupby(writes, key=phase):
+        group = list(items)
+        actions = ", ".join(list(dict.fromkeys(write.action for write, _ in group))[:4])
+        names = tuple(dict.fromkeys(name for _, name in group))
+        where = tuple(dict.fromkeys((*line, *group[0][0].places[:1])))
+        events.append(LoadEvent(f"{'load' if is_load else 'initialise'} ({actions})", names, where))
+    return events
