@@ -111,8 +111,8 @@ def _folded(summary: str, body: str) -> str:
 
 
 def _plain(text: str) -> str:
-    """As character references, which no flavour of Markdown reads as markup, in a table or out of one."""
-    return _ACTIVE.sub(lambda match: f"&#{ord(match[0])};", as_line(text))
+    """Every flavour of Markdown takes a backslash before its own marks, but only a character reference for the rest."""
+    return _ACTIVE.sub(lambda m: f"\\{m[0]}" if m[0] in "*_[]!" else f"&#{ord(m[0])};", as_line(text))
 
 
 def _code(text: str) -> str:
@@ -129,7 +129,7 @@ def _prose(text: str | None) -> str:
     words = "".join(
         _code(part) if index % 2 else "<br>".join(map(_plain, part.split("\n"))) for index, part in enumerate(parts)
     )
-    return re.sub(r"^(\d*)([-+.)=])", r"\1\\\2", words)  # nor is it a list or a rule
+    return re.sub(r"^(\d*)([-+.)=])(?!\d)", r"\1\\\2", words)  # nor is it a list or a rule
 
 
 def _fenced(text: str, language: str) -> str:

@@ -1,0 +1,91 @@
+import pytest
+from report.sample_reports import finding, full_report, report_of
+
+from portproof.graph.place import Place
+from portproof.project.options import Options
+from portproof.project.settings import Settings
+from portproof.report.assemble import assemble, assemble_audit, failed
+from portproof.report.finding import CHECKS, Outcome
+
+WARNING = finding("init-distribution", "warning", "init")
+PADDING = finding(port=("features.0", "head"))
+
+
+def accepting(*globs: str, cause: str = "padding") -> dict:
+    return {"accept": [{"cause": cause, "at": at, "reason": "Known."} for at in globs]}
+
+
+@pytest.mark.parametrize(
+    ("report", "status"),
+    [
+        (report_of(), 0),
+        (report_of(WARNING, finding("reparametrised", "note")), 0),
+        (report_of(skipped={"losses": "None."}), 0),
+        (report_of(PADDING), 1),
+        (report_of(PADDING, incomplete={"losses": "One side only."}), 1),
+        (report_of(PADDING, options=Options(checks=("state",))), 1),
+        (report_of(WARNING, options=Options(strict=True)), 1),
+        (report_of(incomplete={"losses": "One side only."}), 2),
+        (report_of(skipped={"losses": "None."}, options=Options(checks=("losses",))), 2),
+        (report_of(skipped={"losses": "None."}, settings={"require": ["losses"]}), 2),
+        (report_of(options=Options(checks=("forward",)), settings={"require": ["losses"]}), 2),
+        (report_of(options=Options(partial=True)), 2),
+        (failed("my_port", "No port.py."), 2),
+    ],
+)
+def test_the_exit_status(report, status):
+    assert (report.exit_status, report.verdict, bool(report)) == (status, ("pass", "fail", "error")[status], not status)
+
+
+def test_every_skipped_or_incomplete_check_has_a_reason():
+    report = report_of(incomplete={"state": "It raised."}, options=Options(checks=("forward", "state")))
+    assert set(report.reasons) == set(CHECKS) - {"forward"}
+    assert (report.checks["state"], report.checks["losses"]) == ("incomplete", "skipped")
+
+
+def test_two_reasons_for_one_check_are_both_kept():
+    outcomes = [Outcome(incomplete={"forward": reason}) for reason in ("First.", "Second.", "First.")]
+    assert assemble("p", None, outcomes, Settings(), Options()).reasons == {"forward": "First. Second."}
+
+
+def test_an_accepted_error_keeps_its_severity_and_passes_even_under_strict():
+    report = report_of(PADDING, settings=accepting("features.*", "head"), options=Options(strict=True))
+    assert (report.verdict, report.checks["forward"]) == ("pass", "warn")
+    assert [(found.severity, found.accepted) for found in report.findings] == [("error", "Known.")]
+
+
+def test_an_accept_that_covers_only_some_layers_hides_nothing():
+    report = report_of(PADDING, settings=accepting("features.*"))
+    assert (report.verdict, len(report.findings)) == ("fail", 1)
+    assert "does not cover head" in report.remarks[0]
+
+
+def test_a_missing_layer_is_accepted_by_the_references_name():
+    missing = finding("missing-layer", reference=("rescaling",))
+    assert report_of(missing, settings=accepting("rescal*", cause="missing-layer")).verdict == "pass"
+
+
+def test_an_unused_accept_is_a_warning_on_its_line(tmp_path):
+    (tmp_path / "port.toml").write_text("[[accept]]\n\n[[accept]]\n")
+    settings = Settings(**accepting("*", "tail"))
+    unused, _ = assemble("p", tmp_path, [Outcome([PADDING])], settings, Options()).findings
+    assert (unused.cause, unused.severity) == ("unused-accept", "warning")
+    assert (unused.where[0].file, unused.where[0].line) == ("port.toml", 3)
+
+
+def test_an_accept_for_a_check_that_did_not_run_is_not_unused():
+    assert not report_of(settings=accepting("*", cause="optimizer"), options=Options(checks=("forward",))).findings
+
+
+def test_errors_come_first_and_the_users_places_before_a_librarys(tmp_path):
+    report = full_report(tmp_path)
+    assert [f.cause for f in report.findings] == ["padding", "init-after-load", "init-distribution", "norm-momentum"]
+    first, second, third = report.findings[0].where
+    assert first == Place("port.py", 4, False, "    return nn.Conv2d(cin, cout, 3, stride, padding=1)")
+    assert (second.line, third.library) == (7, True)
+
+
+def test_an_audit_has_its_own_checks_and_no_checklist():
+    report = assemble_audit("train.py", None, [Outcome([WARNING])], ["init", "updates"])
+    assert report.checks == {"init": "warn", "updates": "pass"}
+    assert report.to_dict()["checklist"] == []
