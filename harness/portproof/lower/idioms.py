@@ -1,0 +1,57 @@
+"""Rewrites TensorFlow's roundabout spellings into the single operations that a port would call."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+
+from portproof.lower.stored import Body, Operation
+
+_CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv2dNative")
+
+
+def tidy(body: Body) -> Body:
+    return _fuse_dilations(_mark_expanded(body))
+
+
+def _mark_expanded(body: Body) -> Body:
+    """Note the windows that slide over an axis added just for them: they are one-dimensional."""
+    expansions = {operation.name for operation in body.operations if operation.type == "ExpandDims"}
+
+    def marked(operation: Operation) -> Operation:
+        if "strides" not in operation.attrs:
+            return operation
+        data = operation.inputs[2 if "BackpropInput" in operation.type else 0][0]
+        return replace(operation, attrs={**operation.attrs, "expanded": data in expansions})
+
+    return replace(body, operations=tuple(map(marked, body.operations)))
+
+
+def _fuse_dilations(body: Body) -> Body:
+    """SpaceToBatchND, a convolution and BatchToSpaceND are one dilated convolution."""
+    by_name = {operation.name: operation for operation in body.operations}
+    readers = Counter(name for operation in body.operations for name, _ in operation.inputs)
+    readers.update(ref[0] for ref in body.returns if ref)
+    chains = {}
+    for last in body.operations:
+        chain = [last] if last.type == "BatchToSpaceND" else []
+        while chain and chain[0].type != "SpaceToBatchND":
+            before = by_name.get(chain[0].inputs[0][0])
+            fits = before and before.type in (*_CONVOLUTIONS, "ExpandDims", "Squeeze", "BiasAdd", "SpaceToBatchND")
+            chain = [before, *chain] if before and fits and readers[before.name] == 1 else []
+        windows = [operation for operation in chain if operation.type in _CONVOLUTIONS]
+        if len(windows) == 1 and windows[0].attrs["padding"] == "VALID" and set(windows[0].attrs["strides"]) == {1}:
+            chains[last.name] = [_fused(operation, chain[0], last) for operation in chain]
+    moved = {operation.name for chain in chains.values() for operation in chain}
+    # The chain runs where its end stood, since the crops may be computed as late as that.
+    kept = [chains.get(operation.name, [] if operation.name in moved else [operation]) for operation in body.operations]
+    return replace(body, operations=tuple(operation for part in kept for operation in part))
+
+
+def _fused(operation: Operation, first: Operation, last: Operation) -> Operation:
+    if operation is first or operation is last:
+        return replace(operation, type="Identity", inputs=operation.inputs[:1])
+    if operation.type not in _CONVOLUTIONS:
+        return operation
+    inputs = (*operation.inputs, *first.inputs[1:], last.inputs[2])
+    return replace(operation, inputs=inputs, attrs={**operation.attrs, "dilated": True})

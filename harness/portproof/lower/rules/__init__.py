@@ -1,0 +1,31 @@
+"""One file for each family of operations. Importing them fills the registry."""
+
+from portproof.lower.rules import (
+    backward,
+    convolution,
+    elementwise,
+    images,
+    indexing,
+    lists,
+    moves,
+    norms,
+    products,
+    reductions,
+    sources,
+    spectra,
+)
+
+__all__ = [
+    "backward",
+    "convolution",
+    "elementwise",
+    "images",
+    "indexing",
+    "lists",
+    "moves",
+    "norms",
+    "products",
+    "reductions",
+    "sources",
+    "spectra",
+]

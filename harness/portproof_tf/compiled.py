@@ -1,0 +1,147 @@
+"""What a Keras model says of itself: its inputs, how to call it, and the loss that it was compiled with."""
+
+import collections
+import inspect
+from typing import Any, Dict, List, Optional
+
+import tensorflow as tf
+
+from portproof_tf.naming import unique
+from portproof_tf.notes import replaced
+from portproof_tf.versions import keras_package
+
+_BATCH = 2
+_OPEN_IMAGE_SIZE, _OPEN_LENGTH = 32, 8
+
+
+def declared_inputs(model: Any) -> List[Any]:
+    if not keras_package(model):
+        return []
+    try:
+        return list(getattr(model, "inputs", None) or ())
+    except (AttributeError, ValueError):  # a Sequential that isn't built
+        return []
+
+
+def input_specs(model: Any) -> List[Dict[str, Any]]:
+    """The inputs that the model declares, as port.toml would state them."""
+    tensors = declared_inputs(model)
+    if not tensors:
+        return []
+    names = getattr(model, "input_names", None) or [tensor.name.partition(":")[0] for tensor in tensors]
+    vocabularies = [layer.input_dim for layer in model._flatten_layers() if type(layer).__name__ == "Embedding"]
+    specs = []
+    for name, tensor in zip(names, tensors):
+        open_size = _OPEN_IMAGE_SIZE if len(tensor.shape) > 3 else _OPEN_LENGTH
+        sizes = list(tensor.shape)
+        shape = [sizes[0] or _BATCH] + [size or open_size for size in sizes[1:]]
+        dtype = getattr(tensor.dtype, "name", tensor.dtype)
+        if _feeds_embedding(tensor, model) and "float" in dtype:
+            dtype = "int32"  # keras.Input is float32 unless told, even for tokens
+        span = [0, min(vocabularies or [10])] if "int" in dtype else None
+        specs.append({"name": name, "shape": shape, "dtype": dtype, "range": span, "file": None})
+    return specs
+
+
+def _feeds_embedding(tensor: Any, model: Any) -> bool:
+    return any(
+        any(given is tensor for given in tf.nest.flatten(node.input_tensors))
+        for layer in model.layers
+        if type(layer).__name__ == "Embedding"
+        for node in layer._inbound_nodes
+    )
+
+
+def call(model: Any, inputs: Dict[str, Any], training: bool) -> Any:
+    """Call a Keras layer on the inputs in order, packed as it expects."""
+    values = list(inputs.values())
+    structure = getattr(model, "_inputs_struct", getattr(model, "_nested_inputs", None))
+    if isinstance(structure, collections.abc.Mapping) and set(structure) == set(inputs):
+        return model(dict(inputs), training=training)
+    if isinstance(structure, collections.abc.Mapping) and len(structure) == len(values):
+        return model(dict(zip(structure, values)), training=training)
+    if len(values) == 1:
+        return model(values[0], training=training)
+    parameters = inspect.signature(model.call).parameters.values()
+    positional = [p for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD and p.name != "training"]
+    if declared_inputs(model) or len([p for p in positional if p.name != "mask" or p.default is p.empty]) == 1:
+        return model(values, training=training)
+    return model(*values, training=training)
+
+
+def is_compiled(model: Any) -> bool:
+    return bool(keras_package(model)) and bool(getattr(model, "compiled", getattr(model, "_is_compiled", False)))
+
+
+def has_loss(model: Any) -> bool:
+    """Whether the model was compiled with a loss that compares its outputs with targets."""
+    return is_compiled(model) and bool(getattr(model, "loss", None))
+
+
+def adds_losses(model: Any) -> bool:
+    """Whether a model that was compiled with no loss has one all the same, as a variational autoencoder does."""
+    package = keras_package(model)
+    own_step = type(model).train_step is not package.Model.train_step  # type: ignore[union-attr]
+    return not own_step and any(_calls_add_loss(layer) for layer in model._flatten_layers())
+
+
+def _calls_add_loss(layer: Any) -> bool:
+    code = getattr(inspect.unwrap(type(layer).call), "__code__", None)
+    return "add_loss" in getattr(code, "co_names", ())
+
+
+def loss_terms(model: Any, inputs: Dict[str, Any], outputs: Any, targets: Dict[str, Any]) -> Dict[str, Any]:
+    """The terms as Keras logs them, before `loss_weights`, and the total that `fit` would minimise."""
+    # A regulariser is computed anew at each look; what add_loss was given is the same tensor.
+    first_look, second_look = list(model.losses), list(model.losses)
+    added = [term for term in first_look if any(term is other for other in second_look)]
+    regularisers = [term for term in first_look if not any(term is other for other in added)]
+    extra = collections.OrderedDict()  # type: Dict[str, Any]
+    if regularisers:
+        extra["regularization"] = tf.add_n([tf.reduce_sum(term) for term in regularisers])
+    for term in added:
+        extra[unique("add_loss", extra)] = tf.reduce_sum(term)
+
+    base = keras_package(model).losses.Loss  # type: ignore[union-attr]
+    evaluate = base.__call__
+    computed, depth = [], []  # type: List[Any], List[Any]
+
+    def evaluate_and_keep(loss: Any, *args: Any, **kwargs: Any) -> Any:
+        depth.append(loss)
+        try:
+            value = evaluate(loss, *args, **kwargs)
+        finally:
+            depth.pop()
+        if not depth:
+            computed.append((loss.name or "loss", value))
+        return value
+
+    x, y = _one_or_all(inputs), _pack_targets(model, outputs, targets)
+    with replaced(base, "__call__", evaluate_and_keep), replaced(type(model), "losses", list(extra.values())):
+        if hasattr(model, "compute_loss"):
+            total = model.compute_loss(x, y, outputs, None)
+        else:
+            total = model.compiled_loss(y, outputs, regularization_losses=model.losses)
+
+    terms = collections.OrderedDict()  # type: Dict[str, Any]
+    output_names = sorted(outputs) if isinstance(outputs, dict) else getattr(model, "output_names", None) or ()
+    for index, (name, value) in enumerate(computed):
+        by_output = len(computed) == len(output_names) > 1
+        terms[unique(output_names[index] + "_loss" if by_output else name, terms)] = value
+    terms.update(extra)
+    terms["total"] = total
+    return terms
+
+
+def _one_or_all(tensors: Dict[str, Any]) -> Optional[Any]:
+    values = list(tensors.values())
+    return values[0] if len(values) == 1 else values or None
+
+
+def _pack_targets(model: Any, outputs: Any, targets: Dict[str, Any]) -> Any:
+    if isinstance(outputs, dict) and len(outputs) == len(targets):
+        return dict(targets) if set(outputs) == set(targets) else dict(zip(outputs, targets.values()))
+    names = getattr(model, "output_names", None) or ()
+    if len(targets) > 1 and set(names) == set(targets):
+        return [targets[name] for name in names]
+    return _one_or_all(targets)

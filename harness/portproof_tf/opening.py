@@ -1,0 +1,23 @@
+"""Builds the reference, in the mode that its code left TensorFlow in."""
+
+import random
+from typing import Any, Mapping
+
+import numpy as np
+import tensorflow as tf
+
+from portproof_tf.calling import Functions
+from portproof_tf.eager import EagerSide
+from portproof_tf.graphmode import GraphSide
+from portproof_tf.side import Side
+
+
+def open_side(functions: Functions, job: Mapping[str, Any]) -> Side:
+    eager = tf.executing_eagerly() and not tf.__version__.startswith("1.")
+    if not job.get("live"):
+        seed = job["seed"] % 2**32
+        random.seed(seed)
+        np.random.seed(seed)
+        if eager:
+            tf.random.set_seed(seed)
+    return EagerSide(functions, job) if eager else GraphSide(functions, job)

@@ -1,0 +1,273 @@
+"""The reference, built and ready to be called as the contract says. Eager and graph mode differ below this."""
+
+import abc
+import collections
+import inspect
+from typing import Any, Callable, ContextManager, Dict, Iterable, List, Mapping, NamedTuple, Optional, Tuple
+
+import numpy as np
+import tensorflow as tf
+
+from portproof_tf import compiled, taps
+from portproof_tf.batches import make_batch
+from portproof_tf.calling import Functions
+from portproof_tf.checkpoints import Checkpoint
+from portproof_tf.constants import ConstantWeights
+from portproof_tf.errors import UserError
+from portproof_tf.export import Exported
+from portproof_tf.notes import Notes
+from portproof_tf.operations import DRAWS, KNOWN
+from portproof_tf.origins import is_plain
+from portproof_tf.probes import ProbeWeights
+from portproof_tf.roles import weight_uses
+from portproof_tf.versions import keras_package, tf1
+
+WeightInfo = NamedTuple(
+    "WeightInfo", [("name", str), ("layer", str), ("shape", Tuple[int, ...]), ("trainable", bool), ("loaded", bool)]
+)
+Batch = Mapping[str, np.ndarray]
+# By group ("outputs", "gradients", "loudness", "taps"), then by name.
+Fetches = Dict[str, Dict[str, Any]]
+
+
+class Pass:
+    """One use of the reference, traced for one set of shapes. Running it may write to variables."""
+
+    def __init__(self, exported: Exported) -> None:
+        self.exported = exported
+        self.uses = weight_uses(exported)
+        self.fetches = {"outputs": {}, "gradients": {}, "loudness": {}, "taps": {}}  # type: Fetches
+        self.gradient_failure = None  # type: Optional[str]
+        self.run = None  # type: Any
+
+
+class Side(abc.ABC):
+    graph_mode = False
+
+    def __init__(self, functions: Functions, job: Mapping[str, Any]) -> None:
+        self.functions = functions
+        self.job = job
+        self.framework = ""
+        self.checkpoint = Checkpoint(job["checkpoint"]) if job.get("checkpoint") else None
+        self.input_specs = list(job["inputs"])
+        self.target_specs = list(job["targets"])
+        self.takes_training = True
+        self.losses_source = "function" if functions.has("losses") else None
+        self.no_losses = "The reference defines no losses()."
+        self.weights = collections.OrderedDict()  # type: Dict[str, WeightInfo]
+        self.recipes = {}  # type: Dict[str, Recipe]
+        self.constants = ConstantWeights()
+        self.notes = Notes()
+        self._trying = False
+        self._passes = {}  # type: Dict[Any, Pass]
+
+    def batch(self, index: int = 0) -> Dict[str, np.ndarray]:
+        return make_batch(self.input_specs + self.target_specs, self.job["seed"], index)
+
+    def traced(self, kind: str, batch: Batch) -> Pass:
+        """`kind` is "eval", "train" or "losses". Weights that this pass is the first to use join `weights`."""
+        key = (kind, tuple((name, batch[name].shape) for name in sorted(batch)))
+        if key not in self._passes:
+            self._passes[key] = self._trace(kind, batch)
+        return self._passes[key]
+
+    def traced_if_possible(self, kind: str, batch: Batch) -> Optional[Pass]:
+        """None where the model refuses these shapes, or would need other weights for them."""
+        self._trying = True
+        try:
+            return self.traced(kind, batch)
+        except UserError:
+            return None
+        finally:
+            self._trying = False
+
+    def run(self, kind: str, batch: Batch) -> Dict[str, np.ndarray]:
+        """The outputs by path, or the losses by term. What the pass writes stays written."""
+        outputs = self.traced(kind, batch).run(batch)["outputs"]
+        taps.drain()
+        return outputs
+
+    def get_weights(self, names: Optional[Iterable[str]] = None) -> Dict[str, np.ndarray]:
+        names = list(self.weights if names is None else names)
+        held = self.constants.values
+        return collections.OrderedDict((name, held[name] if name in held else self.read(name)) for name in names)
+
+    def set_weights(self, values: Mapping[str, np.ndarray]) -> None:
+        for name in values:
+            if name not in self.constants.values:
+                self._write(name, values[name])
+
+    def probe_weights(self) -> Mapping[str, np.ndarray]:
+        """The weights whose probe value is not their built one, each made when it is looked up."""
+        return ProbeWeights(self.recipes, {name: info.shape for name, info in self.weights.items()}, self.job["seed"])
+
+    @abc.abstractmethod
+    def read(self, name: str) -> Optional[np.ndarray]:
+        """The value of any variable that a pass reads, weight or not."""
+
+    @abc.abstractmethod
+    def preserved(self, only: Optional[Iterable[str]] = None) -> ContextManager[None]:
+        """Afterwards all variables, seeds and state, or those named, are as they were."""
+
+    @abc.abstractmethod
+    def reset(self) -> None:
+        """Call the user's reset(), if there is one."""
+
+    @abc.abstractmethod
+    def layer_of(self, node: Any) -> str:
+        """What people call the layer that made an operation."""
+
+    @abc.abstractmethod
+    def _write(self, name: str, value: np.ndarray) -> None: ...
+
+    @abc.abstractmethod
+    def _trace(self, kind: str, batch: Batch) -> Pass: ...
+
+    def forward_of(self, model: Any, tensors: Mapping[str, Any], training: bool) -> Dict[str, Any]:
+        """The tensors of one forward call, by path."""
+        outputs = collections.OrderedDict(_leaves(self._call_forward(model, tensors, training), ""))
+        if not outputs:
+            raise UserError("The reference's forward call returned no tensor. Return its outputs from forward().")
+        return outputs
+
+    def losses_of(self, model: Any, tensors: Mapping[str, Any]) -> Dict[str, Any]:
+        """The scalar terms of one call of the losses, "total" among them."""
+        if self.losses_source == "function":
+            terms = self.functions.call("losses", {"model": model, "training": True}, self._ordered(tensors))
+        else:
+            outputs = self._call_forward(model, tensors, True)
+            targets = _chosen(tensors, self.target_specs)
+            with self.functions.running("The compiled loss of " + self.functions.label):
+                terms = compiled.loss_terms(model, _chosen(tensors, self.input_specs), outputs, targets)
+        return _checked_terms(terms, self.functions.label)
+
+    def _ordered(self, tensors: Mapping[str, Any]) -> Dict[str, Any]:
+        return _chosen(tensors, self.input_specs + self.target_specs)
+
+    def _call_forward(self, model: Any, tensors: Mapping[str, Any], training: bool) -> Any:
+        inputs = _chosen(tensors, self.input_specs)
+        if self.functions.has("forward"):
+            named = [spec for spec in self.target_specs if self.functions.takes("forward", spec["name"])]
+            inputs.update(_chosen(tensors, named))
+            return self.functions.call("forward", {"model": model, "training": training}, inputs)
+        if not callable(model):
+            raise UserError(
+                "build() in {} returned a {}, which can't be called. Add `def forward(model, training, ...)` to say "
+                "how to run it.".format(self.functions.label, type(model).__name__)
+            )
+        with self.functions.running("Calling the model of " + self.functions.label):
+            if keras_package(model):
+                return compiled.call(model, inputs, training)
+            return model(*inputs.values(), **({"training": training} if takes_training(model) else {}))
+
+    def _require_inputs(self) -> None:
+        if not self.input_specs:
+            raise UserError(
+                "The reference doesn't declare its inputs. State them in port.toml, such as\n"
+                "  [inputs.x]\n  shape = [2, 32, 32, 3]\nor on the command line, as --input x=2,32,32,3."
+            )
+
+    def _add_weights(self, candidates: List[WeightInfo], overwritten: Callable[[str], bool]) -> None:
+        """`loaded` is so far true of any value that no initialiser drew; zeros and ones must now prove it."""
+        new = [info for info in candidates if info.name not in self.weights]
+        self.weights.update((info.name, info) for info in new)
+        plain = {info.name for info in new if info.loaded and is_plain(self.get_weights([info.name])[info.name])}
+        sure = [info for info in new if info.loaded and info.name not in plain]
+        layers, restored = {info.layer for info in sure}, any(overwritten(info.name) for info in sure)
+        for info in new:
+            if info.name in plain and info.layer not in layers and not (restored and overwritten(info.name)):
+                self.weights[info.name] = info._replace(loaded=False)
+
+    def _plan(self, graph: Any, exported: Exported, outputs: Dict[str, Any], trainable: Dict[str, Any]) -> Pass:
+        """Add to the graph all that is to be fetched beside the outputs."""
+        for name, layer, value in self.constants.promote(exported):
+            self.weights[name] = WeightInfo(name, layer, value.shape, False, True)
+        traced = Pass(exported)
+        traced.fetches["outputs"] = outputs
+        for node in exported.body.nodes:
+            untapped = (node.op in DRAWS or node.op not in KNOWN) and "tap" not in node.note
+            operation = _fetchable(graph, node) if untapped else None
+            if operation is not None and taps.is_wanted(operation):
+                tap = taps.add(operation)
+                node.note.update(tap.note)
+                traced.fetches["taps"][node.name] = tap.done
+        for node in {use.node for uses in traced.uses.values() for use in uses if use.is_kernel}:
+            operation = _fetchable(graph, node)
+            result = None if operation is None else operation.outputs[0]
+            if result is not None and result.dtype in (tf.float32, tf.float64):
+                traced.fetches["loudness"][node.name] = (tf.nn.l2_loss(result), tf.size(result))
+        if trainable and {"gradients", "updates"} & set(self.job["checks"]):
+            self._add_gradients(traced, outputs["total"], trainable)
+        return traced
+
+    def _add_gradients(self, traced: Pass, total: Any, trainable: Dict[str, Any]) -> None:
+        try:
+            with self.functions.running("The gradient of the reference's losses"):
+                gradients = tf1.gradients(total, list(trainable.values()))
+        except UserError as error:
+            traced.gradient_failure = str(error)
+            return
+        for name, gradient in zip(trainable, gradients):
+            if gradient is not None:
+                traced.fetches["gradients"][name] = tf.convert_to_tensor(gradient)
+
+
+def _fetchable(graph: Any, node: Any) -> Optional[Any]:
+    operation = graph.get_operation_by_name(node.name) if node.top else None
+    return operation if operation is not None and operation._get_control_flow_context() is None else None
+
+
+def takes_training(model: Any) -> bool:
+    try:
+        return bool(keras_package(model)) or "training" in inspect.signature(model).parameters
+    except (TypeError, ValueError):
+        return False
+
+
+def split_build(built: Any, label: str) -> Tuple[Any, Any, Any]:
+    """The model, the optimizer and the scheduler."""
+    if built is None:
+        raise UserError("build() in {} returned None. Return the model, or (model, optimizer).".format(label))
+    parts = built if type(built) is tuple and 1 <= len(built) <= 3 else (built,)
+    return (*parts, None, None)[:3]  # type: ignore[return-value]
+
+
+def _chosen(tensors: Mapping[str, Any], specs: List[Dict[str, Any]]) -> Dict[str, Any]:
+    return collections.OrderedDict((spec["name"], tensors[spec["name"]]) for spec in specs if spec["name"] in tensors)
+
+
+def _leaves(value: Any, path: str) -> Iterable[Tuple[str, Any]]:
+    if isinstance(value, (collections.abc.Mapping, list, tuple)):
+        for key, member in value.items() if hasattr(value, "items") else enumerate(value):
+            yield from _leaves(member, "{}.{}".format(path, key) if path else str(key))
+    elif hasattr(value, "dtype") and hasattr(value, "shape"):
+        tensor = tf.convert_to_tensor(value)
+        if tensor.dtype != tf.string:
+            yield path, tensor
+
+
+def _checked_terms(terms: Any, label: str) -> Dict[str, Any]:
+    if not isinstance(terms, collections.abc.Mapping):
+        terms = {"total": terms}
+    checked = collections.OrderedDict()
+    for name, term in terms.items():
+        if not isinstance(term, (int, float)) and not hasattr(term, "dtype"):
+            raise UserError(
+                "losses() in {} gave a {} for `{}`. Return a dict of scalar tensors.".format(
+                    label, type(term).__name__, name
+                )
+            )
+        tensor = tf.convert_to_tensor(float(term) if isinstance(term, int) else term)
+        if tensor.shape.num_elements() not in (1, None):
+            raise UserError(
+                "The term `{}` of losses() in {} has shape {}, not a scalar's. Reduce it, as with tf.reduce_mean.".format(
+                    name, label, tuple(tensor.shape.as_list())
+                )
+            )
+        checked[str(name)] = tf.reshape(tensor, []) if tensor.shape.ndims else tensor
+    if not checked:
+        raise UserError("losses() in {} returned no term. Return a dict of scalar tensors.".format(label))
+    if "total" not in checked:
+        values = list(checked.values())
+        checked["total"] = sum((tf.cast(value, values[0].dtype) for value in values[1:]), values[0])
+    return checked
