@@ -215,7 +215,7 @@ def _no_gradient(how: str, places: tuple[Place, ...], names: list[str]) -> Findi
         message = f"{subject}: the gradient of {how} is zero everywhere."
         fix = f"Pass the gradient straight through: x + (x.{how}() - x).detach()."
     elif how:
-        message = f"{subject}: {how} cuts the graph on the way to the loss."
+        message = f"{subject}: `{how}` cuts the graph on the way to the loss."
         fix = "Compute with the tensor itself. If it should stay fixed, freeze it and leave it out of the optimizer."
     else:
         message = f"{subject}: the result is computed, but the loss doesn't depend on it."

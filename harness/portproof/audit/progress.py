@@ -125,7 +125,7 @@ class Progress(Observer):
             still_falling = _trend(late) < -2.5 or (level < chance and _trend(losses) < -3 and _trend(late) < -1)
             if 0.98 * chance < level < 1.08 * chance and not still_falling:
                 yield _no_progress(
-                    f"The loss stays at {level:.3f}; guessing among {classes} classes gives ln {classes} = {chance:.3f}.",
+                    f"The loss stays at {level:.3f}; a guess among {classes} gives ln {classes} = {chance:.3f}.",
                     "Check that inputs and labels are shuffled together and that the signal reaches the output. "
                     "If this model is just slow to start, audit more steps with --steps.",
                     places,

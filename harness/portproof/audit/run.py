@@ -22,6 +22,7 @@ from portproof.audit.scene import Scene
 from portproof.audit.start import Start
 from portproof.audit.state import State
 from portproof.checks.init.timeline import timeline
+from portproof.record import setting
 from portproof.report.assemble import assemble_audit, failed
 from portproof.report.finding import Outcome
 from portproof.report.report import Report
@@ -106,16 +107,12 @@ def _problem(path: Path, scene: Scene, crash: BaseException | None) -> str | Non
 
 @contextlib.contextmanager
 def _as_main(path: Path, arguments: Sequence[str]) -> Iterator[None]:
-    """As `python SCRIPT ARGUMENTS` would run it; but what it prints goes to stderr, and nothing is compiled."""
+    """As `python SCRIPT ARGUMENTS` would run it, but on the CPU, uncompiled, and printing to stderr."""
     argv, search_path = sys.argv, sys.path[:]
     sys.argv = [str(path), *arguments]
     sys.path.insert(0, str(path.parent))
     try:
-        with contextlib.redirect_stdout(sys.stderr), wrapped(torch, "compile", _uncompiled), torch.enable_grad():
+        with contextlib.redirect_stdout(sys.stderr), contextlib.chdir("."), torch.enable_grad(), setting.building():
             yield
     finally:
         sys.argv, sys.path[:] = argv, search_path
-
-
-def _uncompiled(compile: object, model: object = None, **options: object) -> object:
-    return (lambda function: function) if model is None else model

@@ -80,7 +80,7 @@ class State(Observer):
                 "state-not-reset",
                 "error",
                 "state",
-                f"`{kept.attribute}` keeps its value from one batch to the next, so each batch starts where another ended.",
+                f"`{kept.attribute}` keeps its value from one batch to the next, which starts where it ended.",
                 fix="Reset it for every batch (in SpikingJelly, functional.reset_net(model)). "
                 "To carry it along one long sequence, detach it between steps.",
                 confirmed=True,

@@ -1,0 +1,135 @@
+"""Whether two weights start from the same distribution, by tests that chance almost never trips."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from portproof.report.finding import Histograms
+
+SAMPLE = 8192
+_FEWEST = 16  # below this, two random tensors can't be told apart
+_CHANCE = 1e-9  # for each tensor, so that a model of a thousand tensors is still quiet on every seed
+# Smaller differences are real in a large tensor, but no start is changed by them.
+_SHAPE_GAP, _SPREAD_GAP = 0.04, 0.1
+_TRUNCATED = 0.87962566  # the deviation of a standard normal cut at two deviations
+
+
+@dataclass(frozen=True)
+class Draw:
+    """A sample of one tensor's starting values."""
+
+    cells: torch.Tensor  # sorted
+    is_orthogonal: bool
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> Draw:
+        cells = tensor.detach().reshape(-1)
+        if len(cells) > SAMPLE:
+            # Evenly spaced, with a step that shares no factor with the size and so favours no row or column.
+            step = next(step for step in range(len(cells) // SAMPLE, 0, -1) if math.gcd(step, len(cells)) == 1)
+            cells = cells[::step]
+        return Draw(cells.double().sort().values, _is_orthogonal(tensor.detach()))
+
+    @property
+    def is_constant(self) -> bool:
+        """Also true of a few constants side by side, as in a forget gate's bias."""
+        distinct = len(self.cells.unique_consecutive())
+        return distinct == 1 or 2 * distinct <= min(len(self.cells), 8)
+
+    @property
+    def deviation(self) -> float:
+        return float(self.cells.std(correction=0))
+
+    @property
+    def family(self) -> str:
+        reach = float((self.cells - self.cells.mean()).abs().max()) / self.deviation
+        slack = 2 / math.sqrt(len(self.cells))
+        return "uniform" if reach < 1.78 + slack else "truncated normal" if reach < 2.33 + slack else "normal"
+
+    def __str__(self) -> str:
+        if self.is_constant:
+            return "starts at " + " and ".join(f"{value:.3g}" for value in self.cells.unique_consecutive().tolist())
+        if self.is_orthogonal:
+            return "orthogonal"
+        family = self.family if len(self.cells) >= 4 * _FEWEST else "random"
+        return f"{family}, mean {self.mean:.2g}, deviation {self.deviation:.3g}"
+
+    @property
+    def mean(self) -> float:
+        """Zero unless it is clearly not."""
+        mean = float(self.cells.mean())
+        return mean if abs(mean) > 4 * self.deviation / math.sqrt(len(self.cells)) else 0.0
+
+
+def differ(reference: Draw, port: Draw, port_is_random: bool) -> bool:
+    count = min(len(reference.cells), len(port.cells))
+    if count == 1:
+        # One cell can't show whether it was drawn, but a draw is never a round number.
+        first, second = float(reference.cells[0]), float(port.cells[0])
+        is_round = math.isclose(first, float(f"{first:.3g}"), rel_tol=1e-7)
+        return is_round and (port_is_random or not math.isclose(first, second, rel_tol=1e-4))
+    if reference.is_constant and port.is_constant:
+        first_values, second_values = reference.cells.unique_consecutive(), port.cells.unique_consecutive()
+        return first_values.shape != second_values.shape or not torch.allclose(first_values, second_values, rtol=1e-2)
+    if reference.is_constant != port.is_constant or reference.is_orthogonal != port.is_orthogonal:
+        return True
+    if count < _FEWEST:
+        return False
+    # Kolmogorov and Smirnov's distance, against Massart's bound on its tail.
+    points = torch.cat([reference.cells, port.cells])
+    shares = [torch.searchsorted(draw.cells, points, right=True) / len(draw.cells) for draw in (reference, port)]
+    if float((shares[0] - shares[1]).abs().max()) > max(_SHAPE_GAP, math.sqrt(math.log(2 / _CHANCE) / count)):
+        return True
+    # That distance is slow to notice a change of scale alone.
+    tails = max(3.0, *(float(((d.cells - d.cells.mean()) ** 4).mean()) / d.deviation**4 for d in (reference, port)))
+    noise = math.sqrt((tails - 1) / (2 * count))
+    return abs(math.log(port.deviation / reference.deviation)) > max(_SPREAD_GAP, (6.2 + 30 / count) * noise)
+
+
+def matching_call(reference: Draw, shape: tuple[int, ...], tensor: str) -> str:
+    """PyTorch code that gives a tensor of this shape the reference's distribution."""
+    if reference.is_constant:
+        values = reference.cells.unique_consecutive().tolist()
+        if values == [0, 1]:
+            return f"nn.init.zeros_({tensor}); {tensor}.data.chunk(4)[1].fill_(1)  # an LSTM's forget gate, in bias_ih"
+        named = {0.0: f"nn.init.zeros_({tensor})", 1.0: f"nn.init.ones_({tensor})"}
+        return named.get(values[0], f"nn.init.constant_({tensor}, {values[0]:.6g})")
+    if reference.is_orthogonal:
+        return f"nn.init.orthogonal_({tensor})"
+    family, mean, deviation = reference.family, reference.mean, reference.deviation
+    if len(shape) > 1 and not mean:
+        fan_in, fan_out = math.prod(shape[1:]), shape[0] * math.prod(shape[2:])
+        limit = 0.02 + 2.5 / math.sqrt(len(reference.cells))
+        rules = {"xavier": math.sqrt(2 / (fan_in + fan_out)), "kaiming": math.sqrt(2 / fan_in)}
+        rule = min(rules, key=lambda name: abs(math.log(deviation / rules[name])))
+        if abs(math.log(deviation / rules[rule])) < limit:
+            kind = "uniform" if family == "uniform" else "normal"
+            return f"nn.init.{rule}_{kind}_({tensor})"
+    if family == "uniform":
+        reach = float((reference.cells - mean).abs().max())
+        return f"nn.init.uniform_({tensor}, {mean - reach:.2g}, {mean + reach:.2g})"
+    if family == "normal":
+        return f"nn.init.normal_({tensor}, mean={mean:.2g}, std={deviation:.2g})"
+    std = deviation / _TRUNCATED
+    bounds = f"a={mean - 2 * std:.2g}, b={mean + 2 * std:.2g}"
+    return f"nn.init.trunc_normal_({tensor}, mean={mean:.2g}, std={std:.2g}, {bounds})"
+
+
+def histograms(reference: Draw, port: Draw, bins: int = 30) -> Histograms:
+    both = torch.cat([reference.cells, port.cells]).nan_to_num(0, 0, 0)
+    edges = torch.histogram(both, bins).bin_edges
+    counts = (torch.histogram(half, edges).hist.long().tolist() for half in both.tensor_split([len(reference.cells)]))
+    return Histograms(tuple(edges.tolist()), *map(tuple, counts))
+
+
+def _is_orthogonal(tensor: torch.Tensor) -> bool:
+    if tensor.ndim != 2 or min(tensor.shape) < 3:
+        return False
+    rows = (tensor if tensor.shape[0] <= tensor.shape[1] else tensor.T)[:8].double()
+    products = rows @ rows.T
+    return bool(products[0, 0] > 0) and torch.allclose(
+        products / products[0, 0], torch.eye(len(rows)).double(), atol=1e-4
+    )
