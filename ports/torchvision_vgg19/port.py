@@ -1,0 +1,7 @@
+"""torchvision's VGG19 as it comes. It agrees in inference, and has two more dropouts in training."""
+
+import torchvision
+
+
+def build():
+    return torchvision.models.vgg19()
