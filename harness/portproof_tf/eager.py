@@ -70,10 +70,15 @@ class EagerSide(Side):
             self.functions.call("reset", {"model": self.model})
 
     def read(self, name: str) -> Optional[np.ndarray]:
-        return as_array(self._raw[name].numpy()) if name in self._raw else None
+        with tf.init_scope():
+            return as_array(self._raw[name].numpy()) if name in self._raw else None
 
     def layer_of(self, node: Any) -> str:
         return self._names.layer_name(node.note.get("layer")) or node.name.rpartition(">")[2].rpartition("/")[0]
+
+    def layer_kind(self, node: Any) -> Optional[str]:
+        known = self._names.layers.get(node.note.get("layer", 0))
+        return type(known[1]).__name__ if known else None
 
     def preserved(self, only: Optional[Iterable[str]] = None) -> ContextManager[None]:
         if only is not None:
@@ -253,9 +258,10 @@ class EagerSide(Side):
 
 
 def _converted(function: Any) -> Any:
+    from tensorflow.python.autograph.core.ag_ctx import ControlStatusCtx, Status
     from tensorflow.python.autograph.impl import api
 
-    return api.convert(recursive=True, user_requested=True)(function)
+    return api.tf_convert(function, ControlStatusCtx(Status.ENABLED), user_requested=True)
 
 
 def _refuse_to_create(create: Callable[..., Any], **settings: Any) -> Any:

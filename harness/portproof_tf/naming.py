@@ -104,13 +104,14 @@ class Names:
                 self._visit(member, _join(path, key), seen, found, depth + 1)
             if is_layer(thing):
                 own_variables = [member for _, member in _members(thing) if _is_variable(member)]
-                scope = thing.name_scope.name.rstrip("/")
+                # A tf.Module works without super().__init__(), but then has no name.
+                scope = thing.name_scope.name.rstrip("/") if hasattr(thing, "name") else type(thing).__name__
                 if own_variables:
                     self._name_layer(thing, self.variables[identity(own_variables[0])].layer)
                 elif found[before:] and found[before].layer.startswith(scope + "/"):
                     self._name_layer(thing, scope)
                 else:
-                    self._name_layer(thing, path or thing.name)
+                    self._name_layer(thing, path or getattr(thing, "name", scope))
 
     def _visit_keras(self, layer: Any, name: str, seen: Set[int], found: List[Named], owner: Optional[str]) -> None:
         """`owner` stands in for a recurrent cell, which people know by the layer that runs it."""

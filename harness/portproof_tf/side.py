@@ -117,6 +117,10 @@ class Side(abc.ABC):
     def layer_of(self, node: Any) -> str:
         """What people call the layer that made an operation."""
 
+    def layer_kind(self, node: Any) -> Optional[str]:
+        """The class of the layer that made an operation, where there are layers."""
+        return None
+
     @abc.abstractmethod
     def _write(self, name: str, value: np.ndarray) -> None: ...
 

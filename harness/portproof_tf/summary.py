@@ -49,11 +49,11 @@ def _layers(side: Any, traced: Any) -> List[Dict[str, Any]]:
         if node.name not in live or node.op == "Input":
             continue
         name = side.layer_of(node) or node.name
-        layer = side.notes.layers.get(node.note.get("layer"))
-        row = rows.setdefault(name, {"name": name, "kind": type(layer).__name__ if layer else node.op, "shape": None})
+        kind = side.layer_kind(node)
+        row = rows.setdefault(name, {"name": name, "kind": kind or node.op, "shape": None})
         # An operation inside a nested call has the shape of that call.
         outputs = side.notes.top.get_operation_by_name(node.name.partition(">")[0]).outputs
-        if outputs and outputs[0].shape.ndims is not None and (node.top or layer):
+        if outputs and outputs[0].shape.ndims is not None and (node.top or kind):
             row["shape"] = outputs[0].shape.as_list()
     return list(rows.values())
 
