@@ -13,7 +13,10 @@ from portproof_tf.tracefile import TraceWriter
 
 # (module, section, the checks that need it). Each module has record(side, job, writer). If that raises,
 # the section holds {"failure": message}, so that only those checks are incomplete.
-OPTIONAL: Tuple[Tuple[str, str, Tuple[str, ...]], ...] = (("preprocessing", "preprocessing", ("preprocessing",)),)
+OPTIONAL: Tuple[Tuple[str, str, Tuple[str, ...]], ...] = (
+    ("preprocessing", "preprocessing", ("preprocessing",)),
+    ("training", "training", ("updates",)),
+)
 
 
 def record(functions: Functions, job: Dict[str, Any], writer: TraceWriter) -> bool:
@@ -49,6 +52,16 @@ def summarise(functions: Functions, job: Dict[str, Any], writer: TraceWriter) ->
             side, loading = _side(functions, job)
             content = dict(summary.of_side(side), remarks=_remarks(side), loading=loading)
         writer.put("summary", content)
+    return True
+
+
+def freeze(functions: Functions, job: Dict[str, Any], writer: TraceWriter) -> bool:
+    """Write only what `portproof convert` reads."""
+    with functions.surroundings.entered():
+        side, _ = _side(functions, job)
+        from portproof_tf import freezing
+
+        freezing.record(side, writer)
     return True
 
 

@@ -12,7 +12,7 @@ import traceback
 import warnings
 from typing import Any, Dict
 
-from portproof_tf import blame, reads
+from portproof_tf import blame, importing, reads
 from portproof_tf.calling import Functions
 from portproof_tf.errors import UserError
 from portproof_tf.fingerprint import JOB, PRINTED, RESULT, TRACE
@@ -47,6 +47,7 @@ def _work(job: Dict[str, Any], scratch: str) -> Dict[str, Any]:
     logging.getLogger("absl").disabled = True
     # Importing TensorFlow makes a million objects and no garbage.
     gc.set_threshold(100000, 20, 100)
+    importing.defer_seldom_used()
     log = reads.watch(scratch)
     from portproof_tf import main
     from portproof_tf.tracefile import TraceWriter
@@ -56,7 +57,8 @@ def _work(job: Dict[str, Any], scratch: str) -> Dict[str, Any]:
     functions = Functions(source["label"], surroundings, source["by_position"])
     with open(os.path.join(scratch, TRACE), "wb") as stream:
         writer = TraceWriter(stream, job["folder"])
-        whole = main.summarise(functions, job, writer) if job.get("summary") else main.record(functions, job, writer)
+        plan = main.summarise if job.get("summary") else main.freeze if job.get("freeze") else main.record
+        whole = plan(functions, job, writer)
         manifest = log.manifest(job["files"])
         writer.put("made_from", {"settings": job["settings"], "files": log.portable(job["folder"], job["files"])})
         writer.finish()

@@ -39,9 +39,9 @@ class Pending:
         return self._trace
 
 
-def start(project: Project, options: Options, summary: bool = False) -> Pending:
-    """Returns at once. With `summary`, the trace holds only that section."""
-    job = make_job(project, options) | {"summary": summary}
+def start(project: Project, options: Options, summary: bool = False, freeze: bool = False) -> Pending:
+    """Returns at once. With `summary` or `freeze`, the trace holds only that section."""
+    job = make_job(project, options) | {"summary": summary, "freeze": freeze}
     if options.trace is not None:
         from portproof.trace.stored import open_stored
 
