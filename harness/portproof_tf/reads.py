@@ -7,21 +7,21 @@ to C code are watched too.
 import builtins
 import functools
 import glob
-import importlib.abc
-import importlib.machinery
 import io
 import os
 import sys
 import tempfile
 import time
 from types import ModuleType
-from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence, Set
+from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence, Set, Tuple
 
 from portproof_tf import fingerprint
+from portproof_tf.importing import Wrapper, wrap_imports
 from portproof_tf.ownership import owner
 
+_Takers = Dict[str, Tuple[str, ...]]
 # By the end of the module's name, since TensorFlow 1.15 lives in tensorflow_core.
-_PATH_TAKERS = {
+_PATH_TAKERS: _Takers = {
     "python.lib.io.file_io": (
         "FileIO.__init__",
         "file_exists",
@@ -36,9 +36,9 @@ _PATH_TAKERS = {
     "cv2": ("imread",),
     "safetensors": ("safe_open",),
 }
-_FOLDER_TAKERS = {"python.lib.io.file_io": ("list_directory", "list_directory_v2")}
+_FOLDER_TAKERS: _Takers = {"python.lib.io.file_io": ("list_directory", "list_directory_v2")}
 # Any string that becomes a tensor may be the name of a file that an operation will read.
-_STRING_TAKERS = {
+_STRING_TAKERS: _Takers = {
     "python.framework.tensor_util": ("make_tensor_proto",),
     "python.framework.constant_op": ("convert_to_eager_tensor",),
 }
@@ -156,44 +156,29 @@ def watch(scratch: str) -> ReadLog:
     for name in ("listdir", "scandir"):
         _spy(os, name, lambda path=".": _user_is_asking() and log.listed(path))
     _spy(type(os.environ), "__getitem__", lambda _, name: _user_is_asking() and log.variable(name))
-    sys.meta_path.insert(0, _SpyInstaller(log))
+    wrap_imports(functools.partial(_spying, log))
     return log
 
 
-class _SpyInstaller(importlib.abc.MetaPathFinder):
-    """Puts spies into a module as soon as it has run, before any other can import names from it."""
+def _spying(log: ReadLog, module_name: str) -> Optional[Wrapper]:
+    """Spies go into a module as soon as it has run, before any other can import names from it."""
+    key = module_name.partition(".")[2] if module_name.startswith("tensorflow") else module_name
+    tables = ((_PATH_TAKERS, log.named), (_FOLDER_TAKERS, log.listed), (_STRING_TAKERS, log.perhaps_named))
+    spies = [(dotted, note) for table, note in tables for dotted in table.get(key, ())]
 
-    def __init__(self, log: ReadLog) -> None:
-        self._spies: Dict[str, List[Any]] = {}
-        for table, note in (
-            (_PATH_TAKERS, log.named),
-            (_FOLDER_TAKERS, log.listed),
-            (_STRING_TAKERS, log.perhaps_named),
-        ):
-            for module, names in table.items():
-                self._spies.setdefault(module, []).extend((name, note) for name in names)
+    def execute_and_spy(module: ModuleType, execute: Callable[[ModuleType], None]) -> None:
+        execute(module)
+        for dotted, note in spies:
+            owner_name, _, name = dotted.rpartition(".")
+            holder = getattr(module, owner_name, None) if owner_name else module
+            if hasattr(holder, name):
+                _spy(holder, name, functools.partial(_note_argument, note, int(name == "__init__")))
 
-    def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> Any:
-        spies = self._spies.get(fullname.partition(".")[2] if fullname.startswith("tensorflow") else fullname)
-        spec = importlib.machinery.PathFinder.find_spec(fullname, path, target) if spies else None
-        if spec is None or spec.loader is None:
-            return None
-        execute = spec.loader.exec_module
-
-        def execute_and_spy(module: ModuleType) -> None:
-            execute(module)
-            for dotted, note in spies or ():
-                holder, _, name = dotted.rpartition(".")
-                holder = getattr(module, holder, None) if holder else module
-                if hasattr(holder, name):
-                    _spy(holder, name, functools.partial(_note_arguments, note, 2 if name == "__init__" else 1))
-
-        spec.loader.exec_module = execute_and_spy  # type: ignore[method-assign]
-        return spec
+    return execute_and_spy if spies else None
 
 
-def _note_arguments(note: Callable[[Any], None], count: int, *args: Any, **kwargs: Any) -> None:
-    for value in args[count - 1 : count] or list(kwargs.values())[:1]:
+def _note_argument(note: Callable[[Any], None], position: int, *args: Any, **kwargs: Any) -> None:
+    for value in args[position : position + 1] or list(kwargs.values())[:1]:
         note(value)
 
 

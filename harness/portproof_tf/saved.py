@@ -264,7 +264,7 @@ def _spec(name: str, type_number: int, shape: Any) -> Dict[str, Any]:
             "The saved model's input `{}` is a {}, and only numbers can be compared. Call the part of the model "
             "that takes numbers from a reference.py.".format(name, dtype.name)
         )
-    if not sizes or min(sizes[1:] + [0]) < 0:
+    if not sizes or any(size < 0 for size in sizes[1:]):
         known = ",".join(str(size) if size > 0 else "?" for size in sizes) or "?"
         raise UserError(
             "The saved model leaves the shape of `{0}` open ({1}). State it, as in --input {0}=2,32,32,3:{2}.".format(

@@ -68,17 +68,11 @@ def loading_weights(build: Callable[[], Any], path: Path) -> Callable[[], Any]:
 
 def load_model(path: Path, trust_model_code: bool) -> torch.nn.Module:
     """A whole model: pickled, TorchScript or exported. All three can carry code."""
-    if not _is_program(path):
-        try:
-            read_weights(path)
-        except UserError as error:
-            if not isinstance(error.__cause__, pickle.UnpicklingError):
-                raise
-        else:
-            raise UserError(
-                f"{path.name} holds weights but no architecture. "
-                f"Name the code that builds the model (`file.py:callable`) and add --port-weights {path.name}."
-            )
+    if holds_only_weights(path):
+        raise UserError(
+            f"{path.name} holds weights but no architecture. "
+            f"Name the code that builds the model (`file.py:callable`) and add --port-weights {path.name}."
+        )
     if not trust_model_code:
         raise UserError(f"Loading {path.name} runs code stored in it. If you trust the file, add --trust-model-code.")
     if path.suffix.lower() == ".pt2":
@@ -101,6 +95,18 @@ def copy_of(live: Any) -> Any:
         if isinstance(value, torch.Tensor) and not value.is_leaf
     }
     return copy.deepcopy(live, computed)
+
+
+def holds_only_weights(path: Path) -> bool:
+    if _is_program(path):
+        return False
+    try:
+        read_weights(path)
+    except UserError as error:
+        if isinstance(error.__cause__, pickle.UnpicklingError):
+            return False
+        raise
+    return True
 
 
 def _is_program(path: Path) -> bool:
