@@ -87,7 +87,7 @@ class Batches(Observer):
 
     def findings(self, crash: BaseException | None) -> Iterator[Finding]:
         series = [parts for parts in self._parts.values() if len(parts) > _FEWEST_REPEATS]
-        stale = [parts for parts in series if _repeats(parts) and _is_data(parts[0])]
+        stale = [parts for parts in series if _repeats(parts) and _is_data(parts[0]) and _is_data(parts[-2])]
         if len({parts[0].site.role for parts in stale}) != 1:
             return  # fixed inputs with their own fixed targets belong together
         for parts in stale:

@@ -115,7 +115,7 @@ def _wrong_scale(call: Call, prediction: torch.Tensor) -> Finding | None:
         fix = "Pass dim=1 to the softmax."
     else:
         return None
-    where = (*made_at(node)[:1], *call.places[:1], *made_at(node)[1:], *call.places[1:])
+    where = (*made_at(node)[:1], *call.places[:1], *call.layer, *made_at(node)[1:], *call.places[1:])
     return Finding(cause, "error", "losses", message, fix, confirmed=True, where=where)
 
 

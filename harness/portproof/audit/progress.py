@@ -107,7 +107,8 @@ class Progress(Observer):
             )
         elif len({step.optimizer for step in log.steps}) > 1 and len(curves) > 1:
             return  # adversaries' losses are not meant to fall
-        elif _trend(losses) > 5 and _trend(losses[len(losses) // 2 :]) > 0:
+        elif rising := [curve for curve in (losses, *self._guesses.values()) if _rises(curve)]:
+            losses = rising[0]
             yield _no_progress(
                 f"The loss rises from {losses[0]:.3g} to {losses[-1]:.3g} in {len(log.steps)} steps.",
                 "Check the loss's sign, and try a lower learning rate.",
@@ -148,6 +149,10 @@ def _trend(values: Sequence[float]) -> float:
         return 0.0
     fit = statistics.correlation(range(len(values)), values)
     return fit * math.sqrt((len(values) - 2) / max(1 - fit * fit, 1e-12))
+
+
+def _rises(losses: list[float]) -> bool:
+    return len(losses) >= _FEWEST_STEPS and _trend(losses) > 5 and _trend(losses[len(losses) // 2 :]) > 0
 
 
 def _is_warming_up(steps: list[Step]) -> bool:

@@ -14,8 +14,9 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from portproof.audit.scene import Call, Forward, Observer, Scene, graph_behind
+from portproof.audit.scene import Call, Forward, Observer, Scene, graph_behind, node_of
 from portproof.record.places import user_places
+from portproof.record.setting import built_at
 from portproof.watch.patching import wrapped
 from portproof.watch.steps import Listener, Step, watching_steps
 from portproof.watch.tensors import tensors_in
@@ -70,7 +71,8 @@ class Relay(TorchFunctionMode, Listener):
             return func(*args, **kwargs)
         operands = () if name.endswith("_like") or name.startswith("new") else (*args, *kwargs.values())
         inputs = list(tensors_in(args[:1] if name in _READ_ONLY_THE_FIRST else operands))
-        call = Call(name, args, kwargs, inputs)
+        stock = [module for module in self._scene.stack[-1:] if type(module).__module__.startswith("torch.")]
+        call = Call(name, args, kwargs, inputs, built_at(stock[0])[:1] if stock else ())
         if any(map(_is_unusual, inputs)):
             return func(*args, **kwargs)
         self._tell("before_call", call)
@@ -83,9 +85,9 @@ class Relay(TorchFunctionMode, Listener):
         return result
 
     def _note(self, call: Call) -> None:
-        nodes = [output.grad_fn for output in call.outputs if output.grad_fn is not None]
+        nodes = [node for output in call.outputs if (node := node_of(output))]
         for node in nodes:
-            node.metadata.setdefault("places", call.places)
+            node.metadata.setdefault("places", (*call.layer, *call.places))
             node.metadata.setdefault("name", call.name)
         if nodes or self._scene.forward or call.name in ("item", "float"):
             self._scene.used.update((id(t), t) for t in call.inputs if isinstance(t, nn.Parameter))

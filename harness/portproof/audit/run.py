@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import runpy
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -16,13 +14,13 @@ from portproof.audit.losses import Losses
 from portproof.audit.modes import Modes
 from portproof.audit.nonfinite import NonFinite
 from portproof.audit.progress import Progress
-from portproof.audit.relay import MAX_PASSES_A_STEP, Enough, Relay
+from portproof.audit.relay import MAX_PASSES_A_STEP, Relay
 from portproof.audit.saves import guarding
 from portproof.audit.scene import Scene
+from portproof.audit.script import run_script
 from portproof.audit.start import Start
 from portproof.audit.state import State
 from portproof.checks.init.timeline import timeline
-from portproof.record import setting
 from portproof.report.assemble import assemble_audit, failed
 from portproof.report.finding import Outcome
 from portproof.report.report import Report
@@ -51,9 +49,8 @@ def audit(script: Path, arguments: Sequence[str] = (), steps: int = 20, strict: 
             Relay(scene, observers, steps).relaying(),
             wrapped(torch.nn.Module, "train", modes.switch),
             guarding(lambda: bool(scene.steps.steps)) as saves,
-            _as_main(path, arguments),
         ):
-            crash = _run(path)
+            crash = run_script(path, arguments)
     start.read_arrays = saves.read_arrays or any(name in sys.modules for name in ("h5py", "safetensors"))
 
     log = scene.steps
@@ -77,18 +74,6 @@ def audit(script: Path, arguments: Sequence[str] = (), steps: int = 20, strict: 
     return assemble_audit(str(script), path.parent, [outcome], CHECKS, strict)
 
 
-def _run(path: Path) -> BaseException | None:
-    try:
-        runpy.run_path(str(path), run_name="__main__")
-    except Enough:
-        return None
-    except SystemExit as stop:
-        return stop if stop.code else None
-    except Exception as error:
-        return error
-    return None
-
-
 def _problem(path: Path, scene: Scene, crash: BaseException | None) -> str | None:
     log = scene.steps
     if crash is not None:
@@ -103,16 +88,3 @@ def _problem(path: Path, scene: Scene, crash: BaseException | None) -> str | Non
             "If it needs arguments in order to train, give them after `--`."
         )
     return None
-
-
-@contextlib.contextmanager
-def _as_main(path: Path, arguments: Sequence[str]) -> Iterator[None]:
-    """As `python SCRIPT ARGUMENTS` would run it, but on the CPU, uncompiled, and printing to stderr."""
-    argv, search_path = sys.argv, sys.path[:]
-    sys.argv = [str(path), *arguments]
-    sys.path.insert(0, str(path.parent))
-    try:
-        with contextlib.redirect_stdout(sys.stderr), contextlib.chdir("."), torch.enable_grad(), setting.building():
-            yield
-    finally:
-        sys.argv, sys.path[:] = argv, search_path

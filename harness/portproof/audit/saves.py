@@ -41,7 +41,7 @@ class Saves:
         if path := _path(f):
             if path.is_file() and path not in self._new:
                 f = self._diverted.setdefault(path, self._scratch / f"{len(self._diverted)}{path.suffix}")
-            elif not path.exists() or path in self._new:
+            elif path in self._new or not (path.exists() or path in self._kept):
                 self._new[path] = self._is_training()
         save(obj, f, *args, **kwargs)
 

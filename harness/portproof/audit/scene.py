@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,6 +28,7 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     inputs: list[torch.Tensor]
+    layer: tuple[Place, ...]  # the line that constructed the stock layer whose forward makes this call
     outputs: list[torch.Tensor] = field(default_factory=list)
 
     @functools.cached_property
@@ -59,7 +59,7 @@ class Scene:
         self.stack: list[nn.Module] = []
         self.forward: Forward | None = None
         self.called: dict[int, nn.Module] = {}
-        self.parents: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self.parents: dict[int, nn.Module] = {}
         self.used: dict[int, nn.Parameter] = {}  # those that some call has computed with
 
     def optimizers(self) -> list[torch.optim.Optimizer]:
@@ -70,13 +70,18 @@ class Scene:
         return [parameter for parameter in (held | self.used).values() if not is_lazy(parameter)]
 
     def models(self) -> list[nn.Module]:
-        """The outermost modules of which some part has run, those that were called themselves first."""
+        """The outermost modules of which some part has run."""
         known = {**self.called, **self.parents}
         inner = {id(child) for module in known.values() for child in module.children()}
-        roots = [
-            module for key, module in known.items() if key not in inner and next(module.parameters(), None) is not None
-        ]
-        return [root for root in roots if any(id(module) in self.called for module in root.modules())]
+        roots = [module for key, module in known.items() if key not in inner]
+        shares = {id(root): {id(parameter) for parameter in root.parameters()} & self.used.keys() for root in roots}
+        models, covered = [], set()
+        # A slice of a Sequential, or the model that a backbone was cut from, adds nothing.
+        for root in sorted(roots, key=lambda root: -len(shares[id(root)])):
+            if shares[id(root)] - covered:
+                models.append(root)
+                covered |= shares[id(root)]
+        return models
 
     def named_models(self) -> dict[str, nn.Module]:
         """By the prefix of their tensors' names: none for a single model, else its class."""
@@ -144,8 +149,8 @@ class Observer:
     def pin(self, outputs: Iterable[torch.Tensor], item: Any) -> None:
         """Leave `item` on the autograd graph, so that it counts only if a loss turns out to depend on `outputs`."""
         for output in outputs:
-            if output.grad_fn is not None:
-                output.grad_fn.metadata.setdefault(type(self), []).append(item)
+            if node := node_of(output):
+                node.metadata.setdefault(type(self), []).append(item)
 
     def pinned(self, nodes: list[Node]) -> list[Any]:
         return [item for node in nodes for item in node.metadata.get(type(self), ())]
@@ -153,7 +158,7 @@ class Observer:
 
 def graph_behind(tensors: Any) -> Iterator[Node]:
     seen: set[Node] = set()
-    queue = [tensor.grad_fn for tensor in tensors_in(tensors)]
+    queue = [node_of(tensor) for tensor in tensors_in(tensors)]
     while queue:
         node = queue.pop()
         if node is not None and node not in seen:
@@ -165,3 +170,10 @@ def graph_behind(tensors: Any) -> Iterator[Node]:
 def made_at(node: Node | None) -> tuple[Place, ...]:
     """The lines of the call that made a node."""
     return node.metadata.get("places", ()) if node is not None else ()
+
+
+def node_of(tensor: torch.Tensor) -> Node | None:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # a view of a parameter that was made and written under no_grad
+        return None

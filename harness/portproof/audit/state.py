@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.autograd.graph import Node
 
-from portproof.audit.scene import Call, Forward, Observer, Scene, made_at
+from portproof.audit.scene import Call, Forward, Observer, Scene, made_at, node_of
 from portproof.graph.place import Place
 from portproof.report.finding import Finding
 from portproof.watch.tensors import tensors_in
@@ -45,7 +45,7 @@ class State(Observer):
         passes = len(self.scene.steps.backwards)
         for module, attribute, tensor in _attributes(forward.module):
             per_sample = tensor.ndim > 1 and tensor.is_floating_point() and sizes & set(tensor.shape[:2])
-            is_state = tensor.grad_fn is not None or (per_sample and _can_be_cleared(module))
+            is_state = node_of(tensor) is not None or (per_sample and _can_be_cleared(module))
             if id(tensor) not in self._before and is_state and not tensor.is_inference():
                 self._kept[id(tensor)] = Kept(module, attribute, tensor, tensor._version, passes)
         current = {id(tensor) for _, _, tensor in _attributes(forward.module)}

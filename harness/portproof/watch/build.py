@@ -56,13 +56,15 @@ class StateLoad:
 
 
 class BuildLog:
-    """What `watching` saw. It keeps no tensor's values."""
+    """What `watching` saw. It copies no tensor's values."""
 
     def __init__(self) -> None:
         self.writes = Writes()
         self.checkpoints: list[Checkpoint] = []
         self.state_loads: list[StateLoad] = []
-        self._optimizers: weakref.WeakKeyDictionary[torch.optim.Optimizer, Moment] = weakref.WeakKeyDictionary()
+        # By optimizer, the lines that made each of its schedulers.
+        self.schedulers: weakref.WeakKeyDictionary[Any, list[tuple[Place, ...]]] = weakref.WeakKeyDictionary()
+        self._optimizers: dict[torch.optim.Optimizer, Moment] = {}
 
     def history(self, tensor: torch.Tensor) -> list[Write]:
         """Every write to a parameter or buffer, oldest first; none if it was made before the watch."""
@@ -82,7 +84,7 @@ class BuildLog:
 
     @property
     def optimizers(self) -> list[torch.optim.Optimizer]:
-        """Those made under the watch that still exist."""
+        """Those made under the watch."""
         return list(self._optimizers)
 
     def close(self) -> None:
@@ -129,6 +131,10 @@ class BuildLog:
         make(optimizer, *args, **kwargs)
         self._optimizers[optimizer] = Moment(self.writes.next_serial(), user_places())
 
+    def _make_scheduler(self, make: Callable[..., None], scheduler: Any, *args: Any, **kwargs: Any) -> None:
+        make(scheduler, *args, **kwargs)
+        self.schedulers.setdefault(scheduler.optimizer, []).append(user_places())
+
     def _register(self, module: nn.Module, name: str, tensor: torch.Tensor | None) -> None:
         if self.writes.active and tensor is not None:
             old = module._parameters.get(name, module._buffers.get(name))
@@ -144,6 +150,7 @@ def watching() -> Iterator[BuildLog]:
         wrapped(torch, "load", log._read_checkpoint),
         wrapped(nn.Module, "load_state_dict", log._load_state),
         wrapped(torch.optim.Optimizer, "__init__", log._make_optimizer),
+        wrapped(torch.optim.lr_scheduler.LRScheduler, "__init__", log._make_scheduler),
         module_hooks.register_module_parameter_registration_hook(log._register),
         module_hooks.register_module_buffer_registration_hook(log._register),
         WriteMode(log.writes),
