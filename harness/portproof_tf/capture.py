@@ -27,7 +27,8 @@ _NO_TRAINING = "The reference's forward takes no `training`, so its training mod
 
 def record(side: Side, job: Mapping[str, Any], writer: TraceWriter) -> None:
     """Write the section "model", and one for each pass. The built weights are in place afterwards."""
-    absent, failed = {}, {}  # type: Dict[str, str], Dict[str, str]
+    absent: Dict[str, str] = {}
+    failed: Dict[str, str] = {}
     with _unoptimised(side):
         passes = _trace_passes(side, set(job["checks"]), absent, failed)
         doubles = _plan_probes(side, passes, writer)
@@ -38,7 +39,7 @@ def record(side: Side, job: Mapping[str, Any], writer: TraceWriter) -> None:
         with side.preserved():
             side.set_weights(side.probe_weights())
             # The passes that come first settle the weights that they use.
-            settled = set()  # type: Set[str]
+            settled: Set[str] = set()
             for name, (traced, batch) in list(passes.items()):
                 try:
                     _store_observation(side, writer, name, "probe", traced, batch, settled)
@@ -86,7 +87,7 @@ def _trace_passes(
     side: Side, checks: Set[str], absent: Dict[str, str], failed: Dict[str, str]
 ) -> Dict[str, Tuple[Pass, Batch]]:
     batch = side.batch()
-    passes = collections.OrderedDict(eval=(side.traced("eval", batch), batch))  # type: Dict[str, Tuple[Pass, Batch]]
+    passes: Dict[str, Tuple[Pass, Batch]] = collections.OrderedDict(eval=(side.traced("eval", batch), batch))
     wanted = []
     if not side.takes_training:
         absent["train"] = _NO_TRAINING
@@ -192,18 +193,24 @@ def _calibrated(side: Side, traced: Pass, batch: Batch, settled: Set[str]) -> Fe
     return fetched
 
 
+def tapped(traced: Pass, log: Mapping[str, Any]) -> Dict[str, Dict[str, np.ndarray]]:
+    """One run's "draws" and "opaque" results, by the twin's keys."""
+    groups: Dict[str, Any] = {"draws": collections.OrderedDict(), "opaque": collections.OrderedDict()}
+    for node in traced.exported.nodes():
+        key = node.note.get("tap")
+        for count, results in enumerate(log.get(key, ())):
+            for position, value in results.items():
+                groups["draws" if node.op in DRAWS else "opaque"][tap_key(key, position, count)] = value
+    return groups
+
+
 def _store_observation(
     side: Side, writer: TraceWriter, name: str, weights: str, traced: Pass, batch: Batch, settled: Any = None
 ) -> None:
     fetched = _run(side, traced, batch) if settled is None else _calibrated(side, traced, batch, settled)
     gradients = {key: value.reshape(-1)[sample_cells(value.size)] for key, value in fetched["gradients"].items()}
     groups = {"outputs": fetched["outputs"], "updated": fetched["updated"], "gradients": gradients}
-    groups.update(draws=collections.OrderedDict(), opaque=collections.OrderedDict())
-    for node in traced.exported.nodes():
-        key = node.note.get("tap")
-        for count, results in enumerate(fetched["taps"].get(key, ())):
-            for position, value in results.items():
-                groups["draws" if node.op in DRAWS else "opaque"][tap_key(key, position, count)] = value
+    groups.update(tapped(traced, fetched["taps"]))
     prefix = "observed/{}/{}".format(name, weights)
     writer.put(prefix, {group: list(values) for group, values in groups.items()})
     for group, values in groups.items():

@@ -36,9 +36,9 @@ class Pass:
     def __init__(self, exported: Exported) -> None:
         self.exported = exported
         self.uses = weight_uses(exported)
-        self.fetches = {"outputs": {}, "gradients": {}, "loudness": {}, "taps": {}}  # type: Fetches
-        self.gradient_failure = None  # type: Optional[str]
-        self.run = None  # type: Any
+        self.fetches: Fetches = {"outputs": {}, "gradients": {}, "loudness": {}, "taps": {}}
+        self.gradient_failure: Optional[str] = None
+        self.run: Any = None
 
 
 class Side(abc.ABC):
@@ -54,12 +54,12 @@ class Side(abc.ABC):
         self.takes_training = True
         self.losses_source = "function" if functions.has("losses") else None
         self.no_losses = "The reference defines no losses()."
-        self.weights = collections.OrderedDict()  # type: Dict[str, WeightInfo]
-        self.recipes = {}  # type: Dict[str, Recipe]
+        self.weights: Dict[str, WeightInfo] = collections.OrderedDict()
+        self.recipes: Dict[str, Recipe] = {}
         self.constants = ConstantWeights()
         self.notes = Notes()
         self._trying = False
-        self._passes = {}  # type: Dict[Any, Pass]
+        self._passes: Dict[Any, Pass] = {}
 
     def batch(self, index: int = 0) -> Dict[str, np.ndarray]:
         return make_batch(self.input_specs + self.target_specs, self.job["seed"], index)
@@ -164,6 +164,14 @@ class Side(abc.ABC):
                 return compiled.call(model, inputs, training)
             return model(*inputs.values(), **({"training": training} if takes_training(model) else {}))
 
+    def _adopt_compiled_loss(self, model: Any) -> None:
+        if self.losses_source or not compiled.is_compiled(model):
+            return
+        if compiled.has_loss(model) and not self.target_specs:
+            self.no_losses = "The compiled model's loss needs its targets: add [targets.y] to port.toml."
+        elif compiled.has_loss(model) or compiled.adds_losses(model):
+            self.losses_source = "compiled"
+
     def _require_inputs(self) -> None:
         if not self.input_specs:
             raise UserError(
@@ -264,7 +272,7 @@ def _checked_terms(terms: Any, label: str) -> Dict[str, Any]:
         tensor = tf.convert_to_tensor(float(term) if isinstance(term, int) else term)
         if tensor.shape.num_elements() not in (1, None):
             raise UserError(
-                "The term `{}` of losses() in {} has shape {}, not a scalar's. Reduce it, as with tf.reduce_mean.".format(
+                "The term `{}` of losses() in {} has shape {}; reduce it to a scalar, as with tf.reduce_mean.".format(
                     name, label, tuple(tensor.shape.as_list())
                 )
             )
