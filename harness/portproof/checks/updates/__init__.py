@@ -1,0 +1,164 @@
+"""The `updates` check: optimizers, schedules, clipping, constraints, the user's own step, and the first steps."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from portproof.checks.updates.clipping import clipping_findings
+from portproof.checks.updates.constraints import constraint_findings
+from portproof.checks.updates.coverage import coverage_findings
+from portproof.checks.updates.dry_steps import DrySteps
+from portproof.checks.updates.first_steps import first_steps, starting_weights
+from portproof.checks.updates.optimizers import optimizers_of
+from portproof.checks.updates.penalties import judge_rules
+from portproof.checks.updates.rule_findings import Rules
+from portproof.checks.updates.schedules import compare_schedules
+from portproof.checks.updates.sides import Sides, folded
+from portproof.checks.updates.torch_reference import examine_reference
+from portproof.checks.updates.training import Training, read_training
+from portproof.errors import UserError
+from portproof.report.finding import Finding, Outcome
+from portproof.watch.order import order_findings
+from portproof_tf.training_probes import Arrays, pattern
+
+if TYPE_CHECKING:
+    from portproof.checks.comparison import Comparison
+
+_SWITCH_ON = "Return (model, optimizer) from build() to compare how they learn."
+# A weight with no counterpart gets a gradient too, but too small to count in a joint norm.
+_UNPAIRED_SHARE = 1e-3
+
+
+def check(comparison: Comparison) -> Outcome:
+    trace = comparison.reference.trace
+    section = trace.section("training") if trace else None
+    lacking = {
+        "port": not optimizers_of(comparison.port),
+        "reference": bool(section and section.get("absent"))
+        if trace
+        else not optimizers_of(comparison.reference.program),
+    }
+    if any(lacking.values()):
+        who = "Neither side has an" if all(lacking.values()) else f"The {max(lacking, key=lacking.__getitem__)} has no"
+        return Outcome(skipped={"updates": f"{who} optimizer. {_SWITCH_ON}"})
+    if trace and section is None:
+        return Outcome(incomplete={"updates": "The trace was recorded without this check. Record it again."})
+    if section and "failure" in section:
+        return Outcome(incomplete={"updates": section["failure"]})
+
+    outcome = Outcome()
+    try:
+        reference = (
+            read_training(trace, section) if trace else examine_reference(comparison, comparison.reference.program)
+        )
+        _compare(_sides(comparison, reference), outcome)
+    except UserError as error:
+        outcome.incomplete["updates"] = str(error)
+    finally:
+        comparison.port.restore()
+    return outcome
+
+
+def _sides(comparison: Comparison, reference: Training) -> Sides:
+    program, passes = comparison.port, comparison.reference.passes
+    program.load(starting_weights(comparison))
+    batch = comparison.port_batch(comparison.reference.batch("losses" if "losses" in passes else "eval"))
+    port = DrySteps(program, batch, _patterns(comparison))
+    _withdraw_trainable(comparison, reference, port)
+    blamed = {name for finding in comparison.findings if finding.cause == "trainable" for name in finding.port}
+    pairs = {
+        name: others
+        for name, others in comparison.mapping.pairs.items()
+        if name not in blamed and name.rpartition(".")[0] not in blamed
+    }
+    return Sides(comparison, reference, port, pairs)
+
+
+def _patterns(comparison: Comparison) -> Arrays:
+    """The reference's made-up values in the port's layout, so that both sides' results can be compared by cell."""
+    mapping, shapes = comparison.mapping, comparison.reference.weights
+    patterns = {}
+    for name, weight in comparison.port.weights.items():
+        if not weight.trainable:
+            continue
+        values = np.zeros(1)
+        if mapping.of_port(name):
+            values = mapping.value(name, lambda other: torch.as_tensor(pattern(other, shapes[other].shape))).numpy()
+        if not values.all():
+            values = np.where(values == 0, _UNPAIRED_SHARE * pattern(name, weight.shape), values).reshape(weight.shape)
+        patterns[name] = np.array(values, dtype=np.float32, order="C", copy=None)
+    return patterns
+
+
+def _withdraw_trainable(comparison: Comparison, reference: Training, port: DrySteps) -> None:
+    """Leaving a weight out of the optimizer freezes it too. If neither side updates it, they agree."""
+
+    def is_moot(finding: Finding) -> bool:
+        named = set(finding.port)
+        weights = [name for name in comparison.mapping.pairs if name in named or name.rpartition(".")[0] in named]
+        theirs = [other for name in weights for other in comparison.mapping.pairs[name]]
+        return bool(weights) and port.weights.keys().isdisjoint(weights) and reference.weights.keys().isdisjoint(theirs)
+
+    comparison.findings[:] = [item for item in comparison.findings if item.cause != "trainable" or not is_moot(item)]
+
+
+def _compare(sides: Sides, outcome: Outcome) -> None:
+    order = {
+        finding.cause: finding for finding in reversed(order_findings(sides.port.log, sides.port.names, "updates"))
+    }
+    findings = [order["zero-grad"]] if "zero-grad" in order else []
+    findings += coverage_findings(sides, wiped=any(step.wiped for step in sides.port.log.steps))
+    clipping = clipping_findings(sides, order.get("clipping"))
+    findings += clipping + constraint_findings(sides)
+
+    measured, limits, by_group = [], [], []
+    with sides.comparison.port.functions.running(f"The optimizer of {sides.comparison.port.functions.label}"):
+        for pair in sides.group_pairs():
+            rates = compare_schedules(sides, pair)
+            by_group += rates.findings
+            limits += [] if rates.limit is None else [rates.limit]
+            measured.append(Rules.measure(pair, rates.factor))
+    by_group += judge_rules(sides, measured)
+    findings += folded(by_group, _mistake)
+    outcome.findings = findings
+    if limits:
+        outcome.remarks.append(
+            f"Learning rates were compared only up to step {min(limits):,}: one side's can't be wound further forward."
+        )
+    if not measured and not any(item.severity == "error" for item in (*findings, *sides.comparison.findings)):
+        outcome.incomplete["updates"] = (
+            "No weight that the port's optimizer holds is paired with one of the reference's."
+        )
+    if not sides.reference.runs or not sides.comparison.port.functions.has("losses"):
+        return
+
+    obstacle = ""
+    if any(clock.hand_lines or clock.may_tick_later for clock in sides.port.clocks.values()) or not all(
+        group.schedule.whole or len(group.schedule.steps) > 100 for group in sides.reference.groups
+    ):
+        obstacle = "a step sets its rate from a count that can't be started again"
+    elif clipping or not all(rules.agree or (rules.port and rules.reference) for rules in measured):
+        obstacle = "a `framework` difference can't be corrected"
+    steps = first_steps(sides, measured, findings, obstacle)
+    outcome.curves, outcome.findings = (
+        steps.curves,
+        [_with_effect(item, steps.gap) for item in findings] + steps.findings,
+    )
+    outcome.remarks += steps.remarks
+
+
+def _mistake(finding: Finding) -> object:
+    """Groups that are wrong through one line share a finding."""
+    if finding.cause == "framework":
+        return finding.message.partition(";")[0].partition(":")[0]
+    return finding.cause, finding.where[:1]
+
+
+def _with_effect(finding: Finding, gap: float | None) -> Finding:
+    if finding.cause != "framework" or gap is None:
+        return finding
+    return replace(finding, message=f"{finding.message} In the first steps the two sides' losses differ by {gap:.1e}.")

@@ -1,0 +1,267 @@
+"""Both sides' first steps, from the same weights, batches and draws. The net under the other findings."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from portproof.checks.updates.coverage import second_biases
+from portproof.checks.updates.lines import receiver_lines
+from portproof.checks.updates.non_finite import NonFiniteMode, Source
+from portproof.checks.updates.optimizers import rewound
+from portproof.checks.updates.rule_findings import Rules
+from portproof.checks.updates.rules import NOTHING_AROUND, Rule
+from portproof.checks.updates.sides import Sides
+from portproof.checks.updates.trainer import Corrections, Curves, Trainer
+from portproof.checks.updates.training import Run
+from portproof.errors import UserError
+from portproof.graph.place import Place
+from portproof.report.finding import Finding
+from portproof.watch.steps import watching_steps
+from portproof_tf.batches import make_batch
+from portproof_tf.training_probes import run_batches
+
+if TYPE_CHECKING:
+    from portproof.checks.comparison import Comparison
+
+_FLOOR = 1e-3  # of a term's largest value: a smaller gap is never reported
+_DRIFTS = 10  # how many times the port's drift from itself a gap must be
+_NUDGES = (1, -1, 2, -2)
+
+
+@dataclass(frozen=True)
+class FirstSteps:
+    curves: dict[str, dict[str, list[float]]] = field(default_factory=dict)
+    gap: float | None = None  # the largest between the curves, if only `framework` differences can have caused it
+    findings: list[Finding] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+
+
+def batches_of(comparison: Comparison, steps: int, run: int) -> list[dict[str, np.ndarray]]:
+    """In the reference's layout. Rows from a file come from the fixed batch, since the file may be gone."""
+    reference, project = comparison.reference, comparison.project
+    if reference.trace is None:
+        specs, seed = project.input_specs() + project.target_specs(), comparison.options.seed
+    else:
+        model = reference.trace.section("model")
+        specs, seed = model["inputs"] + model["targets"], model["seed"]
+    fixed, drawn = reference.batch("losses"), [spec for spec in specs if not spec.get("file")]
+    batches = []
+    for index in run_batches(steps, run):
+        rolled = {name: np.roll(rows, -index, axis=0) if rows.ndim else rows for name, rows in fixed.items()}
+        batches.append(rolled | make_batch(drawn, seed, index))
+    return batches
+
+
+def first_steps(sides: Sides, measured: Sequence[Rules], found: Sequence[Finding], obstacle: str) -> FirstSteps:
+    """`found` holds this check's findings so far. `obstacle` is why the curves can't be judged, if it is known."""
+    runs, comparison = sides.reference.runs, sides.comparison
+    trainer = _trainer(sides, 0)
+    is_wrong = any(finding.severity == "error" for finding in (*comparison.findings, *found))
+    try:
+        port = trainer.run()
+    except UserError:
+        if is_wrong:
+            return FirstSteps()
+        raise
+    terms = _paired_terms(runs[0].curves, port)
+    curves = {term: {"reference": list(runs[0].curves[term]), "port": port[own]} for term, own in terms.items()}
+    if is_wrong:
+        return FirstSteps(curves)
+
+    # A term that starts apart is another check's matter, such as an L2 term that the other side has as a decay.
+    terms = {term: own for term, own in terms.items() if _gap(runs[0].curves[term][:1], port[own][:1]) < _FLOOR}
+    obstacle = obstacle or _obstacle(sides, terms)
+    if obstacle:
+        return FirstSteps(curves, remarks=[f"The first steps are shown but not judged: {obstacle}."])
+    gap = max(_gap(runs[0].curves[term], port[own]) for term, own in terms.items())
+    floor = max([_FLOOR, *comparison.settings.tolerance.values()])
+    if sides.reference.own_step and any(finding.cause == "framework" for finding in comparison.findings):
+        floor = max(floor, 2e-2)  # such a step may read running variances, which differ and can't be corrected
+    finding = _minimises_less(sides, trainer, port)
+    if finding is None and gap > floor:
+        finding = _drift(sides, terms, _corrections(sides, measured), floor)
+    return FirstSteps(curves, None if finding else gap, [finding] if finding else [])
+
+
+def _trainer(sides: Sides, number: int) -> Trainer:
+    comparison, run = sides.comparison, sides.reference.runs[number]
+    steps = len(run.curves["total"]) - 1
+    batches = [comparison.port_batch(batch) for batch in batches_of(comparison, steps, number)]
+
+    def draws(step: int) -> contextlib.AbstractContextManager[object]:
+        shared = run.draws(step)
+        return comparison.shared_draws("losses", shared) if shared else contextlib.nullcontext()
+
+    return Trainer(comparison.port, starting_weights(comparison), batches, draws)
+
+
+def starting_weights(comparison: Comparison) -> dict[str, torch.Tensor]:
+    return {**comparison.port.built, **comparison.weights("probe")}
+
+
+def _paired_terms(reference: Mapping[str, Sequence[float]], port: Curves) -> dict[str, str]:
+    """By name, or else by their first values."""
+    terms = {term: term for term in reference if term in port}
+    for term in reference:
+        free = [own for own in port if own not in terms.values() and _gap(reference[term][:1], port[own][:1]) < _FLOOR]
+        if term not in terms and free:
+            terms[term] = free[0]
+    return terms
+
+
+def _gap(reference: Sequence[float], port: Sequence[float]) -> float:
+    return _spread(reference, port) / max(*map(abs, _finite(reference)), 1e-12, 0.0)
+
+
+def _finite(curve: Sequence[float]) -> list[float]:
+    return [value for value in curve if math.isfinite(value)]
+
+
+def _spread(a: Sequence[float], b: Sequence[float]) -> float:
+    return float(np.nan_to_num(np.abs(np.subtract(a, b)), nan=np.inf, posinf=np.inf).max())
+
+
+def _obstacle(sides: Sides, terms: Mapping[str, str]) -> str:
+    runs = sides.reference.runs
+    if any(_diverges(run) for run in runs):
+        return "the reference itself diverges from the probe weights"
+    if not terms:
+        return "the losses differ before the first step, as when random draws can't be shared"
+    if not all(run.shared for run in runs):
+        return "the reference's step makes random draws that its losses don't"
+    if any(seen["pace"] < 0.99 for seen in sides.reference.weights.values()):
+        return "some calls of step make no update"
+    if any(link.factor != 1 for link in sides.comparison.mapping.links):
+        return "some weights are scaled differently on the two sides"
+    clips = any(seen["clip"] for seen in sides.reference.weights.values())
+    if clips and any("l2" in finding.evidence for finding in sides.comparison.findings):
+        return "clipping acts on an L2 term but not on the decay that stands for it"
+    return ""
+
+
+def _diverges(run: Run) -> bool:
+    total = np.abs(run.curves["total"])
+    return not all(np.isfinite(curve).all() for curve in run.curves.values()) or total.max() > 1e4 * (total[0] + 1)
+
+
+def _corrections(sides: Sides, measured: Sequence[Rules]) -> Corrections:
+    corrected: dict[str, Rule] = {}
+    for rules in measured:
+        own = None if rules.agree else rules.pair.port.stand_in.response(rules.response.rates, NOTHING_AROUND).rule
+        if own and rules.reference:
+            forms = ("eps", "eps_at", "accumulator", "rate_in_velocity")
+            rule = replace(own, **{form: getattr(rules.reference, form) for form in forms})
+            corrected.update(dict.fromkeys(rules.pair.weights if rule != own else (), rule))
+    return Corrections(corrected, second_biases(sides))
+
+
+def _drift(sides: Sides, terms: Mapping[str, str], corrections: Corrections, floor: float) -> Finding | None:
+    """A gap counts only if it is far beyond the port's drift from itself, on every series of batches."""
+    verdicts = []
+    for number, run in enumerate(sides.reference.runs):
+        trainer = replace(_trainer(sides, number), corrections=corrections)
+        port = trainer.run()
+        gaps = {term: _gap(run.curves[term], port[own]) for term, own in terms.items()}
+        drifts = dict.fromkeys(terms, 0.0)
+        for nudge in _NUDGES:
+            gaps = {term: gap for term, gap in gaps.items() if gap > floor + _DRIFTS * drifts[term]}
+            if gaps and math.inf not in gaps.values():
+                nudged = replace(trainer, nudge=nudge).run()
+                drifts = {term: max(drifts[term], _gap(port[terms[term]], nudged[terms[term]])) for term in gaps}
+        gaps = {term: gap for term, gap in gaps.items() if gap > floor + _DRIFTS * drifts[term]}
+        if math.inf in gaps.values():
+            return _non_finite(sides, trainer)
+        if not gaps:
+            return None
+        term = max(gaps, key=gaps.__getitem__)
+        verdicts.append((trainer, port, term, gaps[term], drifts[term]))
+
+    trainer, port, term, gap, drift = verdicts[0]
+    evidence = (
+        f'Over the first {len(trainer.batches) - 1} steps the curves of "{term}" part by {gap:.1e} of its size, '
+        f"where the port drifts from itself by {drift:.1e}."
+    )
+    minimised, in_eval = _watch_step(trainer)
+    program = sides.comparison.port
+    where = (
+        *_backward_lines(sides),
+        *([program.functions.place("step")] if sides.port.own_step else sides.step_lines()),
+    )
+    cause, confirmed, fix = "unexplained", False, "Compare the two steps line by line: which loss, and in what order."
+    message = "The optimizers agree, but training does not."
+    if in_eval:
+        cause, confirmed, fix = "mode", True, "Call model.train() in step(), or leave the mode as it is."
+        message = f"step() trains with {in_eval[0] or 'the model'} in evaluation mode."
+    elif not sides.reference.own_step and len(minimised) == len(trainer.batches) - 1:
+        ratios = np.array(minimised) / np.array(port["total"][:-1])
+        if abs(ratios[0] - 1) > _FLOOR:
+            cause = "loss-scale" if np.ptp(ratios) < 1e-4 * abs(ratios[0]) else "loss-formula"
+            confirmed, fix = True, 'In step(), call backward() on the "total" of losses().'
+            message = f"step() minimises {minimised[0]:.5g}, which is {ratios[0]:.4g} times the total of losses()."
+    return sides.finding(cause, (), f"{message} {evidence}", fix, confirmed=confirmed, where=where, error=gap)
+
+
+def _backward_lines(sides: Sides) -> tuple[Place, ...]:
+    """Each call of backward(), after the line that made its loss."""
+    calls = [place for event in sides.port.log.backwards for place in event.places[:1]]
+    return tuple(line for call in dict.fromkeys(calls) for line in (*receiver_lines(call), call))
+
+
+def _watch_step(trainer: Trainer) -> tuple[list[float], list[str]]:
+    """What each backward pass started from, and the modules that the step, but not the losses, left in eval mode."""
+    program = trainer.program
+    with watching_steps(tuple) as log:
+        trainer.run()
+    modes = []
+    with rewound(program):
+        for call in (program.losses, program.step):
+            call(trainer.batches[0])
+            modes.append([name for name, module in program.model.named_modules() if not module.training])
+    minimised = [event.loss for event in log.backwards if event.loss is not None]
+    return minimised, [name for name in modes[1] if name not in modes[0]]
+
+
+def _minimises_less(sides: Sides, trainer: Trainer, port: Curves) -> Finding | None:
+    """A term that the step leaves out may be too small to show in the curves."""
+    backwards = sides.port.log.backwards
+    if sides.reference.own_step or not sides.port.own_step or len(port) < 3 or len(backwards) != 3:
+        return None
+    with watching_steps(tuple) as log:
+        replace(trainer, batches=trainer.batches[:2]).run()
+    total, minimised = port["total"][0], log.backwards[0].loss if log.backwards else None
+    for term, (value, *_) in port.items():
+        shows = term != "total" and abs(value) > 1e-4 * abs(total)
+        if shows and minimised and math.isclose(total - minimised, value, rel_tol=0.01):
+            message = f'losses() has the term "{term}", but step() minimises the total without it.'
+            fix = "In step(), call backward() on the total of every term."
+            return sides.finding("loss-missing", (), message, fix, where=_backward_lines(sides))
+    return None
+
+
+def _non_finite(sides: Sides, trainer: Trainer) -> Finding:
+    mode = NonFiniteMode()
+    sources: list[Source | None] = []
+
+    def look(terms: Mapping[str, torch.Tensor]) -> None:
+        sources.append(mode.source([*terms.values(), *trainer.program.model.parameters()]))
+
+    with mode:
+        replace(trainer, on_terms=look).run()
+    step, source = next(((step, source) for step, source in enumerate(sources) if source), (0, None))
+    if source is None:
+        message = "The port's losses stop being finite within the first steps; the reference's don't."
+        return sides.finding("non-finite", (), message, "", confirmed=False, where=sides.step_lines())
+    what = f"the gradient of {source.operation}" if source.backward else source.operation
+    message = (
+        f"In training step {step + 1}, {what} gives {'NaN' if source.is_nan else 'an infinity'}, "
+        "which reaches the port's losses. The reference's stay finite."
+    )
+    fix = f"Keep the input of {source.operation} in its safe range, as the reference does: clamp it, or add an epsilon."
+    return sides.finding("non-finite", (), message, fix, where=source.places)
