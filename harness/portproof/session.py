@@ -15,6 +15,7 @@ from portproof.project.project import Project
 from portproof.report.assemble import failed
 from portproof.report.report import Report
 from portproof.trace.launch import Pending, start
+from portproof_tf import stand_ins
 from portproof_tf.surroundings import Surroundings
 
 
@@ -36,14 +37,12 @@ def verify(project: Project, options: Options) -> Report:
 
 
 def _remarks(project: Project, pending: Pending | None) -> list[str]:
-    """What there is to say of how the reference was loaded."""
-    if pending is None:
-        return []
+    """What there is to say of how the two sides were loaded."""
+    remarks = list(pending.result().section("remarks") or ()) if pending else []
+    for side in (project.reference, project.port):
+        remarks += stand_ins.remarks(side.label, side.absent)
     unmatched = [pattern for pattern in project.settings.reference.depends if not project.matching([pattern])]
-    return [
-        *(pending.result().section("remarks") or ()),
-        *(f"`{pattern}` in `depends` matches no file." for pattern in unmatched),
-    ]
+    return remarks + [f"`{pattern}` in `depends` matches no file." for pattern in unmatched]
 
 
 @contextmanager

@@ -30,6 +30,10 @@ _REMEDIES = (
         + ".",
     ),
     (
+        r"must be Tensor, not .*EagerTensor|invalid combination of arguments - got \(.*EagerTensor",
+        'If the reference is a PyTorch model, say so with `framework = "torch"` under [reference] in port.toml.',
+    ),
+    (
         r"No module named '(tensorflow|keras|tf_keras)'",
         "Install it here, or " + _OTHER_PYTHON + ", or compare against a stored trace with --trace FILE.",
     ),

@@ -7,9 +7,9 @@ import inspect
 import os
 import sys
 from types import ModuleType
-from typing import Any, Callable, Dict, Iterator, List, Mapping, Optional, Tuple
+from typing import Any, Callable, Dict, Iterator, List, Mapping, Optional, Set, Tuple
 
-from portproof_tf import blame
+from portproof_tf import blame, stand_ins
 from portproof_tf.errors import UserError
 from portproof_tf.ownership import short_name
 from portproof_tf.surroundings import SourceLoader, Surroundings
@@ -25,6 +25,7 @@ class Functions:
         self.surroundings = surroundings
         self.by_position = by_position  # port.toml names no inputs, so parameters can't be expected to
         self.table: Dict[str, Callable[..., Any]] = {}
+        self.absent: Set[str] = set()  # what it imports in vain, and is given stand-ins for
 
     def has(self, name: str) -> bool:
         return name in self.table
@@ -102,8 +103,9 @@ class Functions:
 
     def load(self, source: Mapping[str, Any]) -> None:
         """Import a side. `source` has "file" or "module", and "attribute" if that alone gives the model."""
-        with self.running("Importing " + self.label):
-            file = source.get("file")
+        file = source.get("file")
+        own_file = None if source.get("attribute") else file
+        with self.running("Importing " + self.label), stand_ins.allowed(self.absent, own_file):
             module = self._import_file(file) if file else importlib.import_module(source["module"])
         if source.get("attribute"):
             self.table["build"] = self._builder(module, source)

@@ -7,6 +7,7 @@ import importlib
 import traceback
 from typing import Any, Dict, List, Tuple
 
+from portproof_tf import stand_ins
 from portproof_tf.calling import Functions
 from portproof_tf.errors import UserError
 from portproof_tf.tracefile import TraceWriter
@@ -84,4 +85,5 @@ def _side(functions: Functions, job: Dict[str, Any]) -> Tuple[Any, Any]:
 
 
 def _remarks(side: Any) -> List[str]:
-    return side.checkpoint.remarks() if side.checkpoint else []
+    restoring = side.checkpoint.remarks() if side.checkpoint else []
+    return restoring + stand_ins.remarks(side.functions.label, side.functions.absent)

@@ -6,6 +6,7 @@ import importlib.machinery
 import os
 import sys
 import tempfile
+import weakref
 from types import CodeType, ModuleType
 from typing import Any, Dict, Iterator, List, Optional, Set
 
@@ -43,6 +44,27 @@ class _UserModuleFinder(importlib.abc.MetaPathFinder):
         return spec
 
 
+class _Output:
+    """A side's stdout and stderr. A logger that keeps it writes to the real stderr once the side is not running."""
+
+    def __init__(self, path: Optional[str]) -> None:
+        # A real file, since research code reaches for sys.stdout.buffer and sys.stdout.fileno().
+        text: Dict[str, Any] = {"buffering": 1, "encoding": "utf-8"}
+        self.file: Any = open(path, "a+", **text) if path else tempfile.TemporaryFile("a+", **text)  # noqa: SIM115
+        self.capturing = False
+        weakref.finalize(self, self.file.close)
+
+    def write(self, text: str) -> Any:
+        return (self.file if self.capturing or sys.stderr is self else sys.stderr).write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.file, name)
+
+    def flush(self) -> None:
+        if not self.file.closed:
+            self.file.flush()
+
+
 class Surroundings:
     """A side's modules stay in sys.modules until another side runs, so that its model works between calls."""
 
@@ -57,13 +79,7 @@ class Surroundings:
         self._modules: Dict[str, ModuleType] = {}
         self._shadowed: Dict[str, ModuleType] = {}
         self._depth = 0
-        # A real file, since research code reaches for sys.stdout.buffer and sys.stdout.fileno().
-        text: Dict[str, Any] = {"buffering": 1, "encoding": "utf-8"}
-        self._printed: Any = open(printed, "a+", **text) if printed else tempfile.TemporaryFile("a+", **text)  # noqa: SIM115
-
-    def __del__(self) -> None:
-        with contextlib.suppress(AttributeError, OSError):
-            self._printed.close()
+        self._printed: Any = _Output(printed)
 
     def adopt(self, module: ModuleType) -> None:
         """Register a module that was loaded by path as this side's."""
@@ -90,12 +106,14 @@ class Surroundings:
                 sys.path[:] = self._path
                 sys.argv = self._argv
                 sys.stdout = sys.stderr = self._printed
+                self._printed.capturing = True
                 sys.meta_path.insert(sys.meta_path.index(importlib.machinery.PathFinder), self._finder)
             yield
         finally:
             self._depth -= 1
             if self._finder in sys.meta_path and outermost:
                 sys.meta_path.remove(self._finder)
+                self._printed.capturing = False
                 # What the code did to its own path and directory holds for its next call.
                 self._path, self._argv, self._directory = sys.path[:], sys.argv, os.getcwd()
                 sys.path[:], sys.argv, sys.stdout, sys.stderr = outer[:4]

@@ -84,6 +84,7 @@ def test_an_edit_within_the_same_second_is_seen(make_folder):
     [
         ("x = 1", r"port.py defines no build\(\)"),
         ("x = 1\ndef build(:", r"(?s)Importing port.py raised SyntaxError.*--> port.py:2"),
+        ("import no_such_package", r"(?s)ModuleNotFoundError.*--> port.py:1"),
         ("import sys\nsys.exit(3)", r"(?s)called sys.exit\(3\).*--> port.py:2"),
         (
             "import helper\ndef build():\n    print('step one')\n    helper.fail()",
@@ -107,6 +108,7 @@ def test_a_failure_shows_the_users_line_and_what_was_printed(make_folder, code, 
         ("import sys\nsys.path.append('author')\nimport deep", "torch"),
         ("from transformers import TFBertModel", "tensorflow"),
         ("from transformers import BertModel", "torch"),
+        ("import onnx2torch", "torch"),
     ],
 )
 def test_the_framework_is_read_from_the_imports(make_folder, code, framework):
@@ -120,3 +122,39 @@ def test_a_callable_may_be_given_literal_arguments(make_folder):
     assert Source.parse("nets/small.py:make(4, bias=None)", folder).load().call("build") == (4, None)
     with pytest.raises(UserError, match="must be numbers, strings"):
         Source.parse("nets.small:make(open('x'))", folder)
+
+
+def test_a_package_that_is_absent_fails_only_where_it_is_used(make_folder):
+    author = """
+        import no_such_plots.pyplot as plt
+        from no_such_data.sets import Dataset, WIDTH
+        from scipy.special import imread, erf
+        try:
+            import no_such_speedup
+        except ImportError:
+            no_such_speedup = None
+
+        class Unused(Dataset): ...
+    """
+    port = """
+        import author
+        def build(): return author.erf(0), author.no_such_speedup
+        def forward(): author.plt.show()
+        def losses(): return 1 if author.WIDTH else 2
+        def step(): author.Unused()
+    """
+    functions = port_of(make_folder({"port.py": port, "author.py": author}))
+    assert functions.call("build") == (0, None)
+    assert functions.absent == {"no_such_plots", "no_such_data", "scipy.special.imread"}
+    assert "no_such_plots" not in sys.modules
+    for line, name in enumerate(("forward", "losses", "step"), 3):
+        with pytest.raises(
+            UserError, match=rf"is needed here, but: No module named 'no_such_\w+'\n  --> port.py:{line}"
+        ):
+            functions.call(name)
+
+
+def test_a_logger_that_a_side_set_up_works_afterwards(make_folder, capsys):
+    code = "import logging\nhandler = logging.StreamHandler()\ndef build(): return handler"
+    port_of(make_folder({"port.py": code})).call("build").stream.write("later")
+    assert capsys.readouterr().err == "later"

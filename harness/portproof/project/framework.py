@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
@@ -25,13 +27,15 @@ def of_object(thing: Any) -> Framework | None:
 
 def of_module(name: str, folder: Path) -> Framework | None:
     """`name` is dotted, and may end in the name of something in the module."""
-    return _decide({name}) or next(filter(None, map(of_file, _files_of(name, [folder]))), None)
+    local = map(of_file, _files_of(name, [folder]))
+    return _decide({name}) or next(filter(None, local), None) or _by_requirements({name})
 
 
 def of_file(file: Path) -> Framework | None:
     """The nearest imports decide: the file's own, then those of the neighbours that it imports."""
     seen, level = {file}, [file]
     roots = [file.parent]
+    every_name: set[str] = set()
     while level and len(seen) < _MAX_FILES:
         names = {name for path in level for name in _imports(path)}
         if framework := _decide(names):
@@ -41,7 +45,22 @@ def of_file(file: Path) -> Framework | None:
         near = roots + [path.parent for path in level]
         level = sorted({path for name in names for path in _files_of(name, near)} - seen)
         seen.update(level)
-    return None
+        every_name |= names
+    return _by_requirements(every_name)
+
+
+def _by_requirements(names: set[str]) -> Framework | None:
+    """For code that imports only libraries of models, such as segmentation_models_pytorch: what those need."""
+    packages = {name.partition(".")[0] for name in names} - sys.stdlib_module_names
+    if not packages:
+        return None
+    from importlib import metadata
+
+    distributions = metadata.packages_distributions()
+    required = [
+        line for name in packages for one in distributions.get(name, ()) for line in metadata.requires(one) or ()
+    ]
+    return _decide({re.split(r"[^\w]", line)[0] for line in required if "extra" not in line})
 
 
 def _decide(names: set[str]) -> Framework | None:

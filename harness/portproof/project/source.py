@@ -39,6 +39,7 @@ class Source:
     by_position: bool = False  # no inputs are named, so parameters are filled in order
     stated_framework: Framework | None = None
     trust_model_code: bool = False
+    absent: set[str] = field(default_factory=set)  # what it has imported in vain in this process
 
     @classmethod
     def parse(cls, text: str, folder: Path) -> Source:
@@ -95,6 +96,7 @@ class Source:
             functions.table.update(self._live_functions())
         else:
             functions.load(self.description())
+            self.absent.update(functions.absent)
         if self.weights is not None:
             from portproof.project.torch_files import loading_weights
 
