@@ -2,9 +2,10 @@
 
 import collections
 import inspect
-from typing import Any, Dict, List, Optional
+from typing import Any, Dict, List, Optional, Tuple
 
 import tensorflow as tf
+from tensorflow.python.util import nest
 
 from portproof_tf.naming import unique
 from portproof_tf.notes import replaced
@@ -29,11 +30,11 @@ def input_specs(model: Any) -> List[Dict[str, Any]]:
     if not tensors:
         return []
     names = getattr(model, "input_names", None) or [tensor.name.partition(":")[0] for tensor in tensors]
-    vocabularies = [layer.input_dim for layer in model._flatten_layers() if type(layer).__name__ == "Embedding"]
+    vocabularies = [layer.input_dim for layer in _all_layers(model) if type(layer).__name__ == "Embedding"]
     specs = []
     for name, tensor in zip(names, tensors):
         open_size = _OPEN_IMAGE_SIZE if len(tensor.shape) > 3 else _OPEN_LENGTH
-        sizes = list(tensor.shape)
+        sizes = tf.TensorShape(tensor.shape).as_list()
         shape = [sizes[0] or _BATCH] + [size or open_size for size in sizes[1:]]
         dtype = getattr(tensor.dtype, "name", tensor.dtype)
         if _feeds_embedding(tensor, model) and "float" in dtype:
@@ -43,9 +44,15 @@ def input_specs(model: Any) -> List[Dict[str, Any]]:
     return specs
 
 
+def _all_layers(layer: Any) -> List[Any]:
+    if hasattr(layer, "_flatten_layers"):
+        return list(layer._flatten_layers())
+    return [layer] + [inner for child in getattr(layer, "layers", ()) for inner in _all_layers(child)]
+
+
 def _feeds_embedding(tensor: Any, model: Any) -> bool:
     return any(
-        any(given is tensor for given in tf.nest.flatten(node.input_tensors))
+        any(given is tensor for given in nest.flatten(node.input_tensors))
         for layer in model.layers
         if type(layer).__name__ == "Embedding"
         for node in layer._inbound_nodes
@@ -54,23 +61,26 @@ def _feeds_embedding(tensor: Any, model: Any) -> bool:
 
 def call(model: Any, inputs: Dict[str, Any], training: bool) -> Any:
     """Call a Keras layer on the inputs in order, packed as it expects."""
-    values = list(inputs.values())
+    values, mode = list(inputs.values()), {"training": training}
+    if tf.__version__.startswith("1.") and "training" not in inspect.signature(model.call).parameters:
+        keras_package(model).backend.set_learning_phase(int(mode.pop("training")))  # type: ignore[union-attr]
     structure = getattr(model, "_inputs_struct", getattr(model, "_nested_inputs", None))
     if isinstance(structure, collections.abc.Mapping) and set(structure) == set(inputs):
-        return model(dict(inputs), training=training)
+        return model(dict(inputs), **mode)
     if isinstance(structure, collections.abc.Mapping) and len(structure) == len(values):
-        return model(dict(zip(structure, values)), training=training)
+        return model(dict(zip(structure, values)), **mode)
     if len(values) == 1:
-        return model(values[0], training=training)
+        return model(values[0], **mode)
     parameters = inspect.signature(model.call).parameters.values()
     positional = [p for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD and p.name != "training"]
     if declared_inputs(model) or len([p for p in positional if p.name != "mask" or p.default is p.empty]) == 1:
-        return model(values, training=training)
-    return model(*values, training=training)
+        return model(values, **mode)
+    return model(*values, **mode)
 
 
 def is_compiled(model: Any) -> bool:
-    return bool(keras_package(model)) and bool(getattr(model, "compiled", getattr(model, "_is_compiled", False)))
+    flags = ("compiled", "_is_compiled", "loss_functions")
+    return bool(keras_package(model)) and any(getattr(model, flag, False) for flag in flags)
 
 
 def has_loss(model: Any) -> bool:
@@ -81,8 +91,10 @@ def has_loss(model: Any) -> bool:
 def adds_losses(model: Any) -> bool:
     """Whether a model that was compiled with no loss has one all the same, as a variational autoencoder does."""
     package = keras_package(model)
+    if not hasattr(model, "train_step"):
+        return bool(model.losses)
     own_step = type(model).train_step is not package.Model.train_step  # type: ignore[union-attr]
-    return not own_step and any(_calls_add_loss(layer) for layer in model._flatten_layers())
+    return not own_step and any(_calls_add_loss(layer) for layer in _all_layers(model))
 
 
 def _calls_add_loss(layer: Any) -> bool:
@@ -92,19 +104,46 @@ def _calls_add_loss(layer: Any) -> bool:
 
 def loss_terms(model: Any, inputs: Dict[str, Any], outputs: Any, targets: Dict[str, Any]) -> Dict[str, Any]:
     """The terms as Keras logs them, before `loss_weights`, and the total that `fit` would minimise."""
-    # A regulariser is computed anew at each look; what add_loss was given is the same tensor.
-    first_look, second_look = list(model.losses), list(model.losses)
-    added = [term for term in first_look if any(term is other for other in second_look)]
-    regularisers = [term for term in first_look if not any(term is other for other in added)]
-    extra = collections.OrderedDict()  # type: Dict[str, Any]
+    regularisers, added = _further_losses(model, list(inputs.values()))
+    extra: Dict[str, Any] = collections.OrderedDict()
     if regularisers:
         extra["regularization"] = tf.add_n([tf.reduce_sum(term) for term in regularisers])
     for term in added:
         extra[unique("add_loss", extra)] = tf.reduce_sum(term)
+    compute = _compute_in_graph_mode if _is_of_graph_mode(model) else _compute
+    y = _pack_targets(model, outputs, targets)
+    computed, total = compute(model, _one_or_all(inputs), y, outputs, list(extra.values()))
 
+    terms: Dict[str, Any] = collections.OrderedDict()
+    output_names = sorted(outputs) if isinstance(outputs, dict) else getattr(model, "output_names", None) or ()
+    for index, (name, value) in enumerate(computed):
+        by_output = len(computed) == len(output_names) > 1
+        terms[unique(output_names[index] + "_loss" if by_output else name, terms)] = value
+    terms.update(extra)
+    terms["total"] = total
+    return terms
+
+
+def _is_of_graph_mode(model: Any) -> bool:
+    return hasattr(model, "loss_functions")
+
+
+def _further_losses(model: Any, inputs: List[Any]) -> Tuple[List[Any], List[Any]]:
+    """The regularisers, and what add_loss was given."""
+    if _is_of_graph_mode(model):
+        return model.get_losses_for(None), model.get_losses_for(inputs)
+    # A regulariser is computed anew at each look; what add_loss was given is the same tensor.
+    first_look, second_look = list(model.losses), list(model.losses)
+    kept = {id(term) for term in second_look}
+    return [term for term in first_look if id(term) not in kept], [term for term in first_look if id(term) in kept]
+
+
+def _compute(model: Any, x: Any, y: Any, outputs: Any, extra: List[Any]) -> Tuple[List[Tuple[str, Any]], Any]:
+    """Keras computes the total, and each loss object that it calls on the way gives a term."""
     base = keras_package(model).losses.Loss  # type: ignore[union-attr]
     evaluate = base.__call__
-    computed, depth = [], []  # type: List[Any], List[Any]
+    computed: List[Tuple[str, Any]] = []
+    depth: List[Any] = []
 
     def evaluate_and_keep(loss: Any, *args: Any, **kwargs: Any) -> Any:
         depth.append(loss)
@@ -116,21 +155,28 @@ def loss_terms(model: Any, inputs: Dict[str, Any], outputs: Any, targets: Dict[s
             computed.append((loss.name or "loss", value))
         return value
 
-    x, y = _one_or_all(inputs), _pack_targets(model, outputs, targets)
-    with replaced(base, "__call__", evaluate_and_keep), replaced(type(model), "losses", list(extra.values())):
+    with replaced(base, "__call__", evaluate_and_keep), replaced(type(model), "losses", extra):
         if hasattr(model, "compute_loss"):
-            total = model.compute_loss(x, y, outputs, None)
-        else:
-            total = model.compiled_loss(y, outputs, regularization_losses=model.losses)
+            return computed, model.compute_loss(x, y, outputs, None)
+        return computed, model.compiled_loss(y, outputs, regularization_losses=extra)
 
-    terms = collections.OrderedDict()  # type: Dict[str, Any]
-    output_names = sorted(outputs) if isinstance(outputs, dict) else getattr(model, "output_names", None) or ()
-    for index, (name, value) in enumerate(computed):
-        by_output = len(computed) == len(output_names) > 1
-        terms[unique(output_names[index] + "_loss" if by_output else name, terms)] = value
-    terms.update(extra)
-    terms["total"] = total
-    return terms
+
+def _compute_in_graph_mode(
+    model: Any, x: Any, y: Any, outputs: Any, extra: List[Any]
+) -> Tuple[List[Tuple[str, Any]], Any]:
+    """This Keras tied its total to its own placeholders, so the same sum is made again."""
+    weights = model.loss_weights or [1.0] * len(model.output_names)
+    if isinstance(weights, dict):
+        weights = [weights.get(name, 1.0) for name in model.output_names]
+    parts = zip(model.loss_functions, weights, nest.flatten(outputs))
+    computed, weighted = [], []
+    for (loss, weight, output), target in zip([part for part in parts if part[0] is not None], nest.flatten(y)):
+        if target.shape.ndims == 1 and output.shape.ndims > 1:
+            target = tf.expand_dims(target, 1)
+        value = tf.reduce_mean(loss(tf.cast(target, output.dtype), output))
+        computed.append((getattr(loss, "name", None) or getattr(loss, "__name__", "loss"), value))
+        weighted.append(value if weight == 1 else weight * value)
+    return computed, tf.add_n(weighted + extra)
 
 
 def _one_or_all(tensors: Dict[str, Any]) -> Optional[Any]:

@@ -14,21 +14,21 @@ from portproof_tf.roles import CONVOLUTIONS, MOVES, PRODUCTS, consumers
 _SMALLEST_KERNEL = 10
 # What may stand between a kernel's product and the next layer, taking vectors that were learned with it.
 _AFFINE = ("BiasAdd", "Add", "AddV2", "Sub", "Mul", "FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
-_AROUND_VECTORS = ("Add", "AddV2", "Sub", "Mul", "Rsqrt", "Sqrt", "RealDiv", "Neg") + MOVES
+_AROUND_VECTORS = ("Add", "AddV2", "Sub", "Mul", "Rsqrt", "Sqrt", "RealDiv", "Neg", *MOVES)
 
 
 class ConstantWeights:
     """The same array in two passes, or twice in one, is one weight."""
 
     def __init__(self) -> None:
-        self.values = {}  # type: Dict[str, np.ndarray]
-        self._names = {}  # type: Dict[Any, str]
+        self.values: Dict[str, np.ndarray] = {}
+        self._names: Dict[Any, str] = {}
 
     def promote(self, exported: Exported) -> List[Tuple[str, str, np.ndarray]]:
         """Turn learned-looking constants into variables. Returns the name, layer and value of each new one."""
         by_name = {node.name: node for node in exported.body.nodes}
         readers = consumers(exported.body)
-        found = {}  # type: Dict[str, Tuple[Any, str, str]]
+        found: Dict[str, Tuple[Any, str, str]] = {}
         for node in exported.body.nodes:
             kernel = _constant_kernel(node, by_name)
             if kernel is None or not _looks_learned(kernel.attrs["value"]):

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import inspect
 import itertools
-from typing import Any, Callable, ContextManager, Dict, Iterable, Iterator, List, Mapping, Optional, Tuple
+from typing import Any, Callable, ContextManager, Dict, Iterable, Iterator, List, Mapping, Optional, Set, Tuple
 
 import numpy as np
 import tensorflow as tf
@@ -31,12 +31,12 @@ _UNTRACEABLE = (
 class EagerSide(Side):
     def __init__(self, functions: Functions, job: Mapping[str, Any]) -> None:
         super().__init__(functions, job)
-        self.variables = collections.OrderedDict()  # type: Dict[str, Any]
+        self.variables: Dict[str, Any] = collections.OrderedDict()
         self._names = Names()
         self._origins = Origins()
-        self._owned = set()  # type: Set[str]
-        self._raw = {}  # type: Dict[str, Any]
-        self._at_creation = {}  # type: Dict[int, Any]
+        self._owned: Set[str] = set()
+        self._raw: Dict[str, Any] = {}
+        self._at_creation: Dict[int, Any] = {}
         self._autograph = False
         with self._origins.watching():
             self.model, self.optimizer, self.scheduler = split_build(functions.call("build"), functions.label)
@@ -44,7 +44,9 @@ class EagerSide(Side):
         self._require_inputs()
         has_forward = functions.has("forward")
         self.takes_training = functions.takes("forward", "training") if has_forward else takes_training(self.model)
-        self._adopt_compiled()
+        if self.optimizer is None and compiled.is_compiled(self.model):
+            self.optimizer = self.model.optimizer
+        self._adopt_compiled_loss(self.model)
         self._own(self.model)
         # A functional model has all its weights already.
         if has_forward or not compiled.declared_inputs(self.model):
@@ -88,18 +90,6 @@ class EagerSide(Side):
     def _write(self, name: str, value: np.ndarray) -> None:
         variable = self._raw[name]
         variable.assign(value.astype(variable.dtype.as_numpy_dtype, copy=False))
-
-    def _adopt_compiled(self) -> None:
-        if not compiled.is_compiled(self.model):
-            return
-        if self.optimizer is None:
-            self.optimizer = self.model.optimizer
-        if self.losses_source:
-            return
-        if compiled.has_loss(self.model) and not self.target_specs:
-            self.no_losses = "The compiled model's loss needs its targets: add [targets.y] to port.toml."
-        elif compiled.has_loss(self.model) or compiled.adds_losses(self.model):
-            self.losses_source = "compiled"
 
     def _own(self, root: Any) -> None:
         for named in self._names.walk(root):
@@ -182,7 +172,7 @@ class EagerSide(Side):
     def _trace_once(self, kind: str, batch: Batch) -> Pass:
         names = sorted(batch)
         creator = _refuse_to_create if self._trying else _create_outside
-        planned = []  # type: List[Pass]
+        planned: List[Pass] = []
 
         def body(*arguments: Any) -> Fetches:
             graph = self.notes.top = tf1.get_default_graph()

@@ -3,7 +3,7 @@
 import collections
 from typing import Any, Callable, Dict, Iterable, Iterator, List, Optional, Set, Tuple
 
-from portproof_tf.nodes import Body, Node, Reader, ref_of
+from portproof_tf.nodes import Body, Node, Reader, Ref, ref_of
 from portproof_tf.operations import BRANCHES, DRAWS, LOOPS, WRITES
 
 # These hand a variable on, unread.
@@ -12,7 +12,7 @@ _UNKNOWN_WRITES = ("ResourceScatter", "ScatterUpdate", "ScatterAdd", "ScatterSub
 
 
 def called_functions(node: Node) -> List[str]:
-    values = []  # type: List[Any]
+    values: List[Any] = []
     for value in node.attrs.values():
         values.extend(value if isinstance(value, list) else [value])
     return [value["function"] for value in values if isinstance(value, dict) and "function" in value]
@@ -34,8 +34,8 @@ class Exported:
         With `updates`, as in graph mode, only the writes that they or the outputs wait for take place.
         """
         self._reader = Reader(graph)
-        self._whole = {}  # type: Dict[str, Body]
-        self.functions = collections.OrderedDict()  # type: Dict[str, Body]
+        self._whole: Dict[str, Body] = {}
+        self.functions: Dict[str, Body] = collections.OrderedDict()
         self.paths = list(outputs)
         body = self._reader.top([ref_of(tensor) for tensor in outputs.values()])
         for node in body.nodes:
@@ -53,7 +53,7 @@ class Exported:
         self.body = self._pruned(body, writes, lambda target: is_weight(target.attrs["name"]))
 
     def nodes(self) -> Iterator[Node]:
-        for body in [self.body] + list(self.functions.values()):
+        for body in [self.body, *self.functions.values()]:
             yield from body.nodes
 
     def variables(self) -> List[Node]:
@@ -123,7 +123,7 @@ class Exported:
             [name for name in backward["results"] if name],
             lambda inner: [] if inner.name in upstream else [name for name, _ in inner.inputs if name not in earlier],
         )
-        saved = []  # type: List[Ref]
+        saved: List[Ref] = []
         nodes = []
         for inner in body.nodes:
             if inner.name in inside and inner.name not in upstream:
@@ -144,7 +144,7 @@ def _is_pivot(node: Optional[Node], by_name: Dict[str, Node]) -> bool:
 
 
 def _ancestors(by_name: Dict[str, Node], roots: Iterable[str], sources: Callable[[Node], List[str]]) -> Set[str]:
-    found = set()  # type: Set[str]
+    found: Set[str] = set()
     stack = list(roots)
     while stack:
         name = stack.pop()

@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from typing import Any, Dict, Iterable, Iterator, Mapping, Optional, Set, Tuple
+from typing import Any, Dict, Iterable, Iterator, List, Mapping, Optional, Set, Tuple
 
 import numpy as np
 import tensorflow as tf
@@ -24,7 +24,7 @@ class Use:
         self.session = session
         self.model, self.optimizer, self.scheduler = built
         self.tensors = tensors
-        self.held = {}  # type: Dict[str, np.ndarray]
+        self.held: Dict[str, np.ndarray] = {}
 
     def variables(self) -> Dict[str, Any]:
         keys = tf1.GraphKeys
@@ -50,7 +50,7 @@ class GraphSide(Side):
 
     def __init__(self, functions: Functions, job: Mapping[str, Any]) -> None:
         super().__init__(functions, job)
-        self._values = {}  # type: Dict[str, np.ndarray]
+        self._values: Dict[str, np.ndarray] = {}
         self.framework = framework_name([])
         if not self.input_specs:
             with self.use({}) as use:
@@ -109,6 +109,7 @@ class GraphSide(Side):
 
     def _trace(self, kind: str, batch: Batch) -> Pass:
         numpy_before = numpy_state()
+        self.notes.layers.clear()
         with self.notes.taking() as stop_taking, self.use(batch) as use:
             graph = self.notes.top = use.session.graph
             if kind == "losses":
@@ -117,9 +118,10 @@ class GraphSide(Side):
                 outputs = self.forward_of(use.model, use.tensors, kind == "train")
             stop_taking()
             updates = [] if kind == "eval" else graph.get_collection(tf1.GraphKeys.UPDATE_OPS)
-            if kind != "eval" and keras_package(use.model):
-                updates += use.model.get_updates_for(list(use.tensors.values()))
+            if kind != "eval":
+                updates += _keras_updates(self.notes.layers.values(), list(use.tensors.values()))
             variables = use.variables()
+            self._adopt_compiled_loss(use.model)
             if self._trying and any(_shape(v) != np.shape(self._values.get(name)) for name, v in variables.items()):
                 raise UserError("The reference makes other weights for inputs of another size.")
             self._meet(use, numpy_drew=numpy_state() != numpy_before)
@@ -169,13 +171,20 @@ class GraphSide(Side):
         self._add_weights(infos, assigned.__contains__)
 
 
+def _keras_updates(layers: Iterable[Any], inputs: List[Any]) -> List[Any]:
+    """Keras keeps its updates to itself. Those of tf.layers, which have a scope, are in the graph's collection."""
+    keeping = [layer for layer in layers if keras_package(layer) and not hasattr(type(layer), "scope_name")]
+    return [update for layer in keeping if layer.updates for update in layer.get_updates_for(inputs)]
+
+
 def _shape(variable: Any) -> Tuple[int, ...]:
     return tuple(variable.shape.as_list())
 
 
 def _makers(initializer: Any) -> Set[str]:
     """The types of the operations that a variable's first value comes from."""
-    seen, stack = set(), [initializer.inputs[1].op]  # type: Set[Any], List[Any]
+    seen: Set[Any] = set()
+    stack = [initializer.inputs[1].op]
     while stack:
         operation = stack.pop()
         if operation not in seen:

@@ -2,7 +2,7 @@
 
 import collections
 import types
-from typing import Any, Container, Iterator, List, NamedTuple, Optional, Set, Tuple
+from typing import Any, Container, Dict, Iterator, List, NamedTuple, Optional, Set, Tuple
 
 import tensorflow as tf
 
@@ -51,15 +51,15 @@ class Names:
     """Names never change once given, so a later walk only adds what the first call or the losses made."""
 
     def __init__(self) -> None:
-        self.variables = collections.OrderedDict()  # type: Dict[int, Named]
-        self.layers = {}  # type: Dict[int, Tuple[str, Any]]
-        self.bookkeeping = set()  # type: Set[int]
-        self._taken_layers = set()  # type: Set[str]
-        self._taken_variables = set()  # type: Set[str]
+        self.variables: Dict[int, Named] = collections.OrderedDict()
+        self.layers: Dict[int, Tuple[str, Any]] = {}
+        self.bookkeeping: Set[int] = set()
+        self._taken_layers: Set[str] = set()
+        self._taken_variables: Set[str] = set()
 
     def walk(self, root: Any) -> List[Named]:
         """Name all that `root` holds, and return its variables."""
-        found = []  # type: List[Named]
+        found: List[Named] = []
         self._visit(root, "", set(), found, 0)
         return found
 
@@ -137,7 +137,7 @@ class Names:
 
 
 def _own_keras_weights(layer: Any) -> List[Any]:
-    own = []  # type: List[Any]
+    own: List[Any] = []
     for attribute in (
         "_trainable_variables",
         "_non_trainable_variables",

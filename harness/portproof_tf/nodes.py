@@ -28,8 +28,8 @@ class Node:
 
     def __init__(self, name: str, op: str, inputs: List[Ref], attrs: Dict[str, Any]) -> None:
         self.name, self.op, self.inputs, self.attrs = name, op, inputs, attrs
-        self.after = []  # type: List[str]
-        self.note = {}  # type: Dict[str, Any]
+        self.after: List[str] = []
+        self.note: Dict[str, Any] = {}
         self.outputs = 1
         self.top = False
 
@@ -56,7 +56,7 @@ class Reader:
         self._graph = graph
         self._definition = graph.as_graph_def()
         self._library = {function.signature.name: function for function in self._definition.library.function}
-        self._signatures = {}  # type: Dict[str, Any]
+        self._signatures: Dict[str, Any] = {}
 
     def top(self, returns: List[Ref]) -> Body:
         def locate(text: str) -> Ref:
@@ -120,8 +120,8 @@ class Reader:
         return node
 
     def _inlined(self, body: Body) -> Body:
-        nodes = []  # type: List[Node]
-        aliases = {}  # type: Dict[Ref, Ref]
+        nodes: List[Node] = []
+        aliases: Dict[Ref, Ref] = {}
         for node in body.nodes:
             if node.op in CALLS or node.op in self._library:
                 called = self.function(node.attrs["f"]["function"] if node.op in CALLS else node.op)
@@ -184,7 +184,7 @@ def _attribute(value: Any) -> Any:
 def _in_order(nodes: List[Node]) -> List[Node]:
     """As made where that can be run. A TensorFlow 1 loop's results come after all that enters it."""
     by_name = {node.name: node for node in nodes}
-    enters = {}  # type: Dict[str, List[str]]
+    enters: Dict[str, List[str]] = {}
     for node in nodes:
         if node.op == "Enter":
             enters.setdefault(node.attrs["frame_name"], []).append(node.name)

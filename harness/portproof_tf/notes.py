@@ -38,8 +38,8 @@ class Notes:
     """Annotates the operations made while `taking()`, and keeps the outermost layers that made them."""
 
     def __init__(self) -> None:
-        self.top = None  # type: Any
-        self.layers = {}  # type: Dict[int, Any]
+        self.top: Any = None
+        self.layers: Dict[int, Any] = {}
         self._in_backward = False
 
     @contextlib.contextmanager
@@ -72,7 +72,7 @@ class Notes:
         operation._set_attr(NOTE, AttrValue(s=json.dumps(note).encode()))
 
     def _read_stack(self, frame: Optional[FrameType]) -> Dict[str, Any]:
-        note = {}  # type: Dict[str, Any]
+        note: Dict[str, Any] = {}
         outermost = None
         while frame is not None:
             code = frame.f_code
@@ -115,7 +115,7 @@ def _names(tensors: List[Any]) -> List[Optional[str]]:
 
 def _is_users_gradient(operation: Any) -> bool:
     """The frameworks' own custom gradients, such as swish's, only save memory."""
-    frame = sys._getframe()  # type: Optional[FrameType]
+    frame: Optional[FrameType] = sys._getframe()
     while operation.type == "IdentityN" and frame is not None:
         if frame.f_code.co_name == "_graph_mode_decorator":
             function = frame.f_locals["f"]

@@ -1,7 +1,7 @@
 """Tells weights that were loaded (from a file, a checkpoint, an array) from those that an initialiser made."""
 
 import contextlib
-from typing import Any, Iterator, Sequence
+from typing import Any, Dict, Iterator, Optional, Sequence, Set
 
 import numpy as np
 
@@ -18,16 +18,23 @@ def is_plain(value: np.ndarray) -> bool:
 
 
 def numpy_state() -> Any:
-    state = np.random.get_state()  # type: Any
+    state: Any = np.random.get_state()
     return state[1].tobytes(), state[2]
+
+
+def _first_cells(tensor: Any) -> Optional[bytes]:
+    if not hasattr(tensor, "_numpy") or not tensor.dtype.is_floating or not tensor._shape_tuple():
+        return None
+    return tensor._numpy().flat[:4].tobytes()
 
 
 class Origins:
     """Follows random values through eager operations into the variables that hold them."""
 
     def __init__(self) -> None:
-        self._drawn = set()  # type: Set[int]
-        self._writes = {}  # type: Dict[int, int]
+        self._drawn: Set[int] = set()
+        self._writes: Dict[int, int] = {}
+        self._drawn_cells: Set[bytes] = set()
         self._numpy_drew = False
 
     @contextlib.contextmanager
@@ -59,10 +66,15 @@ class Origins:
             return
         kind = kind.decode() if isinstance(kind, bytes) else kind
         sources = [getattr(getattr(tensor, "handle", tensor), "_id", None) for tensor in inputs]
+        # No callback sees a variable being read, or its value passing through NumPy; its cells give it away.
+        for tensor, source in zip(inputs, sources):
+            if source is not None and source not in self._drawn and _first_cells(tensor) in self._drawn_cells:
+                self._drawn.add(source)
         if kind == "AssignVariableOp" and sources[0] is not None:
             self._writes[sources[0]] = self._writes.get(sources[0], 0) + 1
             if sources[1] in self._drawn:
                 self._drawn.add(sources[0])
+                self._drawn_cells.add(_first_cells(inputs[1]) or b"")
             else:
                 self._drawn.discard(sources[0])
         elif is_random(kind) or not self._drawn.isdisjoint(sources):

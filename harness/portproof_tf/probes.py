@@ -39,7 +39,7 @@ def probe_value(recipe: Recipe, shape: Sequence[int], seed: int) -> np.ndarray:
 
 
 class ProbeWeights(Mapping[str, np.ndarray]):
-    """By name, the weights whose recipe is not "built". Each is made when looked up, so they never all sit in memory."""
+    """By name, the weights whose recipe is not "built". Each is made when looked up, to save memory."""
 
     def __init__(self, recipes: Mapping[str, Recipe], shapes: Mapping[str, Sequence[int]], seed: int) -> None:
         self._recipes = {name: recipe for name, recipe in recipes.items() if recipe["kind"] != "built"}

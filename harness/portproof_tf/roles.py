@@ -35,7 +35,7 @@ class Use(NamedTuple):
 
 
 def consumers(body: Body) -> Dict[str, List[Tuple[Node, int]]]:
-    found = collections.defaultdict(list)  # type: Dict[str, List[Tuple[Node, int]]]
+    found: Dict[str, List[Tuple[Node, int]]] = collections.defaultdict(list)
     for node in body.nodes:
         for position, (name, _) in enumerate(node.inputs):
             found[name].append((node, position))
@@ -44,7 +44,7 @@ def consumers(body: Body) -> Dict[str, List[Tuple[Node, int]]]:
 
 def weight_uses(exported: Exported) -> Dict[str, List[Use]]:
     """By variable, the first operations that compute with it."""
-    readers = {id(body): consumers(body) for body in [exported.body] + list(exported.functions.values())}
+    readers = {id(body): consumers(body) for body in [exported.body, *exported.functions.values()]}
 
     def follow(body: Body, name: str, in_loop: bool) -> Iterator[Use]:
         for node, position in readers[id(body)][name]:

@@ -18,7 +18,7 @@ from portproof_tf.export import Exported
 from portproof_tf.notes import Notes
 from portproof_tf.operations import DRAWS, KNOWN
 from portproof_tf.origins import is_plain
-from portproof_tf.probes import ProbeWeights
+from portproof_tf.probes import ProbeWeights, Recipe
 from portproof_tf.roles import weight_uses
 from portproof_tf.versions import keras_package, tf1
 
@@ -186,8 +186,11 @@ class Side(abc.ABC):
         plain = {info.name for info in new if info.loaded and is_plain(self.get_weights([info.name])[info.name])}
         sure = [info for info in new if info.loaded and info.name not in plain]
         layers, restored = {info.layer for info in sure}, any(overwritten(info.name) for info in sure)
+        drawn = {info.layer for info in new if not info.loaded}
         for info in new:
-            if info.name in plain and info.layer not in layers and not (restored and overwritten(info.name)):
+            if info.name not in plain or info.layer in layers:
+                continue
+            if info.layer in drawn or not (restored and overwritten(info.name)):
                 self.weights[info.name] = info._replace(loaded=False)
 
     def _plan(self, graph: Any, exported: Exported, outputs: Dict[str, Any], trainable: Dict[str, Any]) -> Pass:

@@ -18,10 +18,10 @@ from portproof_tf.versions import tf1
 Tap = NamedTuple("Tap", [("note", Dict[str, Any]), ("done", Any)])
 
 # Module-wide, because a user's tf.function keeps its taps from one pass to the next.
-_log = collections.defaultdict(list)  # type: Dict[str, List[Dict[int, np.ndarray]]]
+_log: Dict[str, List[Dict[int, np.ndarray]]] = collections.defaultdict(list)
 _serial = itertools.count()
-_by_graph = weakref.WeakKeyDictionary()  # type: Any
-_under_way = []  # type: List[Any]
+_by_graph: Any = weakref.WeakKeyDictionary()
+_under_way: List[Any] = []
 _NEVER = ("Placeholder", "VarHandleOp", "VariableV2", "VarIsInitializedOp", "StatelessRandomGet", "Ref")
 
 

@@ -121,6 +121,7 @@ def twin_errors(reference: TracedReference) -> dict[str, float]:
 
 def assert_faithful(reference: TracedReference, limit: float = 1e-4, opaque: bool = False) -> None:
     assert not reference.failed and not reference.gradient_failure, (reference.failed, reference.gradient_failure)
-    if not opaque:
-        assert not [key for name in reference.passes for key in reference.observed(name, "probe").opaque]
-    assert not {key: error for key, error in twin_errors(reference).items() if not error <= limit}
+    stored = [key for name in reference.passes for key in reference.observed(name, "probe").opaque]
+    assert opaque or not stored, stored
+    wrong = {key: error for key, error in twin_errors(reference).items() if not error <= limit}
+    assert not wrong, wrong

@@ -68,7 +68,6 @@ _ARITHMETIC: dict[str, Callable[[Any, Any], torch.Tensor]] = {
     "BitwiseOr": operator.or_,
     "BitwiseXor": operator.xor,
     "Equal": operator.eq,
-    "FloorDiv": operator.floordiv,
     "FloorMod": operator.mod,
     "Greater": operator.gt,
     "GreaterEqual": operator.ge,
@@ -83,6 +82,7 @@ _ARITHMETIC: dict[str, Callable[[Any, Any], torch.Tensor]] = {
 }
 _BINARY: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     "Atan2": torch.atan2,
+    "FloorDiv": functools.partial(torch.div, rounding_mode="floor"),
     "LogicalAnd": torch.logical_and,
     "LogicalOr": torch.logical_or,
     "Mod": torch.fmod,
