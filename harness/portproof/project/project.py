@@ -16,6 +16,8 @@ from portproof.project.source import Source
 from portproof.project.spelling import folded, locate
 from portproof.project.toml import read_settings, settings_from
 
+ONNX_REFERENCE = "reference.onnx"  # stands in for reference.py
+
 
 @dataclass(frozen=True)
 class Project:
@@ -38,6 +40,8 @@ class Project:
         file = locate(folder, "port.toml")
         settings = read_settings(file) if file.exists() else Settings()
         reference, port = (Source(name, folder, file=locate(folder, name)) for name in ("reference.py", "port.py"))
+        if not locate(folder, "reference.py").exists() and (folder / ONNX_REFERENCE).exists():
+            reference = Source.parse(ONNX_REFERENCE, folder)
         return cls._of(folder.name, folder, settings, reference, port)
 
     @classmethod

@@ -39,6 +39,7 @@ class Source:
     by_position: bool = False  # no inputs are named, so parameters are filled in order
     stated_framework: Framework | None = None
     trust_model_code: bool = False
+    onnx: bool = False  # an .onnx file, or the nn.Module that it was imported as
     absent: set[str] = field(default_factory=set)  # what it has imported in vain in this process
 
     @classmethod
@@ -53,7 +54,11 @@ class Source:
             return cls(text, folder, file=cls.parse(owner, folder).file, attribute=attribute, arguments=arguments)
         if not path.exists() and not Path(f"{path}.index").exists():
             raise UserError(f"There is no {text}. Name a saved model, `module:callable` or `file.py:callable`.")
-        return cls(text, folder, file=path) if path.suffix == ".py" else cls(text, folder, saved=path)
+        return (
+            cls(text, folder, file=path)
+            if path.suffix == ".py"
+            else cls(text, folder, saved=path, onnx=path.suffix.lower() == ".onnx")
+        )
 
     @functools.cached_property
     def framework(self) -> Framework:
@@ -61,7 +66,7 @@ class Source:
         if self.stated_framework is not None:
             return self.stated_framework
         if self.saved is not None:
-            return "torch" if self.saved.suffix.lower() in TORCH_SUFFIXES else "tensorflow"
+            return "torch" if self.onnx or self.saved.suffix.lower() in TORCH_SUFFIXES else "tensorflow"
         if self.file is not None:
             return framework.of_file(self.file) or "tensorflow"
         if self.module is not None:
