@@ -13,6 +13,7 @@ import click
 from portproof.cli.shared import (
     PATH,
     device_option,
+    names_a_side,
     publish,
     reference_options,
     report_on,
@@ -54,7 +55,7 @@ def command(
     from portproof.project.project import Project
     from portproof.report.outputs import Outputs
 
-    two_sides = len(things) == 2 and any(map(_names_a_side, things))
+    two_sides = len(things) == 2 and any(map(names_a_side, things))
     if not two_sides and (inputs or checkpoint or port_weights):
         raise click.UsageError(
             "--input, --checkpoint and --port-weights go with REFERENCE PORT. A folder has port.toml."
@@ -76,10 +77,3 @@ def command(
             for name, folder in zip(names, things, strict=True)
         ]
     return publish(reports, outputs, verbose)
-
-
-def _names_a_side(text: str) -> bool:
-    path = Path(text)
-    if path.is_dir():
-        return not (path / "port.py").exists() and any(path.glob("saved_model.pb*"))
-    return path.exists() or bool(path.suffix) or ":" in text.removeprefix(path.drive)

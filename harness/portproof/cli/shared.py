@@ -127,3 +127,13 @@ def publish(reports: Sequence[Report], outputs: Outputs, verbose: bool) -> int:
         except BrokenPipeError:  # as under `| head`
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return exit_status(reports)
+
+
+def names_a_side(text: str) -> bool:
+    """As against a port's folder."""
+    path = Path(text)
+    if path.is_dir():
+        return not any((path / name).exists() for name in ("port.py", "reference.py")) and any(
+            path.glob("saved_model.pb*")
+        )
+    return path.exists() or bool(path.suffix) or ":" in text.removeprefix(path.drive)
