@@ -8,9 +8,11 @@ JOBS ?= 2
 BIN := .venv/bin
 # Named after the pins' content, so that neither a checkout nor a clock triggers an install.
 READY := .venv/ready-$(firstword $(shell cksum requirements.txt))
+OLDEST := .envs/oldest/ready-$(firstword $(shell cksum requirements-oldest.txt))
+CORE_TESTS := tests/cli tests/project
 PYTEST := $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile
 
-.PHONY: compare demo test test-all lint format bench tf1 browser setup
+.PHONY: compare demo test test-all test-oldest lint format bench tf1 browser setup
 
 ## Verify a port: make compare [PORT=folder] [ARGS='--html report.html']
 compare: $(READY)
@@ -24,8 +26,12 @@ demo: $(READY)
 test: $(READY) browser
 	$(PYTEST) -m 'not slow' $(ARGS)
 
-test-all: $(READY) browser tf1
+test-all: $(READY) browser tf1 test-oldest
 	PORTPROOF_REQUIRE_TF1=1 $(PYTEST) $(ARGS)
+
+## A core set of tests, on the oldest PyTorch and TensorFlow 2 that pyproject.toml allows.
+test-oldest: $(OLDEST)
+	.envs/oldest/bin/python -m pytest -q -m 'not slow' $(CORE_TESTS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -60,3 +66,8 @@ $(READY):
 	$(BIN)/python -m pip install --disable-pip-version-check -q -r requirements.txt
 	test -x $(BIN)/portproof || $(BIN)/python -m pip install --disable-pip-version-check -q --no-deps -e .
 	@rm -f .venv/ready-* && touch $@
+
+$(OLDEST):
+	test -x .envs/oldest/bin/pip || $(PYTHON) -m venv .envs/oldest
+	.envs/oldest/bin/python -m pip install --disable-pip-version-check -q -r requirements-oldest.txt -e .
+	@touch $@
