@@ -21,6 +21,19 @@ MISTAKES = {
     "cleared before the step": ("classifier", "zero-grad", "zero_grad", [(ZERO, ""), (STEP, ZERO + STEP)]),
     "clipped too late": ("classifier", "clipping", "clip_grad", [(CLIP + STEP, STEP + CLIP)]),
     "no backward": ("classifier", "gradient", "step()", [("        loss.backward()\n", "")]),
+    "optimizer made in the loop": (
+        "fine_tune",
+        "optimizer",
+        "Adam(",
+        [("    optimizer.step()", "    torch.optim.Adam(model.parameters()).step()")],
+    ),
+    "logits into BCE": ("gan", "loss-logits", "critic(real)", [("_with_logits(critic(real)", "(critic(real) - 9")]),
+    "all zeros": (
+        "classifier",
+        "gradient",
+        "zeros_",
+        [("criterion = ", "[nn.init.zeros_(p) for p in model.parameters()]\ncriterion = ")],
+    ),
     "no step": ("classifier", "not-optimized", "SGD", [(STEP, "")]),
     "eval from epoch two": (
         "classifier",

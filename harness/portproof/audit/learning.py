@@ -22,6 +22,7 @@ from portproof.watch.tensors import checksum
 from portproof.watch.writes import Origin
 
 _FLAT = frozenset({"round", "floor", "ceil", "trunc", "sign", "sgn"})  # a gradient passes, but it is zero
+_ZEROS = "zeros"
 _FEWEST_PASSES = 10  # before an optimizer that has not stepped counts as forgotten
 
 
@@ -169,6 +170,8 @@ class Learning(Observer):
             if cuts:
                 cut = max(cuts, key=lambda cut: (cut.name != "no_grad", cut.in_model))
                 groups[cut.name, cut.places].append(name)
+            elif key in reached and self._is_stuck_at_zero(tensor):
+                groups[_ZEROS, setup.history(name)[-1].places].append(name)
             elif key not in reached and not any(place.library for place in use.places[:1]):
                 groups["", ()].append(name)  # a library's model may compute outputs that nobody asked for
         # A block under no_grad cuts off what comes before it too, and one line may be reached by many paths.
@@ -177,6 +180,13 @@ class Learning(Observer):
             merged.setdefault((how, places[:1]), (places, []))[1].extend(names)
         for (how, _), (places, names) in merged.items():
             yield _no_gradient(how, places or self._uses[id(setup.tensors[names[0]])].places, names)
+
+    def _is_stuck_at_zero(self, tensor: torch.Tensor) -> bool:
+        steps = self.scene.steps.steps
+        seen_enough = sum(bool(step.with_gradient) for step in steps) >= _FEWEST_PASSES
+        return (
+            seen_enough and tensor.ndim > 1 and self.scene.build.origin(tensor) == Origin.CONSTANT and not tensor.any()
+        )
 
     def _frozen_head(self, setup: Setup) -> Iterator[Finding]:
         """Random weights that nothing follows can do no good frozen."""
@@ -214,6 +224,9 @@ def _no_gradient(how: str, places: tuple[Place, ...], names: list[str]) -> Findi
     if how in _FLAT:
         message = f"{subject}: the gradient of {how} is zero everywhere."
         fix = f"Pass the gradient straight through: x + (x.{how}() - x).detach()."
+    elif how == _ZEROS:
+        message = f"{subject}: they start at zero, and so does what their gradient is multiplied by."
+        fix = "Give these weights random initial values."
     elif how:
         message = f"{subject}: `{how}` cuts the graph on the way to the loss."
         fix = "Compute with the tensor itself. If it should stay fixed, freeze it and leave it out of the optimizer."

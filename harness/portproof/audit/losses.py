@@ -32,9 +32,9 @@ class Losses(Observer):
         self._pending: Finding | None = None  # about the call now running, which may raise
 
     def before_call(self, call: Call) -> None:
-        self._pending = None
         if not any(tensor.requires_grad for tensor in call.inputs):
             return
+        self._pending = None
         if call.name in LOSSES:
             prediction, target = call.argument(0, "input"), call.argument(1, "target")
             if call.name in ELEMENTWISE_LOSSES:

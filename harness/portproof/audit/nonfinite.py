@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.autograd.graph import Node
 
-from portproof.audit.scene import Call, Observer, Scene, made_at
+from portproof.audit.scene import Call, Observer, Scene, made_at, notes
 from portproof.graph.place import Place
 from portproof.report.finding import Finding
 from portproof.watch.steps import Step
@@ -93,7 +93,7 @@ class NonFinite(Observer):
         for node in nodes:
             if node.next_functions:
                 # The hook must not hold its own node, or the graph would never be freed.
-                name, places = node.metadata.get("name", node.name()), _nearest_places(node)
+                name, places = notes(node).get("name", node.name()), _nearest_places(node)
                 node.register_hook(functools.partial(self._after_node, name, places))
 
     def _after_node(self, name: str, places: tuple[Place, ...], made: Any, given: Any) -> None:

@@ -55,6 +55,7 @@ class Progress(Observer):
 
     def findings(self, crash: BaseException | None) -> Iterator[Finding]:
         log = self.scene.steps
+        yield from self._forgetful()
         for scheduler, places in log.schedulers.items():
             if not log.steps_of(scheduler.optimizer) and self._is_superseded(scheduler.optimizer):
                 message = "This scheduler sets the rate of an optimizer that has been replaced by another."
@@ -73,6 +74,16 @@ class Progress(Observer):
                     confirmed=True,
                     where=(*events[0].places[:1], *places),
                 )
+
+    def _forgetful(self) -> Iterator[Finding]:
+        steps = self.scene.steps.steps
+        if len({step.optimizer for step in steps}) < max(_FEWEST_STEPS, len(steps)) or not steps[0].optimizer.state:
+            return
+        made = self.scene.build.made(steps[-1].optimizer)
+        if made and steps[-2].with_gradient & steps[-1].with_gradient:
+            message = "A new optimizer is made for every step, so its momentum and averages never build up."
+            fix = "Make the optimizer once, before the loop."
+            yield Finding("optimizer", "error", "updates", message, fix, confirmed=True, where=made.places)
 
     def _is_superseded(self, optimizer: torch.optim.Optimizer) -> bool:
         log, made = self.scene.steps, self.scene.build.made(optimizer)

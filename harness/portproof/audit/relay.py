@@ -14,7 +14,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from portproof.audit.scene import Call, Forward, Observer, Scene, graph_behind, node_of
+from portproof.audit.scene import Call, Forward, Observer, Scene, graph_behind, node_of, notes
 from portproof.record.places import user_places
 from portproof.record.setting import built_at
 from portproof.watch.patching import wrapped
@@ -87,8 +87,8 @@ class Relay(TorchFunctionMode, Listener):
     def _note(self, call: Call) -> None:
         nodes = [node for output in call.outputs if (node := node_of(output))]
         for node in nodes:
-            node.metadata.setdefault("places", (*call.layer, *call.places))
-            node.metadata.setdefault("name", call.name)
+            notes(node).setdefault("places", (*call.layer, *call.places))
+            notes(node).setdefault("name", call.name)
         if nodes or self._scene.forward or call.name in ("item", "float"):
             self._scene.used.update((id(t), t) for t in call.inputs if isinstance(t, nn.Parameter))
 

@@ -33,6 +33,7 @@ from portproof_tf import blame
 CHECKS = ("init", "preprocessing", "forward", "losses", "gradients", "updates", "state")
 # Causes that can stop a script, so that its crash needs no other explanation.
 _CRASHING = frozenset({"non-finite", "state-not-reset", "loss-logits"})
+_UNSEEN_READERS = frozenset({"h5py", "safetensors"})  # they open files without telling Python
 
 
 def audit(script: Path, arguments: Sequence[str] = (), steps: int = 20, strict: bool = False) -> Report:
@@ -40,18 +41,19 @@ def audit(script: Path, arguments: Sequence[str] = (), steps: int = 20, strict: 
     if not script.is_file():
         return failed(str(script), f"There is no file {script}. Give the path of a PyTorch training script.")
     path = script.resolve()
+    unimported = _UNSEEN_READERS - sys.modules.keys()
     with watching() as build:
         scene = Scene(build)
         start, modes, progress = Start(scene), Modes(scene), Progress(scene)
-        observers = (start, Batches(scene), NonFinite(scene), modes, Losses(scene), Learning(scene, start))
-        observers += (progress, State(scene))
+        observers = [start, Batches(scene), NonFinite(scene), modes, Losses(scene), Learning(scene, start)]
+        observers += [progress, State(scene)]
         with (
             Relay(scene, observers, steps).relaying(),
             wrapped(torch.nn.Module, "train", modes.switch),
             guarding(lambda: bool(scene.steps.steps)) as saves,
         ):
             crash = run_script(path, arguments)
-    start.read_arrays = saves.read_arrays or any(name in sys.modules for name in ("h5py", "safetensors"))
+    start.read_arrays = saves.read_arrays or bool(unimported & sys.modules.keys())
 
     log = scene.steps
     outcome = Outcome(loads=timeline(start.setup()))

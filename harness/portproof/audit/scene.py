@@ -75,7 +75,8 @@ class Scene:
         inner = {id(child) for module in known.values() for child in module.children()}
         roots = [module for key, module in known.items() if key not in inner]
         shares = {id(root): {id(parameter) for parameter in root.parameters()} & self.used.keys() for root in roots}
-        models, covered = [], set()
+        models = []
+        covered: set[int] = set()
         # A slice of a Sequential, or the model that a backbone was cut from, adds nothing.
         for root in sorted(roots, key=lambda root: -len(shares[id(root)])):
             if shares[id(root)] - covered:
@@ -150,10 +151,10 @@ class Observer:
         """Leave `item` on the autograd graph, so that it counts only if a loss turns out to depend on `outputs`."""
         for output in outputs:
             if node := node_of(output):
-                node.metadata.setdefault(type(self), []).append(item)
+                notes(node).setdefault(type(self), []).append(item)
 
     def pinned(self, nodes: list[Node]) -> list[Any]:
-        return [item for node in nodes for item in node.metadata.get(type(self), ())]
+        return [item for node in nodes for item in notes(node).get(type(self), ())]
 
 
 def graph_behind(tensors: Any) -> Iterator[Node]:
@@ -169,7 +170,7 @@ def graph_behind(tensors: Any) -> Iterator[Node]:
 
 def made_at(node: Node | None) -> tuple[Place, ...]:
     """The lines of the call that made a node."""
-    return node.metadata.get("places", ()) if node is not None else ()
+    return notes(node).get("places", ()) if node is not None else ()
 
 
 def node_of(tensor: torch.Tensor) -> Node | None:
@@ -177,3 +178,8 @@ def node_of(tensor: torch.Tensor) -> Node | None:
         return tensor.grad_fn
     except RuntimeError:  # a view of a parameter that was made and written under no_grad
         return None
+
+
+def notes(node: Any) -> dict[Any, Any]:
+    """What we have left on a node. (PyTorch's annotations call this attribute a method.)"""
+    return node.metadata

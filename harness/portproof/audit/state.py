@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.autograd.graph import Node
 
-from portproof.audit.scene import Call, Forward, Observer, Scene, made_at, node_of
+from portproof.audit.scene import Call, Forward, Observer, Scene, made_at, node_of, notes
 from portproof.graph.place import Place
 from portproof.report.finding import Finding
 from portproof.watch.tensors import tensors_in
@@ -66,7 +66,7 @@ class State(Observer):
 
     def before_backward(self, roots: list[torch.Tensor], nodes: list[Node]) -> None:
         passes = len(self.scene.steps.backwards)
-        old = [node for node in nodes if made_at(node) and node.metadata.setdefault("first pass", passes) < passes]
+        old = [node for node in nodes if made_at(node) and notes(node).setdefault("first pass", passes) < passes]
         self._spent = made_at(old[0]) if old else ()
 
     def findings(self, crash: BaseException | None) -> Iterator[Finding]:

@@ -140,7 +140,7 @@ def not_optimized(
     verb = "is" if len(left_out) == 1 else "are"
     if first and all(birth is None or birth.serial > first.serial for birth in births):
         born = next((birth.places for birth in births if birth), ())
-        message = f"{subject} {verb} made after the optimizer, which therefore never updates them."
+        message = f"{subject} {verb} made after the optimizer, and will never learn."
         fix = "Make the optimizer last, once every layer has been added, replaced and materialised."
         where = (*first.places[:1], *parting(born, first.places), *born[:1], *parting(first.places, born))
     else:

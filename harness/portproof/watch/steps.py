@@ -255,5 +255,6 @@ def _has_gradient(parameter: torch.Tensor) -> bool:
 
 def _family(kind: type) -> Iterator[type]:
     yield kind
-    for child in kind.__subclasses__():
+    children: list[type] = kind.__subclasses__()
+    for child in children:
         yield from _family(child)

@@ -69,7 +69,7 @@ def differ(reference: Draw, port: Draw, port_is_random: bool) -> bool:
     if count == 1:
         # One cell can't show whether it was drawn, but a draw is never a round number.
         first, second = float(reference.cells[0]), float(port.cells[0])
-        is_round = math.isclose(first, float(f"{first:.3g}"), rel_tol=1e-7)
+        is_round = math.isclose(first, float(f"{first:.2g}"), rel_tol=1e-7)
         return is_round and (port_is_random or not math.isclose(first, second, rel_tol=1e-4))
     if reference.is_constant and port.is_constant:
         first_values, second_values = reference.cells.unique_consecutive(), port.cells.unique_consecutive()

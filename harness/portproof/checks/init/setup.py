@@ -37,7 +37,8 @@ class Setup:
         """Whether these could be a new head: they can learn, and they sit after everything that is loaded."""
         loaded = {layer_of(name) for name in self.tensors if self.is_parameter(name) and self.is_loaded(name)}
         own = {layer_of(name) for name in names}
-        after, queue = set(), list(own)
+        after: set[str] = set()
+        queue = list(own)
         while queue:
             fresh = set(self.feeds.get(queue.pop(), ())) - after
             after |= fresh
