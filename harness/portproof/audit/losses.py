@@ -49,7 +49,7 @@ class Losses(Observer):
                 self._pending = _broadcast(call, first, second) if first.numel() == second.numel() else None
 
     def after_call(self, call: Call) -> None:
-        if self._pending:
+        if self._pending and call.outputs:
             self.pin(call.outputs, self._pending)
             self._pending = None
 
