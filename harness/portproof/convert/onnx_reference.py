@@ -1,0 +1,87 @@
+"""An .onnx file as the reference: it is imported as an nn.Module, and from there on is a PyTorch reference."""
+
+from __future__ import annotations
+
+import types
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+
+from portproof.convert import nodes
+from portproof.convert.importer import transcribe
+from portproof.convert.listing import identifier
+from portproof.convert.validity import make_valid
+from portproof.errors import UserError
+from portproof.project.project import Project
+from portproof.project.settings import DEFAULT_BATCH, InputSpec
+from portproof.project.source import Source
+from portproof_tf.batches import make_batch
+
+
+def imported(project: Project, seed: int) -> Project:
+    """The project with a PyTorch reference that was checked, node by node, against onnxruntime."""
+    project, model = opened(project)
+    listing = transcribe(model, model_inputs(model, make_batch(project.input_specs(), seed)))
+    names: dict[str, Any] = {"torch": torch, "nn": torch.nn, "F": torch.nn.functional}
+    # The source is our own: of the file's text, only identifiers, quoted strings and one-line comments reach it.
+    exec(compile(listing.source("Reference"), f"<{project.reference.label}>", "exec"), names)
+
+    def build() -> torch.nn.Module:
+        module = names["Reference"]()
+        module.load_state_dict(listing.weights())
+        return module.eval()
+
+    functions = types.ModuleType("reference")
+    vars(functions).update(build=build)
+    source = Source(project.reference.label, project.folder, live=functions, stated_framework="torch", onnx=True)
+    return replace(project, reference=source)
+
+
+def opened(project: Project) -> tuple[Project, onnx.ModelProto]:
+    """The model, and the project with the inputs that the model declares, unless it states its own."""
+    model = _read(Path(project.reference.saved or ""))
+    if project.settings.inputs:
+        return project, model
+    inputs: dict[str, InputSpec] = {}
+    for value in nodes.inputs(model):
+        inputs[identifier(value.name, inputs)] = _declared(value)
+    return replace(project, settings=project.settings.model_copy(update={"inputs": inputs})), model
+
+
+def model_inputs(model: onnx.ModelProto, batch: dict[str, Any]) -> dict[str, Any]:
+    """The batch under the model's own names and in its types; matched by name if the names fit, else by order."""
+    declared = nodes.inputs(model)
+    if len(batch) != len(declared):
+        names = ", ".join(value.name for value in declared)
+        raise UserError(f"The ONNX model takes {len(declared)} inputs ({names}), but {len(batch)} are stated.")
+    by_name = {value.name: value for value in declared}
+    order = [by_name[name] for name in batch] if batch.keys() == by_name.keys() else declared
+    return {value.name: array.astype(_dtype(value)) for value, array in zip(order, batch.values(), strict=True)}
+
+
+def _read(path: Path) -> onnx.ModelProto:
+    try:
+        model = onnx.load(path)
+    except Exception as error:  # protobuf's, or onnx's for weights in a file that is missing
+        raise UserError(f"Can't read {path.name} as an ONNX model: {error}") from error
+    if not model.graph.output:
+        raise UserError(f"{path.name} holds no ONNX graph. Export the model again.")
+    make_valid(model)
+    return model
+
+
+def _declared(value: onnx.ValueInfoProto) -> InputSpec:
+    batch, *rest = nodes.declared_shape(value) or [None, None]
+    if None in rest:
+        raise UserError(
+            f"The ONNX model leaves the size of its input `{value.name}` open. "
+            "State it under [inputs.x] in port.toml, or as --input x=2,32,32,3."
+        )
+    return InputSpec.model_validate({"shape": [batch or DEFAULT_BATCH, *rest], "dtype": _dtype(value)})
+
+
+def _dtype(value: onnx.ValueInfoProto) -> str:
+    return onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type).name
