@@ -10,6 +10,10 @@ import torch
 from portproof.graph.node import Graph, Node, ancestry
 from portproof.record.replay import ReplayError, compute
 
+# Moves that keep every cell, and those that a view's strides can express.
+VIEWS = frozenset({"reshape", "permute", "transpose", "t", "squeeze", "unsqueeze", "expand", "detach"})
+_STRIDED = VIEWS | {"slice", "select"}
+
 
 @dataclass(frozen=True)
 class Cells:
@@ -51,6 +55,13 @@ class Cells:
         flat = value.reshape(-1)
         return self.view_of(flat) if self.is_view else flat[self.positions]
 
+    def write(self, flat: torch.Tensor, values: torch.Tensor) -> None:
+        """Add to these cells of a flat tensor of the leaf's size."""
+        if self.is_view:
+            self.view_of(flat).add_(values)
+        else:
+            flat[self.positions] += values
+
     def arranged(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Cells:
         """After any rearrangement that adds no cells of its own."""
         if self.is_view:
@@ -58,6 +69,11 @@ class Cells:
             if moved.untyped_storage()._cdata == self.positions.untyped_storage()._cdata:
                 return Cells(self.leaf, moved)
         return Cells(self.leaf, change(self.listed()))
+
+    def without_repeats(self) -> Cells:
+        """As one row, with what broadcasting added left out."""
+        once = tuple(slice(1) if step == 0 else slice(None) for step in self.positions.stride())
+        return self.arranged(lambda positions: positions[once].flatten())
 
 
 def data_inputs(node: Node) -> list[Node]:
@@ -112,16 +128,11 @@ class Carriers:
 
     def _moved(self, node: Node, source: Node, cells: Cells) -> Cells | None:
         try:
-            if cells.is_view and node.inputs == (source,) and node.op in _VIEWS:
+            if cells.is_view and node.inputs == (source,) and node.op in _STRIDED:
                 return cells.arranged(lambda positions: compute(node, lambda _: positions, torch.float32))
             return Cells(cells.leaf, move_labels(node, {source: cells.listed()}, fixed_positions))
         except ReplayError:
             return None
-
-
-_VIEWS = frozenset(
-    {"reshape", "permute", "transpose", "t", "squeeze", "unsqueeze", "expand", "slice", "select", "detach"}
-)
 
 
 def fixed_positions(node: Node) -> torch.Tensor:

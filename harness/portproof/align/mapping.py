@@ -97,8 +97,5 @@ class WeightMapping:
         flat = torch.zeros(leaf.size, dtype=source.dtype)
         for link in links:
             part = link.reference.read(reference(link.reference.leaf.name)) * link.factor + link.offset
-            if link.port.is_view:
-                link.port.view_of(flat).add_(part)
-            else:
-                flat[link.port.positions] += part
+            link.port.write(flat, part)
         return flat.reshape(leaf.shape)

@@ -24,7 +24,11 @@ class Cut:
 
     reference: Node
     layout: Layout
+    shape: tuple[int, ...]  # the port's
     error: float = 0.0
+
+    def apply(self, value: torch.Tensor) -> torch.Tensor:
+        return self.layout.apply(value, self.shape)
 
 
 def magnitude(value: torch.Tensor) -> float:
@@ -47,6 +51,12 @@ def relative_error(port: torch.Tensor, reference: torch.Tensor) -> float:
     if not math.isfinite(difference):
         return math.inf
     return difference / size if size else float(difference > 0)
+
+
+def best_of(port: torch.Tensor, reference: torch.Tensor, allowed: Iterable[Layout]) -> tuple[float, Layout]:
+    fitting = allowed if port.numel() == reference.numel() else ()
+    errors = [(relative_error(port, layout.apply(reference, port.shape)), layout) for layout in fitting]
+    return min(errors, key=lambda pair: pair[0], default=(math.inf, Layout.of(reference.shape)))
 
 
 def closest(
@@ -99,7 +109,7 @@ class Matcher:
                 continue
             error, layout = closest(value, reference, hints, tolerance)
             if error <= tolerance and _proves_something(value, layout, reference, norm):
-                found.append(Cut(node, layout, error))
+                found.append(Cut(node, layout, tuple(value.shape), error))
         # Of equal tensors the first is the cut point, so that an operation with no effect yet stays under test.
         return min(found, key=lambda cut: max(cut.error, tolerance / 5), default=None)
 

@@ -115,10 +115,10 @@ class _Finder:
             previous, node = node, readers[0]
             others = [item for item in node.inputs if item is not previous]
             if node.op == "add" and len(others) == 1 and self.graph.static.get(others[0]):
-                bias = [cells.arranged(_without_repeats) for cells in self.carriers.of(others[0])]
+                bias = [cells.without_repeats() for cells in self.carriers.of(others[0])]
                 is_new = all(cells.leaf.kind == "weight" and cells.positions.numel() == width for cells in bias)
                 if bias and is_new and len(self.graph.static[others[0]]) == len(bias):
-                    unit.bias, unit.end = [cells.arranged(torch.flatten) for cells in bias], node
+                    unit.bias, unit.end = bias, node
                     self.bias_sites.add(node)
                 return
             scales = node.op in ("mul", "div") and number_in(node.arguments["other"]) is not None
@@ -258,10 +258,6 @@ def _canonical(positions: torch.Tensor, site: Node, weight: Node) -> torch.Tenso
 
 def _repeats(cells: Cells, axis: int) -> bool:
     return cells.shape[axis] > 1 and cells.positions.stride(axis) == 0
-
-
-def _without_repeats(positions: torch.Tensor) -> torch.Tensor:
-    return positions[tuple(slice(1) if step == 0 else slice(None) for step in positions.stride())]
 
 
 def _ordered(leaves: frozenset[Node]) -> list[Node]:

@@ -73,6 +73,10 @@ class Node:
         """A copy, outside the graph, with other arguments."""
         return replace(self, arguments={**self.arguments, **arguments}, index=-1)
 
+    def holding(self, number: float) -> Node:
+        """A copy of a constant, full of another number."""
+        return replace(self, value=self.value.new_full(self.shape, number), index=-1)
+
     def rewired(self, swap: Mapping[Node, Node]) -> Node:
         """A copy, outside the graph, that reads other nodes."""
         return self.changed(**map_nodes(self.arguments, lambda node: swap.get(node, node)))

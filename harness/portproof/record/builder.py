@@ -94,7 +94,9 @@ class GraphBuilder:
                 )
 
     def note_escape(self, tensor: torch.Tensor) -> None:
-        if tensor.is_floating_point() and self.bindings.node(tensor) is not None:
+        node = self.bindings.node(tensor)
+        # Every probe has the same inputs, so only what depends on a weight can go stale.
+        if node is not None and ancestry([node], lambda item: item.kind == "weight")[1]:
             self.escapes.append(self.origin)
 
     def finish(self, outputs: dict[str, Node], updated: dict[str, Node], draw_kinds: list[str]) -> Graph:

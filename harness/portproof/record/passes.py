@@ -32,14 +32,16 @@ def _call(program: Program, name: PassName, batch: Batch) -> Tensors:
     return program.losses(batch) if name == "losses" else program.forward(batch, training=name == "train")
 
 
-def record_program(program: Program, name: PassName, batch: Batch, side: Side = "port") -> Graph:
+def record_program(
+    program: Program, name: PassName, batch: Batch, side: Side = "port", recorder: Recorder | None = None
+) -> Graph:
     """The program is left as it was."""
     if any(is_lazy(parameter) for parameter in program.model.parameters()):
         with torch.no_grad():
             run_pass(program, "eval", batch)
         program.reset()
         program.find_weights()
-    recorder = Recorder(side)
+    recorder = recorder or Recorder(side)
     batch = {key: value.clone() for key, value in batch.items()}
     for key, tensor in batch.items():
         recorder.leaf("input", key, tensor)

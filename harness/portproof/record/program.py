@@ -85,6 +85,9 @@ class Program:
             module_name = module_name.rpartition(".")[0]
         return setting.built_at(modules[module_name])
 
+    def frozen_at(self, name: str) -> tuple[Place, ...]:
+        return setting.frozen_at(self.tensor(name))
+
     def load(self, values: Mapping[str, torch.Tensor]) -> None:
         """Give the model these values. The weights as built stay intact, and `restore` brings them back."""
         for name, value in values.items():
@@ -93,6 +96,26 @@ class Program:
     def restore(self) -> None:
         for name, own in self._own.items():
             self.tensor(name).data = own if own is self.built[name] else own.copy_(self.built[name])
+
+    @contextlib.contextmanager
+    def on(self, device: str) -> Iterator[None]:
+        """Run on a device, at full float32 precision. Afterwards the weights are back on the CPU, as built."""
+        switches = (torch.backends.cuda.matmul, torch.backends.cudnn) if device != "cpu" else ()
+        before = [switch.allow_tf32 for switch in switches]
+        try:
+            if device != "cpu":
+                for switch in switches:
+                    switch.allow_tf32 = False
+                self.model.to(device)
+            self.device = device
+            yield
+        finally:
+            for switch, allowed in zip(switches, before, strict=True):
+                switch.allow_tf32 = allowed
+            if device != "cpu":
+                self.model.cpu()
+            self.device = "cpu"
+            self.restore()
 
     @contextlib.contextmanager
     def untouched(self) -> Iterator[None]:

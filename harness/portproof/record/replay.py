@@ -23,6 +23,8 @@ def compute(node: Node, value: Callable[[Node], torch.Tensor], dtype: torch.dtyp
     asked = arguments.get("dtype")
     if isinstance(asked, torch.dtype) and asked.is_floating_point:
         arguments["dtype"] = dtype
+    if node.op == "native_group_norm":
+        arguments["input"] = arguments["input"].contiguous()
     try:
         result = node.function(**arguments)
     except (RuntimeError, IndexError, ValueError, TypeError) as problem:

@@ -16,6 +16,17 @@ from portproof.graph.place import Place
 from portproof.record.places import user_places
 
 _BUILT_AT = "_portproof_built_at"
+_FROZEN_AT = "_portproof_frozen_at"
+
+
+def _plain(places: tuple[Place, ...]) -> tuple[tuple[str, int, bool], ...]:
+    """Tuples on the user's own objects survive deepcopy, and need nothing of ours to unpickle."""
+    return tuple((place.file, place.line, place.library) for place in places)
+
+
+def frozen_at(weight: torch.Tensor) -> tuple[Place, ...]:
+    """The line that last set requires_grad."""
+    return tuple(Place(*place) for place in vars(weight).get(_FROZEN_AT, ()))
 
 
 def built_at(module: nn.Module) -> tuple[Place, ...]:
@@ -32,8 +43,7 @@ def building() -> Iterator[None]:
         frame = sys._getframe(1)
         while frame.f_code.co_name == "__init__" and frame.f_locals.get("self") is module and frame.f_back:
             frame = frame.f_back
-        # Plain tuples on the module itself survive deepcopy, and need nothing of ours to unpickle.
-        module.__dict__[_BUILT_AT] = tuple((place.file, place.line, place.library) for place in user_places(frame))
+        module.__dict__[_BUILT_AT] = _plain(user_places(frame))
 
     def uncompiled(model: Any = None, **options: Any) -> Any:
         return (lambda function: function) if model is None else model
@@ -59,6 +69,8 @@ class OnCpu(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in ("cuda", "pin_memory"):
             return args[0]
+        if name == "requires_grad_" or (name == "__set__" and func.__self__.__name__ == "requires_grad"):
+            vars(args[0])[_FROZEN_AT] = _plain(user_places())
         if name in ("to", "_parse_to"):
             args = tuple(_on_cpu(argument) for argument in args)
         if kwargs and "device" in kwargs:

@@ -88,7 +88,9 @@ def batch_norm(
     return F.batch_norm(input, running_mean.detach(), running_var.detach(), weight, bias, False, 0.0, eps)
 
 
-def running_statistic(input: torch.Tensor, old: torch.Tensor, momentum: float, variance: bool) -> torch.Tensor:
+def running_statistic(
+    input: torch.Tensor, old: torch.Tensor, momentum: float, variance: bool, correction: int = 1
+) -> torch.Tensor:
     """What batch normalisation stores after one batch."""
     axes = [0, *range(2, input.dim())]
-    return old + momentum * ((input.var(axes) if variance else input.mean(axes)) - old)
+    return old + momentum * ((input.var(axes, correction=correction) if variance else input.mean(axes)) - old)

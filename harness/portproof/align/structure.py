@@ -1,0 +1,76 @@
+"""One side's graph as a graph of units."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from portproof.align.cells import behind_moves
+from portproof.align.loops import Cell, with_cells
+from portproof.align.units import Unit, find_units
+from portproof.graph.node import Graph, Node
+from portproof.graph.reference import Weight
+
+NEAREST = 4  # a residual stream has every earlier block upstream; the latest few tell a place well enough
+
+
+class Structure:
+    def __init__(self, graph: Graph, weights: Mapping[str, Weight]) -> None:
+        self.graph = graph
+        self.weights = weights
+        self.units = with_cells(graph, find_units(graph))
+        self.starting_at: dict[Node, list[Unit]] = {}
+        self.owner: dict[Node, Unit] = {}  # of sites, results and the steps of cells
+        self.using: dict[str, list[Unit]] = {}
+        self.reading: dict[Node, list[Unit]] = {}  # by the tensor behind their operand
+        for unit in self.units:
+            self.starting_at.setdefault(unit.site, []).append(unit)
+            for node in (unit.site, unit.end, *(unit.members if isinstance(unit, Cell) else ())):
+                self.owner[node] = unit
+            for leaf in unit.weights:
+                self.using.setdefault(leaf.name, []).append(unit)
+            if unit.operand is not None:
+                self.reading.setdefault(behind_moves(unit.operand), []).append(unit)
+        self.upstream: dict[Unit, tuple[Unit, ...]] = {}
+        self.downstream: dict[Unit, list[Unit]] = {unit: [] for unit in self.units}
+        self._connect()
+
+    def _connect(self) -> None:
+        nearest: dict[Node, tuple[Unit, ...]] = {}
+        for node in self.graph.live:
+            found = {unit for item in node.inputs for unit in nearest[item]}
+            nearest[node] = tuple(sorted(found, key=lambda unit: -unit.site.index)[:NEAREST])
+            for unit in self.starting_at.get(node, ()):
+                self.upstream[unit] = nearest[node]
+                for source in nearest[node]:
+                    self.downstream[source].append(unit)
+                nearest[node] = (unit,)
+            if node in self.owner:
+                nearest[node] = (self.owner[node],)
+
+    def name(self, unit: Unit) -> str:
+        weights = [leaf.name for leaf in unit.weights if leaf.name in self.weights]
+        return self.weights[weights[0]].layer if weights else _call_name(unit.site)
+
+    def node_name(self, node: Node) -> str:
+        unit = self.owner.get(node)
+        return self.name(unit) if unit and unit.weights else _call_name(node)
+
+    def is_trainable(self, leaf: Node) -> bool:
+        return leaf.name in self.weights and self.weights[leaf.name].trainable
+
+    def in_loop(self, node: Node) -> bool:
+        return isinstance(self.owner.get(node), Cell)
+
+    def norm_after(self, unit: Unit) -> Unit | None:
+        """The batch norm that alone reads this unit's result, and so takes its bias out again."""
+        readers = self.downstream[unit]
+        if len(readers) != 1 or readers[0] not in self.reading.get(unit.end, ()):
+            return None
+        return readers[0] if "mean" in readers[0].leaves.values() else None
+
+
+def _call_name(node: Node) -> str:
+    origin = node.origin
+    if origin.layer and (origin.stock or origin.call[:1].isupper()):
+        return origin.layer
+    return f"{origin.layer}.{origin.call or node.op}".lstrip(".")

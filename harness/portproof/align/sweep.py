@@ -1,0 +1,387 @@
+"""One sweep of the port from its inputs: pair units, take cut points, and stop at each segment that fails."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+import torch
+
+from portproof.align import layout as layouts
+from portproof.align.alignment import Alignment, Diagnosis, Goal, Leaves
+from portproof.align.cells import VIEWS, behind_moves
+from portproof.align.correspondence import Tracer
+from portproof.align.layout import Layout
+from portproof.align.linking import Linker
+from portproof.align.matching import ROUNDING, Cut, Matcher, closest
+from portproof.align.pairing import Option
+from portproof.align.probe import Probe
+from portproof.align.segment import NEAR_MISS, Segment
+from portproof.align.units import Unit
+from portproof.graph.node import Node
+from portproof.record.replay import Replay, ReplayError
+
+PATIENCE = 7  # layers that may differ in a row and yet cancel, as a bias does in the next batch norm
+TRIALS = 60  # other pairings of tied units that are tried at one failure
+FIXES_PER_SEGMENT = 4
+
+
+class Explainer(Protocol):
+    def explain(self, segment: Segment) -> Diagnosis:
+        """Always says something, if only that the difference is unexplained."""
+
+    def repeat(self, segment: Segment) -> Diagnosis | None:
+        """The same diagnosis as for an earlier segment from the same lines, if it holds here."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Choice:
+    unit: Unit
+    piece: int
+    count: int  # of options
+    taken: tuple[Unit, int]
+    rivals: frozenset[tuple[Unit, int]]
+
+
+@dataclass(frozen=True)
+class _Flow:
+    """What a tensor inherits from those that it is made of."""
+
+    suspect: Goal | None = None  # the first result upstream that differs and has not cancelled yet
+    depth: int = 0  # layers since then
+    excused: bool = False
+    choices: frozenset[_Choice] = frozenset()  # pairings that no later value has confirmed
+
+
+@dataclass
+class _Step:
+    """What visiting one node changed, so that it can be undone."""
+
+    links: int
+    draws: int
+    units: list[Unit] = field(default_factory=list)
+    resumed: bool = False
+
+
+class Sweep:
+    def __init__(
+        self,
+        alignment: Alignment,
+        probe: Probe,
+        tolerance: float = ROUNDING,
+        witness: Callable[[], Probe] | None = None,
+    ) -> None:
+        self.alignment, self.probe, self.tolerance = alignment, probe, tolerance
+        self.leaves = Leaves(alignment, probe)
+        self.cuts: dict[Node, Cut] = {}
+        self._witness = (lambda: Leaves(alignment, witness())) if witness else None
+        port, reference = alignment.port.graph, alignment.reference.graph
+        self._nodes = [node for node in port.live if node not in port.static]
+        self._position = {node: position for position, node in enumerate(self._nodes)}
+        theirs = [node for node in reference.live if node not in reference.static and node not in reference.masks]
+        self._matcher = Matcher([node for node in theirs if node.op not in VIEWS], probe.value)
+        self._replay = Replay(self.leaves, alignment.patches)
+        self._loose: list[Node] = []  # values in the replay that belong to no step: of weights, and of edits
+        self._steps: list[_Step] = []
+        self._flows: dict[Node, _Flow] = {}
+        self._broken: set[Node] = set()
+        self._hints: list[Layout] = []
+        self._ranks: dict[tuple[Unit, int], int] = {}
+        self._ending: dict[Node, Unit] = {unit.end: unit for unit in alignment.port.units}
+        self._fixes: dict[Node, int] = {}
+        self._given_up: set[Node] = set()
+
+    def value(self, node: Node) -> torch.Tensor:
+        """Of either side's node; the port's as computed from the last cut points."""
+        return self.probe.value(node) if node.side == "reference" and node.index >= 0 else self._replay.value(node)
+
+    def is_excused(self, node: Node) -> bool:
+        return self._flow_into(node).excused
+
+    def survey(self, limit: int) -> tuple[bool, list[Node]]:
+        """Visit the first nodes, explaining nothing: whether all is well so far, and the cut points."""
+        while len(self._steps) < min(limit, len(self._nodes)):
+            self._visit(None)
+        cuts = [node for node in self.cuts if node.kind != "input"]
+        is_well = bool(cuts) and not any(flow.suspect or flow.excused for flow in self._flows.values())
+        self._undo(0)
+        return is_well, cuts
+
+    def run(self, goals: Callable[[Sweep], list[Goal]], explainer: Explainer) -> None:
+        alignment = self.alignment
+        while True:
+            failure = self._advance(len(self._nodes), explainer)
+            if failure is None:
+                wanted = goals(self)
+                failure = self._first_failing(wanted)
+                if failure is None:
+                    break
+            if not self._pair_otherwise(*failure):
+                self._explain(failure[0], explainer)
+        if not alignment.is_paired:
+            alignment.is_paired, alignment.cuts, alignment.goals = True, self.cuts, wanted
+            alignment.excused = {node for node, flow in self._flows.items() if flow.excused}
+
+    def segment(self, goal: Goal) -> Segment:
+        arguments = (goal.end, goal.reference, self._hints, goal.layouts, self.tolerance, self._witness)
+        return Segment(self.alignment, self.leaves, self.cuts, *arguments)
+
+    def _advance(self, stop: int, explainer: Explainer | None) -> tuple[Goal, Node] | None:
+        """Visit nodes until a suspect has run out of chances to cancel. Returns it, and where that was."""
+        while len(self._steps) < stop:
+            node = self._nodes[len(self._steps)]
+            if (suspect := self._visit(explainer)) is not None:
+                return suspect, node
+        return None
+
+    def _first_failing(self, goals: list[Goal]) -> tuple[Goal, Node] | None:
+        for goal in goals:
+            flow = self._flow_into(goal.end)
+            if goal.end not in self._given_up and not flow.excused and self.segment(goal).error()[0] > self.tolerance:
+                return flow.suspect or goal, goal.end
+        return None
+
+    def _flow_into(self, node: Node) -> _Flow:
+        flows = [
+            self._flows[item] if item in self._flows else self._flow_into(item)
+            for item in self.alignment.sources(node)
+            if item in self._flows or item.index < 0
+        ]
+        if len(flows) < 2:
+            return flows[0] if flows else _Flow()
+        suspects = [flow.suspect for flow in flows if flow.suspect]
+        return _Flow(
+            min(suspects, key=lambda goal: goal.end.index, default=None),
+            max(flow.depth for flow in flows),
+            any(flow.excused for flow in flows),
+            frozenset().union(*(flow.choices for flow in flows)),
+        )
+
+    def _visit(self, explainer: Explainer | None) -> Goal | None:
+        alignment = self.alignment
+        node = self._nodes[len(self._steps)]
+        self._steps.append(_Step(len(alignment.mapping.links), len(alignment.draws.links)))
+        flow = self._flow_into(node)
+        for unit in alignment.port.starting_at.get(node, ()):
+            if not alignment.is_paired:
+                flow = replace(flow, choices=flow.choices | self._pair(unit))
+            if unit.kind != "random" and any(not option.fits for option in alignment.pairer.partners.get(unit, ())):
+                if flow.suspect and not flow.excused:
+                    self._flows[node] = flow
+                    return flow.suspect
+                flow = replace(flow, excused=True)
+        value = self._compute(node)
+        cut = None if value is None else self._match(node, value)
+        ending = self._ending.get(node)
+        anchors = [option for option in alignment.pairer.partners.get(ending, ()) if option.is_anchor] if ending else []
+        goal = Goal("", node, anchors[0].reference.end) if anchors and ending else None
+        if cut is None and goal is not None:
+            cut = self._resume(goal) if flow.excused or value is None else self._near_match(goal, value)
+        if cut is not None:
+            self.cuts[node] = cut
+            self._replay.values[node] = cut.apply(self.probe.value(cut.reference))
+            self._broken.discard(node)
+            self._hints = [cut.layout, *(hint for hint in self._hints[:11] if hint != cut.layout)]
+            confirms = goal is not None and ending is not None and ending.kind == "linear"
+            flow = _Flow(choices=_unconfirmed(flow.choices, ending) if confirms else flow.choices)
+        elif value is None or node in self._given_up:
+            if flow.suspect and not flow.excused and node not in self._given_up:
+                self._flows[node] = flow
+                return flow.suspect
+            flow = _Flow(excused=True)
+        elif goal is not None and ending is not None and not flow.excused:
+            if flow.suspect is None and explainer and (again := explainer.repeat(self.segment(goal))):
+                self._apply(goal, again)
+                return None
+            flow = replace(flow, suspect=flow.suspect or goal, depth=flow.depth + (ending.kind == "linear"))
+        self._flows[node] = flow
+        return flow.suspect if flow.depth > PATIENCE and not flow.excused else None
+
+    def _compute(self, node: Node) -> torch.Tensor | None:
+        values = self._replay.values
+        known = len(values)
+        try:
+            if self._broken.isdisjoint(self.alignment.sources(node)):
+                return self._replay.value(node)
+        except ReplayError:
+            pass
+        finally:
+            new = itertools.islice(reversed(values), len(values) - known)
+            self._loose += [item for item in new if item not in self._position]
+        self._broken.add(node)
+        return None
+
+    def _match(self, node: Node, value: torch.Tensor) -> Cut | None:
+        if node in self.alignment.port.graph.masks or not value.is_floating_point():
+            return None
+        if node.kind == "move" and node not in self.alignment.patches:
+            bases = [behind_moves(item) for item in node.inputs if item.is_float and item.kind != "constant"]
+            if node.op in VIEWS or all(base in self.cuts for base in bases):
+                return None
+        earlier = self.alignment.cuts.get(node)
+        if earlier is not None:
+            error, layout = closest(value, self.probe.value(earlier.reference), [earlier.layout])
+            if error <= ROUNDING / 5:
+                return Cut(earlier.reference, layout, tuple(value.shape), error)
+        return self._matcher.find(value, self._hints)
+
+    def _near_match(self, goal: Goal, value: torch.Tensor) -> Cut | None:
+        error, layout = closest(value, self.probe.value(goal.reference), self._hints, self.tolerance)
+        if self.tolerance < error < NEAR_MISS:
+            error, layout = self.segment(goal).error()
+        return Cut(goal.reference, layout, tuple(value.shape), error) if error <= self.tolerance else None
+
+    def _resume(self, goal: Goal) -> Cut | None:
+        """After a fault that no edit repairs, go on from the reference's value at the first tensor that fits."""
+        node, theirs = goal.end, goal.reference
+        if node.size != theirs.size:
+            return None
+        layout = layouts.likely(theirs.shape, node.shape, self._hints)[0]
+        if not self.alignment.is_paired and node not in self.alignment.patches:
+            self.alignment.patches[node] = self.segment(goal).graft(theirs, layout, node.shape, node)
+            self._steps[-1].resumed = True
+        return Cut(theirs, layout, node.shape, float("nan"))
+
+    def _pair(self, unit: Unit) -> set[_Choice]:
+        alignment = self.alignment
+        tracer = Tracer(alignment.port.graph, alignment.reference.graph, self.cuts, self._hints, self.value)
+        linker = Linker(alignment.port, alignment.reference, alignment.mapping, tracer)
+        self._steps[-1].units.append(unit)
+        choices = set()
+        for piece in range(len(unit.pieces)):
+            options = alignment.pairer.options(unit, piece, linker, self._held_by(unit))
+            if options:
+                option = options[min(self._ranks.get((unit, piece), 0), len(options) - 1)]
+                self._take(unit, option)
+                rivals = frozenset((each.reference, each.piece) for each in options)
+                choices.add(_Choice(unit, piece, len(options), (option.reference, option.piece), rivals))
+                if option.covers_port:
+                    break
+        return choices
+
+    def _held_by(self, unit: Unit) -> Node | None:
+        """The reference's tensor that a unit reads, if values have shown it."""
+        node = unit.operand
+        while node is not None and node not in self.cuts and node.kind == "move":
+            sources = [item for item in node.inputs if item.is_float and item.kind != "constant"]
+            if len(sources) != 1:
+                cut = None if node in self._broken or not node.is_float else self._matcher.find(self.value(node))
+                return cut.reference if cut else None
+            node = sources[0]
+        return self.cuts[node].reference if node in self.cuts else None
+
+    def _take(self, unit: Unit, option: Option) -> None:
+        self.alignment.pairer.take(unit, option)
+        for link in option.way():
+            (self.alignment.draws if link.port.leaf.kind == "draw" else self.alignment.mapping).add(link)
+            self.leaves.forget(link.port.leaf.name)
+        self._forget_loose()
+
+    def _forget_loose(self) -> None:
+        for node in self._loose:
+            self._replay.values.pop(node, None)
+        self._loose.clear()
+
+    def _undo(self, position: int) -> None:
+        alignment = self.alignment
+        while len(self._steps) > position:
+            step = self._steps.pop()
+            node = self._nodes[len(self._steps)]
+            for table in (self._replay.values, self.cuts, self._flows):
+                table.pop(node, None)
+            self._broken.discard(node)
+            if step.resumed:
+                del alignment.patches[node]
+            for unit in step.units:
+                alignment.pairer.release(unit)
+            for link in alignment.mapping.truncate(step.links):
+                self.leaves.forget(link.port.leaf.name)
+            alignment.draws.truncate(step.draws)
+        self._loose = [node for node in self._replay.values if node not in self._flows]
+        self._forget_loose()
+
+    def _pair_otherwise(self, suspect: Goal, noticed: Node) -> bool:
+        """Tied units all match until they merge. Try their other pairings before blaming the port."""
+        flow = self._flows.get(noticed) or self._flow_into(noticed)
+        earliest = self._flows.get(suspect.end, flow)
+        choices = [choice for choice in earliest.choices if choice.count > 1]
+        choices = sorted(choices, key=lambda choice: (-choice.unit.site.index, choice.piece))[:6]
+        if not choices or self._fixes.get(suspect.end, 0) > 1:
+            return False
+        stop, kept = len(self._steps), dict(self._ranks)
+        start = min(self._position[choice.unit.site] for choice in choices)
+        trials = _other_ranks([choice.count for choice in choices])
+        for ranks in itertools.islice(trials, TRIALS):
+            self._ranks = kept | {(c.unit, c.piece): rank for c, rank in zip(choices, ranks, strict=True)}
+            self._undo(start)
+            if self._clears(suspect, stop):
+                return True
+        if next(trials, None) is not None and len({choice.unit for choice in choices if len(choice.rivals) > 1}) > 3:
+            self.alignment.undecided += [choice.unit for choice in choices if len(choice.rivals) > 1]
+        self._ranks = kept
+        self._undo(start)
+        while len(self._steps) < stop:
+            self._visit(None)
+        return False
+
+    def _clears(self, suspect: Goal, stop: int) -> bool:
+        if suspect.end not in self._position:
+            return self._advance(stop, None) is None and self.segment(suspect).error()[0] <= self.tolerance
+        position = self._position[suspect.end]
+        # The norm after a layer may be the first tensor that can agree.
+        while len(self._steps) < min(position + 24, stop):
+            self._visit(None)
+            node = self._nodes[len(self._steps) - 1]
+            if len(self._steps) > position and node in self.cuts and self._follows(node, suspect.end):
+                return self.cuts[node].error <= self.tolerance
+        return False
+
+    def _follows(self, node: Node, earlier: Node) -> bool:
+        flow = self._flow_into(node)
+        return node is earlier or (flow.suspect is not None and flow.suspect.end is earlier)
+
+    def _explain(self, suspect: Goal, explainer: Explainer) -> None:
+        if suspect.end in self._position:
+            self._undo(self._position[suspect.end] + 1)
+        if self._fixes.get(suspect.end, 0) >= FIXES_PER_SEGMENT:
+            self._apply(suspect, None)
+        else:
+            self._apply(suspect, explainer.explain(self.segment(suspect)))
+
+    def _apply(self, suspect: Goal, diagnosis: Diagnosis | None) -> None:
+        """The fix stays in force, so that what merely follows from this fault is not reported again."""
+        self._fixes[suspect.end] = self._fixes.get(suspect.end, 0) + 1
+        patches = diagnosis.patches if diagnosis else {}
+        if diagnosis is not None:
+            self.alignment.diagnoses.append(replace(diagnosis, end=suspect.end))
+        if not patches:
+            self._given_up.add(suspect.end)
+        touched = [*patches, suspect.end]
+        if any(node not in self._position for node in touched):
+            touched += self.segment(suspect).port
+        start = min((self._position[node] for node in touched if node in self._position), default=len(self._steps))
+        self._undo(start)
+        self.alignment.patches.update(patches)
+
+
+def _unconfirmed(choices: frozenset[_Choice], confirmed: Unit | None) -> frozenset[_Choice]:
+    """A layer that agrees confirms the choices before it, once all their rivals have merged."""
+    merged = {choice.taken for choice in choices if choice.unit is not confirmed}
+    contested = {rival for choice in choices if not choice.rivals <= merged for rival in choice.rivals}
+    return frozenset(choice for choice in choices if choice.unit is confirmed or choice.taken in contested)
+
+
+def _other_ranks(counts: Sequence[int]) -> Iterator[tuple[int, ...]]:
+    """Every combination of ranks but the first, those nearest to it first."""
+
+    def adding_to(total: int, rest: Sequence[int]) -> Iterator[tuple[int, ...]]:
+        if not rest:
+            yield from [()] if total == 0 else []
+            return
+        for rank in range(min(total, rest[0] - 1), -1, -1):
+            yield from ((rank, *others) for others in adding_to(total - rank, rest[1:]))
+
+    for total in range(1, sum(counts) - len(counts) + 1):
+        yield from adding_to(total, counts)

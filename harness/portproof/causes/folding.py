@@ -1,0 +1,192 @@
+"""From diagnoses to findings: one for each mistake, with the user's lines."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from portproof.align.alignment import Alignment, Diagnosis
+from portproof.graph.node import Node
+from portproof.graph.place import Place
+from portproof.report.finding import Finding
+from portproof.report.text import some_of
+
+STRUCTURAL = frozenset({"extra-layer", "missing-layer", "layer-shape", "layer-order", "wiring", "bias"})
+MAX_PLACES = 8
+_NEARBY = 4  # units between an extra layer and a missing one of the same kind, for them to be one that moved
+
+
+@dataclass(frozen=True, eq=False)
+class Located:
+    diagnosis: Diagnosis
+    alignment: Alignment
+
+    @property
+    def spots(self) -> set[object]:
+        """What identifies this fault in another pass."""
+        diagnosis = self.diagnosis
+        if diagnosis.line == "between":
+            return {(diagnosis.cause, diagnosis.alike, _spot(diagnosis.blamed[0]))} | {
+                _spot(node) for node in diagnosis.counterparts[-1:]
+            }
+        return {_spot(node) for node in diagnosis.blamed[:1]}
+
+
+def _spot(node: Node) -> object:
+    origin = node.origin
+    return node.side, origin.layer, origin.call, origin.places[:1]
+
+
+def unseen(alignment: Alignment, diagnoses: Iterable[Diagnosis], earlier: Sequence[Located]) -> list[Located]:
+    """A later pass runs the same network, and so meets the same faults."""
+    known = {spot for each in earlier for spot in each.spots}
+    located = [Located(diagnosis, alignment) for diagnosis in diagnoses]
+    modes = {spot for each in earlier for spot in each.spots if each.diagnosis.cause == "mode"}
+    same_cause = {(each.diagnosis.cause, each.diagnosis.alike) for each in earlier if each.diagnosis.alike}
+    return [
+        each
+        for each in located
+        if (each.spots - modes).isdisjoint(known) and (each.diagnosis.cause, each.diagnosis.alike) not in same_cause
+    ]
+
+
+def interleaved(lists: Iterable[Sequence[Place]]) -> tuple[Place, ...]:
+    """Each list's likeliest line first; then one line of a library, if any is involved."""
+    lists = list(lists)
+    rows = itertools.zip_longest(*([place for place in places if not place.library] for places in lists))
+    own = list(dict.fromkeys(place for row in rows for place in row if place))[:MAX_PLACES]
+    return (*own, *itertools.islice((place for places in lists for place in places if place.library), 1))
+
+
+def places_of(node: Node, line: str = "setting") -> tuple[Place, ...]:
+    origin = node.origin
+    if origin.stock and line == "setting":
+        return (*origin.built_at[:2], *origin.places[:1], *origin.built_at[2:], *origin.places[1:])
+    if origin.stock or line == "setting":
+        return (*origin.places[:2], *origin.built_at[:1], *origin.places[2:])
+    return origin.places
+
+
+def _between(before: Node, after: Node) -> list[Sequence[Place]]:
+    """What is left out belongs in the function that calls both neighbours."""
+    stacks = [list(node.origin.places) for node in (after, before)]
+    while all(stacks) and stacks[0][-1] == stacks[1][-1]:
+        shared = [stack.pop() for stack in stacks][:1]
+        if not all(stacks):
+            return [(*node.origin.built_at[:1], *shared) if node.origin.stock else shared for node in (after, before)]
+    return [stack[::-1] for stack in stacks]
+
+
+def where(diagnosis: Diagnosis) -> tuple[Place, ...]:
+    if diagnosis.line == "between" and len(diagnosis.blamed) == 2:
+        return interleaved(_between(*diagnosis.blamed))
+    lists = list(dict.fromkeys(places_of(node, diagnosis.line) for node in diagnosis.blamed))
+    return interleaved(lists[:3])
+
+
+def findings(located: Sequence[Located], check: str) -> list[Finding]:
+    groups: list[list[Located]] = []
+    for each in _with_moved_layers(list(located)):
+        group = next(
+            (group for group in groups if any(_same_mistake(each, other) for other in group[-3:] + group[:1])), None
+        )
+        if group is None:
+            groups.append([each])
+        else:
+            group.append(each)
+    return [_finding(group, check) for group in groups]
+
+
+def _same_mistake(first: Located, second: Located) -> bool:
+    one, other = first.diagnosis, second.diagnosis
+    if one.cause != other.cause:
+        return False
+    if one.alike and one.alike == other.alike or (one.end is not None and one.end is other.end):
+        return True
+    lines = [where(each) for each in (one, other)]
+    # Inside a library, the user's one call is the same for every layer.
+    return lines[0][:1] == lines[1][:1] and [p for p in lines[0] if p.library] == [p for p in lines[1] if p.library]
+
+
+def _with_moved_layers(located: list[Located]) -> list[Located]:
+    def position(each: Located) -> int:
+        last = max(node.index for node in each.diagnosis.blamed)
+        return sum(unit.site.index <= last for unit in each.alignment.port.units)
+
+    lone = [each for each in located if "lone" in each.diagnosis.evidence and each.diagnosis.blamed]
+    for extra in [each for each in lone if each.diagnosis.evidence["lone"][0] == "extra"]:
+        wanted = ("missing", extra.diagnosis.evidence["lone"][1])
+        partners = [each for each in lone if each in located and each.diagnosis.evidence["lone"] == wanted]
+        missing = min(partners, key=lambda each: abs(position(each) - position(extra)), default=None)
+        if missing is not None and abs(position(missing) - position(extra)) <= _NEARBY:
+            located[located.index(extra)] = Located(
+                _moved(extra, missing, position(extra) >= position(missing)), extra.alignment
+            )
+            located = [each for each in located if each is not missing and not _same_gap(each, missing)]
+    return located
+
+
+def _same_gap(first: Located, second: Located) -> bool:
+    return "lone" in first.diagnosis.evidence and first.diagnosis.counterparts == second.diagnosis.counterparts
+
+
+def _moved(extra: Located, missing: Located, is_late: bool) -> Diagnosis:
+    gap, what = missing.diagnosis, extra.diagnosis.evidence["lone"][1]
+    neighbour = extra.alignment.port.node_name(gap.blamed[-1])
+    return replace(
+        extra.diagnosis,
+        cause="layer-order",
+        problem=f"A layer ({what}) comes {'later' if is_late else 'earlier'} than in the reference: {{layers}}.",
+        fix=f"Move it to just before {neighbour}.",
+        port_does=f"applies it {'after' if is_late else 'well before'} {neighbour}",
+        reference_does=f"applies it just before the counterpart of {neighbour}",
+        counterparts=gap.counterparts,
+        alike=what,
+        evidence={
+            "places": interleaved(
+                [places_of(extra.diagnosis.blamed[0], "call")[:1], where(gap)[:1], where(extra.diagnosis), where(gap)]
+            )
+        },
+    )
+
+
+def _finding(group: list[Located], check: str) -> Finding:
+    first = group[0].diagnosis
+
+    def named(each: Located) -> Node:
+        return each.diagnosis.blamed[-1 if each.diagnosis.line == "between" else 0]
+
+    ours = tuple(dict.fromkeys(each.alignment.port.node_name(named(each)) for each in group if each.diagnosis.blamed))
+    theirs = tuple(
+        dict.fromkeys(
+            each.alignment.reference.node_name(node) for each in group for node in each.diagnosis.counterparts[-1:]
+        )
+    )
+    fixes = list(dict.fromkeys(each.diagnosis.fix for each in group))
+    if len(fixes) > 1:
+        layers = {
+            fix: [each.alignment.port.node_name(named(each)) for each in group if each.diagnosis.fix == fix]
+            for fix in fixes[:3]
+        }
+        fixes = [f"In {some_of(list(dict.fromkeys(names)), 1)}: {fix}" for fix, names in layers.items()]
+    errors = [each.diagnosis.error for each in group if each.diagnosis.error is not None]
+    after = [each.diagnosis.error_after_fix for each in group if each.diagnosis.error_after_fix is not None]
+    is_mended = bool(after) and math.isfinite(max(after))
+    return Finding(
+        cause=first.cause,
+        severity="error",
+        check="architecture" if first.cause in STRUCTURAL and check == "forward" else check,
+        message=first.problem.replace("{layers}", some_of(ours, 2) if ours else "the port"),
+        fix=" ".join(fixes),
+        confirmed=all(each.diagnosis.confirmed for each in group),
+        port=ours,
+        reference=theirs,
+        where=interleaved(each.diagnosis.evidence.get("places") or where(each.diagnosis) for each in group),
+        port_does=first.port_does,
+        reference_does=first.reference_does,
+        error=max(errors) if errors and math.isfinite(max(errors)) else None,
+        error_after_fix=max(after) if is_mended else None,
+        evidence={key: value for key, value in first.evidence.items() if key not in ("lone", "places")},
+    )

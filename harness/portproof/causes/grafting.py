@@ -1,0 +1,198 @@
+"""Shrinking a failing segment: the fewest operations of the port that must give way to the reference's."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from portproof.align import layout as layouts
+from portproof.align.cells import VIEWS
+from portproof.align.layout import Layout
+from portproof.align.segment import Segment, Trial
+from portproof.align.structure import Structure
+from portproof.graph.node import Node, ancestry
+from portproof.record.replay import Patches, ReplayError
+
+BUDGET = 500  # trials for one segment
+WORK = 4e8  # and the cells that they may compute in all
+# A graft that repairs the whole segment wins over one that is this much smaller and repairs only a part.
+MARGIN = 2
+
+
+@dataclass(frozen=True)
+class Site:
+    """A tensor of the port: everywhere, or only as `reader` sees it."""
+
+    node: Node
+    reader: Node | None
+
+
+@dataclass(frozen=True)
+class Part:
+    """One side's operations inside a difference."""
+
+    side: Structure
+    nodes: list[Node]  # all of them, inputs first
+    inputs: list[Node]  # the cut points and inputs that they start from
+    result: Node
+
+    @property
+    def dynamic(self) -> list[Node]:
+        return [node for node in self.nodes if node not in self.side.graph.static and node.op != "layout"]
+
+    @property
+    def steps(self) -> list[Node]:
+        """The operations that compute on activations."""
+        return [node for node in self.dynamic if node.kind != "move" and node not in self.side.graph.masks]
+
+    def having(self, *kinds_or_ops: str) -> list[Node]:
+        return [node for node in self.dynamic if node.kind in kinds_or_ops or node.op in kinds_or_ops]
+
+
+@dataclass(frozen=True)
+class Difference:
+    segment: Segment
+    site: Site
+    layout: Layout
+    ours: Part
+    theirs: Part
+    patches: Patches
+    trial: Trial
+
+    def values(self) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """Both sides' tensors at the site, in the port's layout, if they have one size."""
+        try:
+            ours, theirs = self.segment.value(self.site.node), self.segment.value(self.theirs.result)
+        except ReplayError:
+            return None
+        return (ours, self.layout.apply(theirs, ours.shape)) if ours.numel() == theirs.numel() else None
+
+
+def replacing(segment: Segment, site: Site, node: Node) -> dict[Node, Node]:
+    if site.reader is None:
+        return {site.node: node}
+    return {site.reader: segment.now(site.reader).rewired({site.node: node})}
+
+
+def smallest_difference(segment: Segment) -> Difference | None:
+    """None if the two ends have different sizes and no graft mends that."""
+    work = sum(node.size for node in segment.port) + 1
+    budget = max(40, min(BUDGET, int(WORK / work)))
+    candidates = sorted(_candidates(segment), key=lambda candidate: candidate[0])
+    whole = [candidate for candidate in candidates if candidate[2] is segment.goal and _is_last(segment, candidate[1])]
+    best: tuple[float, Site, Node, Layout, tuple[int, ...], Trial] | None = None
+    for cost, site, theirs, layout, shape in itertools.chain(candidates[:budget], whole):
+        if best is not None and cost > best[0] + MARGIN:
+            break
+        if segment.goal.size <= 8:
+            stand_in = segment.graft(theirs, layout, shape, site.reader or site.node)
+        else:
+            stand_in = Node("port", "constant", "constant", shape, value=layout.apply(segment.value(theirs), shape))
+            stand_in = stand_in if site.reader else _copy_of(stand_in)
+        trial = segment.attempt(replacing(segment, site, stand_in), beyond=None if site.reader else site.node)
+        if trial is not None and (best is None or trial.is_complete):
+            best = (cost, site, theirs, layout, shape, trial)
+            if trial.is_complete:
+                break
+    if best is None:
+        return None
+    _, site, theirs, layout, shape, trial = best
+    patches = replacing(segment, site, segment.graft(theirs, layout, shape, site.reader or site.node))
+    return Difference(
+        segment, site, layout, port_part(segment, site.node), reference_part(segment, theirs), patches, trial
+    )
+
+
+def _copy_of(constant: Node) -> Node:
+    return Node("port", "alias", "move", constant.shape, True, torch.ops.aten.alias.default, {"self": constant})
+
+
+def _is_last(segment: Segment, site: Site) -> bool:
+    return site.reader is segment.end if segment.end.op == "result" else site == Site(segment.end, None)
+
+
+def port_part(segment: Segment, node: Node) -> Part:
+    inside = set(segment.port)
+    nodes, boundary = ancestry([node], lambda item: item not in inside, segment.alignment.reads)
+    inputs = [item for item in boundary if item.side == "port" and item.kind not in ("weight", "constant", "draw")]
+    own = [item for item in nodes if item.side == "port"]
+    return Part(segment.alignment.port, own, inputs, node)
+
+
+def reference_part(segment: Segment, node: Node) -> Part:
+    inside = set(segment.reference)
+    nodes, boundary = ancestry([node], lambda item: item not in inside)
+    inputs = [item for item in boundary if item.kind not in ("weight", "constant", "draw")]
+    return Part(segment.alignment.reference, nodes, inputs, node)
+
+
+def _candidates(segment: Segment) -> Iterator[tuple[float, Site, Node, Layout, tuple[int, ...]]]:
+    port, reference = segment.alignment.port, segment.alignment.reference
+    theirs = _reference_tensors(segment)
+    their_costs = {node: _cost(reference_part(segment, node)) for node in theirs}
+    for site in _sites(segment):
+        try:
+            shape = tuple(segment.value(site.node).shape)
+        except ReplayError:
+            shape = site.node.shape
+        cost = _cost(port_part(segment, site.node))
+        reader = segment.now(site.reader).kind if site.reader else None
+        for node, read_by in theirs.items():
+            is_mask = (site.node in port.graph.masks, node in reference.graph.masks)
+            total = cost + their_costs[node] + 0.01 * (reader not in read_by) + 0.5 * (is_mask[0] != is_mask[1])
+            if node.size == math.prod(shape):
+                if node.op in VIEWS and reader not in read_by:
+                    continue
+                options = layouts.likely(node.shape, shape, segment.hints)[:3]
+                if site.reader is segment.end and node is segment.goal:
+                    options = list(segment.layouts or ())[:1]
+                yield from ((total + 0.001 * rank, site, node, layout, shape) for rank, layout in enumerate(options))
+            elif (
+                reader in read_by
+                and reader in ("convolution", "matmul", "pool", "move")
+                and len(node.shape) == len(shape)
+            ):
+                yield total + 0.1, site, node, Layout.of(node.shape), node.shape
+
+
+def _cost(part: Part) -> float:
+    return len(part.steps) + 0.02 * len(part.dynamic)
+
+
+def _sites(segment: Segment) -> Iterator[Site]:
+    port, inside = segment.alignment.port, set(segment.port)
+    for node in segment.port:
+        now = segment.now(node)
+        is_step = port.in_loop(node) and now.kind != "recurrent"
+        if node.side != "port" or node in port.graph.static or (is_step and node is not segment.end):
+            continue
+        if now.kind != "move" and now.is_float:
+            yield Site(node, None)
+        if now.kind != "move" or now.op in ("cat", "stack", "result"):
+            for item in now.inputs[:4]:
+                is_own_site = item in inside and segment.now(item).kind != "move" and now.op != "result"
+                if item.is_float and item not in port.graph.static and item.kind != "constant" and not is_own_site:
+                    yield Site(item, node)
+
+
+def _reference_tensors(segment: Segment) -> dict[Node, set[str | None]]:
+    """Each tensor that could be grafted, and the kinds of operation that read it."""
+    reference = segment.alignment.reference
+    found: dict[Node, set[str | None]] = {}
+    for node in segment.reference:
+        if not reference.in_loop(node) and node.op not in VIEWS:
+            found.setdefault(node, set())
+            for item in node.inputs[:4] if node.kind != "move" or node.op == "cat" else ():
+                found.setdefault(item, set()).add(node.kind)
+    for node in segment.reference_boundary:
+        found.setdefault(node, set())
+    found.setdefault(segment.goal, set()).add("move")
+    return {
+        node: kinds
+        for node, kinds in found.items()
+        if node.is_float and (node not in reference.graph.static or node is segment.goal)
+    }

@@ -1,0 +1,71 @@
+"""What every check is given: both sides, built and aligned, and the findings so far."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+from portproof.align.mapping import WeightMapping
+from portproof.causes.folding import Located
+from portproof.checks.passes import Passes
+from portproof.checks.references import Reference, tensors
+from portproof.graph.reference import PassName, WeightSet
+from portproof.project.options import Options
+from portproof.project.project import Project
+from portproof.record.draws import SharedDraws
+from portproof.record.program import Program
+from portproof.report.accept import accepted_reason
+from portproof.report.finding import Finding
+from portproof.watch.build import BuildLog
+
+
+class Comparison:
+    def __init__(self, project: Project, options: Options, reference: Reference, port: Program, log: BuildLog) -> None:
+        self.project, self.settings, self.options = project, project.settings, options
+        self.reference, self.port, self.build_log = reference, port, log
+        self.passes = Passes(reference, port, project.settings, options.seed)
+        self.findings: list[Finding] = []
+        self.located: list[Located] = []  # the diagnoses behind the findings of the passes judged so far
+
+    @property
+    def mapping(self) -> WeightMapping:
+        return self.passes.mapping
+
+    @mapping.setter
+    def mapping(self, mapping: WeightMapping) -> None:
+        self.passes.mapping = mapping
+
+    @property
+    def input_axes(self) -> dict[str, tuple[int, ...]]:
+        """For each input and target that has been tried: the order of the reference's axes that the port takes."""
+        return self.passes.axes
+
+    def port_batch(self, batch: Mapping[str, np.ndarray]) -> dict[str, torch.Tensor]:
+        return self.passes.port_batch(batch)
+
+    def weights(self, which: WeightSet) -> dict[str, torch.Tensor]:
+        """Every weight of the port: the reference's, converted; zero for a spare bias; else as the port built it."""
+        values = dict(self.port.built)
+        for aligned in self.passes.aligned.values():
+            for unit in aligned.alignment.port.units:
+                spare = [cells.leaf.name for cells in unit.bias if unit in aligned.alignment.pairer.partners]
+                values |= {name: torch.zeros_like(values[name]) for name in spare}
+        return values | self.mapping.convert(lambda name: self.passes.recordings.weight(name, which))
+
+    def shared_draws(
+        self, name: PassName, draws: Mapping[str, np.ndarray]
+    ) -> contextlib.AbstractContextManager[object]:
+        """Inside, one run of this pass by the real port uses these draws of the reference's."""
+        aligned, theirs = self.passes.aligned.get(name), tensors(draws)
+        if aligned is None or not aligned.alignment.draws.links:
+            return contextlib.nullcontext()
+        mapping = aligned.alignment.draws
+        known = [key for key, sources in mapping.pairs.items() if all(source in theirs for source in sources)]
+        return SharedDraws({int(key): mapping.value(key, theirs.__getitem__) for key in known})
+
+    def fails(self, findings: list[Finding]) -> bool:
+        """Whether any of these is an error that the user has not accepted."""
+        return any(each.severity == "error" and not accepted_reason(each, self.settings) for each in findings)

@@ -1,0 +1,1 @@
+"""The architecture, weights and forward checks."""

@@ -1,0 +1,119 @@
+"""The architecture, weights and forward checks: one sweep of each pass serves all three."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from portproof.causes import folding
+from portproof.checks.comparison import Comparison
+from portproof.checks.forward import architecture, statistics, table
+from portproof.checks.judging import judge
+from portproof.checks.passes import AlignedPass
+from portproof.errors import UserError
+from portproof.report.finding import Finding, Outcome
+from portproof.report.text import some_of
+
+
+def check(comparison: Comparison) -> Outcome:
+    outcome, reference = Outcome(), comparison.reference
+    first = comparison.passes.align("eval")
+    judge(comparison, first, "forward", outcome)
+    outcome.layers = table.rows(first, comparison.options.pictures)
+    if comparison.options.partial:
+        return _as_far_as_it_goes(first, outcome)
+    outcome.findings = [_with_unused_module(comparison, first, finding) for finding in outcome.findings]
+    outcome.findings += architecture.notes(first.alignment, first.cancelled)
+    if "forward" in comparison.options.checks:
+        _training_mode(comparison, first, outcome)
+        if "resized" in reference.passes and not first.alignment.excused:
+            _second_size(comparison, outcome)
+    if comparison.fails([finding for finding in outcome.findings if finding.check == "architecture"]):
+        reason = "The outputs differ until the architecture does not. Every other segment was compared alone."
+        outcome.incomplete.setdefault("forward", reason)
+    return outcome
+
+
+def _training_mode(comparison: Comparison, first: AlignedPass, outcome: Outcome) -> None:
+    reference = comparison.reference
+    if "train" in reference.failed:
+        outcome.incomplete["forward"] = f"The reference fails in training mode. {reference.failed['train']}"
+        return
+    if "train" not in reference.passes:
+        outcome.remarks.append(f"Training mode was not compared. {reference.absent.get('train', '')}".strip())
+        return
+    comparison.options.progress("Comparing training mode")
+    try:
+        aligned = comparison.passes.align("train")
+    except UserError as problem:
+        outcome.incomplete["forward"] = f"The port fails in training mode. {problem}"
+        return
+    judge(comparison, aligned, "forward", outcome)
+    roles = {leaf.name: role for unit in first.alignment.port.units for leaf, role in unit.leaves.items()}
+    stored = {name: role for name, role in roles.items() if role in ("mean", "variance")}
+    located = [folding.Located(each, aligned.alignment) for each in statistics.differences(aligned.sweep, stored)]
+    for finding in folding.findings(located, "forward"):
+        outcome.findings.append(replace(finding, severity="warning") if finding.cause == "framework" else finding)
+
+
+def _second_size(comparison: Comparison, outcome: Outcome) -> None:
+    comparison.options.progress("Comparing a second input size")
+    try:
+        aligned = comparison.passes.align("resized")
+    except UserError:
+        outcome.remarks.append("The reference also takes inputs of another size, and the port does not.")
+        return
+    found = Outcome()
+    judge(comparison, aligned, "forward", found, whole=not comparison.fails(outcome.findings))
+    shapes = ", ".join(
+        str(comparison.reference.batch("resized")[name].shape) for name in comparison.reference.input_names
+    )
+    outcome.findings += [
+        replace(each, message=f"{each.message} It shows with inputs of shape {shapes}.") for each in found.findings
+    ]
+
+
+def _with_unused_module(comparison: Comparison, first: AlignedPass, finding: Finding) -> Finding:
+    """A missing layer is often built, and then left out of forward."""
+    used = {node.name for node in first.alignment.port.graph.leaves("weight")}
+    idle = [weight for weight in comparison.port.weights.values() if weight.name not in used]
+    wanted = [
+        sorted(weight.shape) for weight in comparison.reference.weights.values() if weight.layer in finding.reference
+    ]
+    layers = list(dict.fromkeys(weight.layer for weight in idle if sorted(weight.shape) in wanted))
+    if finding.cause != "missing-layer" or not layers:
+        return finding
+    return replace(
+        finding, fix=f"{finding.fix} The port builds {some_of(layers, 2)}, of that shape, but never calls it."
+    )
+
+
+def _as_far_as_it_goes(first: AlignedPass, outcome: Outcome) -> Outcome:
+    """An unfinished port lacks the rest of the reference; that is its next step, not a fault."""
+    alignment = first.alignment
+    last = max((unit.site.index for unit, takers in alignment.pairer.takers.items() if takers), default=-1)
+    rest = [unit for unit in alignment.reference.units if unit.weights and unit.site.index > last]
+    if rest:
+        outcome.next_layer = alignment.reference.name(rest[0])
+        ends = {goal.end for goal in alignment.goals}
+        inner = [each for each in (*architecture.misfits(alignment), *alignment.diagnoses) if each.end not in ends]
+        outcome.findings = folding.findings([folding.Located(each, alignment) for each in inner], "forward")
+        outcome.incomplete = {"forward": f"Compared up to the reference's layer {outcome.next_layer}."}
+    return outcome
+
+
+def coverage(comparison: Comparison) -> Outcome:
+    """Once every pass is aligned: how many of the reference's weights in use have a partner."""
+    passes = [aligned.alignment for aligned in comparison.passes.aligned.values()]
+    used = {node.name for alignment in passes for node in alignment.reference.graph.leaves("weight")}
+    paired = {name for name in used if comparison.mapping.of_reference(name)}
+    outcome = Outcome(coverage={"reference_weights": len(used), "paired_weights": len(paired)})
+    called = {node.name for alignment in passes for node in alignment.port.graph.leaves("weight")}
+    idle = [
+        weight.layer for weight in comparison.port.weights.values() if weight.trainable and weight.name not in called
+    ]
+    if idle and comparison.settings.time is None:  # a neuron's own weights are in no graph
+        outcome.remarks.append(f"The port never uses {some_of(list(dict.fromkeys(idle)), 3)}.")
+    lacking = sorted(name for name in used - paired if comparison.reference.weights[name].trainable)
+    if lacking and comparison.fails([finding for finding in comparison.findings if finding.check == "architecture"]):
+        outcome.incomplete["weights"] = f"The port has no place for {some_of(lacking, 3)}."
+    return outcome

@@ -1,0 +1,248 @@
+"""Aligning one pass of both sides: the inputs' layouts by trial, then a sweep on each probe."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import torch
+
+from portproof.align import inputs, probe
+from portproof.align.alignment import Alignment, Diagnosis, Goal, Leaves
+from portproof.align.mapping import WeightMapping
+from portproof.align.matching import ROUNDING
+from portproof.align.probe import Probe
+from portproof.align.structure import Structure
+from portproof.align.sweep import Sweep
+from portproof.align.terms import Terms
+from portproof.causes.search import Search
+from portproof.checks.references import Recordings, Reference, TorchReference, tensors
+from portproof.errors import UserError
+from portproof.graph.node import Graph, Node
+from portproof.graph.reference import PassName
+from portproof.project.settings import Settings
+from portproof.project.spelling import suggest
+from portproof.record.passes import record_program
+from portproof.record.program import Program
+from portproof.record.replay import Replay, ReplayError
+
+# The quiet and loud probes are there to make faint faults large, so a small error on them is no fault:
+# an epsilon of 1.001e-5 for 1e-5 gives 5e-5 when quiet.
+EXTREME_TOLERANCE = 1e-3
+_SURVEYED = 48
+_WHAT_QUIET_SHOWS = frozenset({"sqrt", "rsqrt", "pow", "std", "linalg_vector_norm", "reciprocal", "log"})
+_SCALE_FREE = frozenset({"add", "sub", "mul", "relu", "leaky_relu", "neg", "cast", "rsqrt", "sqrt", "div"})
+
+
+@dataclass
+class AlignedPass:
+    alignment: Alignment
+    sweep: Sweep  # on the first probe
+    goals: Callable[[Sweep], list[Goal]]
+    tolerance: float
+    cancelled: list[Diagnosis] = field(default_factory=list)  # differences inside that no output shows
+    is_replayable: bool = True  # false if values leave PyTorch, so that the graph holds for one probe only
+
+
+class Passes:
+    def __init__(self, reference: Reference, port: Program, settings: Settings, seed: int) -> None:
+        self.reference, self.port, self.settings, self.seed = reference, port, settings, seed
+        self.recordings = Recordings(reference, seed)
+        self.mapping = WeightMapping()
+        specs = {**settings.inputs, **settings.targets}
+        self.axes = {name: tuple(spec.port_axes) for name, spec in specs.items() if spec.port_axes is not None}
+        self.aligned: dict[PassName, AlignedPass] = {}
+        self._search = Search()
+
+    def port_batch(self, batch: Mapping[str, np.ndarray], axes: inputs.Axes | None = None) -> dict[str, torch.Tensor]:
+        specs, axes = {**self.settings.inputs, **self.settings.targets}, self.axes if axes is None else axes
+        precision = next((value.dtype for value in self.port.built.values()), torch.float32)
+        made = {}
+        for name, tensor in tensors(batch).items():
+            stated = specs[name].port_dtype if name in specs else None
+            tensor = tensor.to(
+                getattr(torch, stated) if stated else precision if tensor.is_floating_point() else tensor.dtype
+            )
+            made[name] = tensor.permute(axes[name]).contiguous() if name in axes else tensor
+        return made
+
+    def align(self, name: PassName) -> AlignedPass:
+        """Raises UserError if the port can't run this pass."""
+        if name not in self.aligned:
+            theirs = Structure(self.recordings.graph(name), self.reference.weights)
+            links = len(self.mapping.links)
+            first = self._probe(name, theirs, probe.NORMAL)
+            aligned = self._sweep(self._with_best_layout(name, theirs, first), first)
+            alignment = aligned.alignment
+            if not _is_clean(alignment) and (alignment.port.graph.escapes or not alignment.diagnoses):
+                aligned = self._with_one_probe(name, theirs, links)
+            self.aligned[name] = aligned
+            if name == "eval" and aligned.is_replayable and first.level is not None:
+                for level in _levels_that_matter(alignment):
+                    self.sweep_again(aligned, self._probe(name, theirs, level), EXTREME_TOLERANCE)
+        return self.aligned[name]
+
+    def sweep_again(self, aligned: AlignedPass, on: Probe, tolerance: float = ROUNDING) -> None:
+        known = len(aligned.alignment.diagnoses)
+        Sweep(aligned.alignment, on, max(tolerance, aligned.tolerance)).run(aligned.goals, self._search)
+        if not known:
+            _drop_what_cancels(aligned, on)
+
+    def _probe(self, name: PassName, theirs: Structure, level: float | None) -> Probe:
+        if level is None or theirs.graph.leaves("opaque"):
+            # Only the real framework can run an opaque operation, so its own probe is the only one.
+            return Probe(theirs, self.recordings.givens(name, self.reference.observed(name, "probe")))
+        norms = [unit for unit in theirs.units if unit.kind == "affine" and len(unit.leaves) > 2]
+        free = {leaf.name for unit in norms for leaf in unit.leaves}
+        held = frozenset(key for key, weight in theirs.weights.items() if not weight.trainable and key not in free)
+        return Probe(theirs, replace(self.recordings.givens(name), held=held), level)
+
+    def _port_graph(self, name: PassName, batch: Mapping[str, torch.Tensor]) -> Graph:
+        return record_program(self.port, name, batch)
+
+    def _alignment(self, name: PassName, theirs: Structure, axes: inputs.Axes) -> Alignment:
+        batch = self.port_batch(self.reference.batch(name), axes)
+        ours = Structure(self._port_graph(name, batch), self.port.weights)
+        silent = {cells.leaf.name for unit in ours.units if ours.norm_after(unit) for cells in unit.bias}
+
+        @functools.cache
+        def unpaired(key: str) -> torch.Tensor:
+            built = self.port.built[key].detach().float()
+            if key in silent:
+                return torch.zeros_like(built)
+            return probe.probe_value(key, built, self.seed) if ours.weights[key].trainable else built
+
+        return Alignment(name, ours, theirs, batch, self.mapping, unpaired, self._forced(ours, theirs))
+
+    def _forced(self, ours: Structure, theirs: Structure) -> dict[str, list[str]]:
+        """[pairs] names the reference's layer first; the pairing asks from the port's side."""
+        forced: dict[str, list[str]] = {}
+        for reference_layer, port_layers in self.settings.pairs.items():
+            for side, label, layers in ((theirs, "reference", [reference_layer]), (ours, "port", port_layers)):
+                known = sorted({weight.layer for weight in side.weights.values()})
+                for layer in (layer for layer in layers if layer not in known):
+                    raise UserError(
+                        f'[pairs] in port.toml: the {label} has no layer with weights named "{layer}".{suggest(layer, known)} '
+                        'Write "reference layer" = "port layer"; `portproof summary` lists the names.'
+                    )
+            for layer in port_layers:
+                forced.setdefault(layer, []).append(reference_layer)
+        return forced
+
+    def _with_best_layout(self, name: PassName, theirs: Structure, first: Probe) -> Alignment:
+        batch = self.reference.batch(name)
+        shapes = {
+            key: array.shape for key, array in batch.items() if name == "losses" or key in self.reference.input_names
+        }
+        is_torch = isinstance(self.reference, TorchReference)
+        options = list(inputs.candidate_axes(shapes, self.axes, theirs.graph, is_torch))
+        best: tuple[tuple[bool, int], inputs.Axes, Alignment] | None = None
+        problems: list[UserError] = []
+        for number, axes in enumerate(options):
+            # A port that forgot batch_first runs rightly on a transposed batch, so that is the last resort.
+            if best is not None and inputs.moves_batch(axes) != inputs.moves_batch(best[1]):
+                break
+            try:
+                alignment = self._alignment(name, theirs, axes)
+            except UserError as problem:
+                problems.append(problem)
+                continue
+            rivals = [other for other in options[number + 1 :] if inputs.moves_batch(other) == inputs.moves_batch(axes)]
+            score = self._score(alignment, first) if rivals or best else (True, 0)
+            if best is None or score > best[0]:
+                best = (score, axes, alignment)
+            if score[0]:
+                break
+        if best is None:
+            tried = f"\n{len(options)} layouts of the inputs were tried; `port_axes` in port.toml states one." * (
+                len(options) > 1
+            )
+            raise UserError(f"{_most_telling(problems)}{tried}") from problems[0].__cause__
+        self.axes = {**self.axes, **best[1]}
+        return best[2]
+
+    def _score(self, alignment: Alignment, first: Probe) -> tuple[bool, int]:
+        graph = alignment.port.graph
+        if alignment.pass_name != "losses":
+            is_well, cuts = Sweep(alignment, first).survey(_SURVEYED)
+            return is_well, len(cuts)
+        # Targets are read last, so only the loss itself tells their layout.
+        cuts = Sweep(alignment, first).survey(len(graph.nodes))[1]
+        return graph.outputs["total"] in cuts, len(cuts)
+
+    def _sweep(self, alignment: Alignment, first: Probe) -> AlignedPass:
+        name, port, reference = alignment.pass_name, alignment.port.graph, alignment.reference.graph
+        tolerance = max(ROUNDING, self.settings.tolerance.get("losses" if name == "losses" else "forward", 0))
+        tolerance = max(tolerance, self.settings.tolerance.get("forward", 0))
+        outputs = inputs.output_goals(port, reference, self.axes)
+        goals = Terms(port, reference) if name == "losses" else lambda sweep: outputs
+        witness = functools.cache(lambda: self._probe(name, alignment.reference, probe.WITNESS))
+        sweep = Sweep(alignment, first, tolerance, witness if first.level else None)
+        sweep.run(goals, self._search)
+        aligned = AlignedPass(alignment, sweep, goals, tolerance)
+        _drop_what_cancels(aligned, first)
+        return aligned
+
+    def _with_one_probe(self, name: PassName, theirs: Structure, links: int) -> AlignedPass:
+        """A value taken out with .item(), or a shape that depends on data, is right only for the weights that it
+        was recorded with. So record with the probe's own weights, until the pairing stops changing them."""
+        only = self._probe(name, theirs, None)
+        try:
+            for _ in range(2):
+                self.port.load(self.mapping.convert(only.weight))
+                self.mapping.truncate(links)
+                aligned = self._sweep(self._alignment(name, theirs, self.axes), only)
+                if _is_clean(aligned.alignment):
+                    break
+        finally:
+            self.port.restore()
+        return replace(aligned, is_replayable=False)
+
+
+def free_run(alignment: Alignment, on: Probe, with_fixes: bool) -> Replay:
+    """The port from its inputs, with nothing taken from the reference on the way."""
+    return Replay(Leaves(alignment, on), alignment.patches if with_fixes else None)
+
+
+def goal_errors(alignment: Alignment, on: Probe, with_fixes: bool) -> Iterator[float]:
+    replay = free_run(alignment, on, with_fixes)
+    for goal in alignment.goals:
+        try:
+            yield goal.error(replay.value(goal.end), on.value(goal.reference))
+        except ReplayError:
+            yield float("inf")
+
+
+def _drop_what_cancels(aligned: AlignedPass, on: Probe) -> None:
+    """Things are judged by their effect: if the port is as close without the fixes, they mend nothing."""
+    alignment = aligned.alignment
+    if not alignment.diagnoses or alignment.excused or not alignment.goals:
+        return
+    plain = max(goal_errors(alignment, on, with_fixes=False))
+    if plain <= 10 * ROUNDING and plain <= 3 * max(goal_errors(alignment, on, with_fixes=True)) + 2e-7:
+        aligned.cancelled += alignment.diagnoses
+        alignment.diagnoses.clear()
+        alignment.patches.clear()
+
+
+def _is_clean(alignment: Alignment) -> bool:
+    misfits = any(not option.fits for options in alignment.pairer.partners.values() for option in options)
+    return not alignment.diagnoses and (misfits or not alignment.excused)
+
+
+def _levels_that_matter(alignment: Alignment) -> list[float]:
+    nodes: list[Node] = [*alignment.port.graph.live, *alignment.reference.graph.live]
+    quiet = any(node.kind == "norm" or node.op in _WHAT_QUIET_SHOWS for node in nodes)
+    loud = any(node.kind in ("elementwise", "custom") and node.op not in _SCALE_FREE for node in nodes)
+    return [probe.QUIET] * quiet + [probe.LOUD] * loud
+
+
+def _most_telling(problems: list[UserError]) -> UserError:
+    """A wrong layout fails in the first layer; the run that got furthest shows the port's own mistake."""
+
+    def is_about_layout(problem: UserError) -> bool:
+        return any(words in str(problem) for words in ("channels, but got", "input.size(-1) must be"))
+
+    return min(problems, key=is_about_layout)

@@ -1,0 +1,147 @@
+"""The two kinds of reference, behind one face: a trace of TensorFlow, and a PyTorch program."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+from portproof.align.probe import Givens, probe_value
+from portproof.errors import UserError
+from portproof.graph.node import Graph
+from portproof.graph.reference import Observation, PassName, WeightSet
+from portproof.lower.reference import TracedReference
+from portproof.project.project import Project
+from portproof.record import draws, setting
+from portproof.record.passes import record_program, record_twin, run_pass
+from portproof.record.program import Program
+from portproof.watch.build import BuildLog, watching
+from portproof_tf.batches import make_batch
+from portproof_tf.probes import sample_cells
+
+
+class TorchReference:
+    """An nn.Module as the reference. It needs no worker: it is recorded here, as the port is."""
+
+    trace = None
+    gradient_failure = None
+    constants: frozenset[str] = frozenset()
+
+    def __init__(self, project: Project, seed: int) -> None:
+        if not project.settings.inputs:
+            raise UserError("A PyTorch reference does not declare its inputs. Add an [inputs.NAME] table with a shape.")
+        self.framework = f"PyTorch {torch.__version__.partition('+')[0]}"
+        self.input_names, self.target_names = tuple(project.settings.inputs), tuple(project.settings.targets)
+        self.program, _ = build_program(project, "reference", seed, self.target_names)
+        has_losses = self.program.functions.has("losses")
+        self.losses_source = "function" if has_losses else None
+        self.absent: dict[PassName, str] = {}
+        self.failed: dict[PassName, str] = {}
+        self._batch = make_batch(project.input_specs() + project.target_specs(), seed)
+        self._seed = seed
+        self.graphs: dict[PassName, Graph] = {"eval": self._record("eval")}
+        for name in ("train", "losses")[: 1 + has_losses]:
+            try:
+                self.graphs[name] = self._record(name)  # type: ignore[index, arg-type]
+            except UserError as problem:
+                self.failed[name] = str(problem)  # type: ignore[index]
+        self.passes = tuple(self.graphs)
+        self.weights = self.program.weights
+
+    def _record(self, name: PassName) -> Graph:
+        return record_program(self.program, name, tensors(self._batch), "reference")
+
+    def batch(self, name: PassName) -> dict[str, np.ndarray]:
+        return self._batch
+
+    def value(self, name: str, which: WeightSet) -> np.ndarray:
+        built = self.program.built[name].detach().float()
+        is_probed = which == "probe" and (self.weights[name].trainable or "running_" in name)
+        return (probe_value(name, built, self._seed) if is_probed else built.clone()).numpy()
+
+    def observed(self, name: PassName, which: WeightSet) -> Observation | None:
+        if name not in self.graphs or (which == "built" and name != "eval"):
+            return None
+        generator = torch.Generator().manual_seed(self._seed)
+        plain = [node for node in self.graphs[name].leaves("draw") if node.value is None]
+        drawn = {node.name: draws.sample(node.op, node.shape, generator) for node in plain}
+        program = self.program
+        try:
+            program.load({key: torch.from_numpy(self.value(key, which)) for key in self.weights})
+            with program.untouched(), draws.SharedDraws({int(key): value for key, value in drawn.items()}):
+                outputs = run_pass(program, name, tensors(self._batch))
+            gradients = gradient_values(program, outputs["total"]) if name == "losses" else {}
+        finally:
+            program.restore()
+        sampled = {key: value.flatten()[sample_cells(value.numel())] for key, value in gradients.items()}
+        return Observation(_arrays(outputs), _arrays(drawn), gradients=_arrays(sampled))
+
+
+Reference = TracedReference | TorchReference
+
+
+def build_program(project: Project, side: str, seed: int, target_names: tuple[str, ...]) -> tuple[Program, BuildLog]:
+    """Import and build one PyTorch side, with every write to its weights logged."""
+    with watching() as log:
+        with setting.building():
+            functions = getattr(project, side).load()
+        program = Program(functions, seed, target_names)
+    program.is_loaded = log.loaded
+    return program, log
+
+
+def gradient_values(program: Program, total: torch.Tensor) -> dict[str, torch.Tensor]:
+    """By the user's own backward pass, hooks included. Their .grad is left empty."""
+    if not total.requires_grad:
+        return {}
+    with program.functions.running(f"The backward pass of {program.functions.label}"):
+        total.backward()
+    found = {name: program.tensor(name).grad for name in program.built if program.tensor(name).is_leaf}
+    program.model.zero_grad(set_to_none=True)
+    return {name: gradient.to_dense() for name, gradient in found.items() if gradient is not None}
+
+
+def tensors(arrays: Mapping[str, np.ndarray]) -> dict[str, torch.Tensor]:
+    """As PyTorch expects them: indices are int64."""
+    made = {name: torch.from_numpy(np.array(array)) for name, array in arrays.items()}
+    return {name: tensor.long() if tensor.dtype == torch.int32 else tensor for name, tensor in made.items()}
+
+
+def _arrays(values: Mapping[str, torch.Tensor]) -> dict[str, np.ndarray]:
+    return {
+        name: (value.float() if value.is_floating_point() else value).detach().numpy() for name, value in values.items()
+    }
+
+
+class Recordings:
+    """The reference's graphs and leaves, each read once."""
+
+    def __init__(self, reference: Reference, seed: int) -> None:
+        self._reference = reference
+        self._seed = seed
+        self._probe: dict[str, torch.Tensor] = {}
+
+    def weight(self, name: str, which: WeightSet = "probe") -> torch.Tensor:
+        if which == "built":
+            return torch.from_numpy(self._reference.value(name, which))
+        if name not in self._probe:
+            self._probe[name] = torch.from_numpy(self._reference.value(name, which)).float()
+        return self._probe[name]
+
+    def inputs(self, name: PassName) -> dict[str, torch.Tensor]:
+        batch = tensors(self._reference.batch(name))
+        return {key: value.float() if value.is_floating_point() else value for key, value in batch.items()}
+
+    def graph(self, name: PassName) -> Graph:
+        reference = self._reference
+        if isinstance(reference, TorchReference):
+            return reference.graphs[name]
+        weights = {key: self.weight(key) for key in reference.weights}
+        observed = reference.observed(name, "probe") or Observation({})
+        return record_twin(lambda *given: reference.run(name, *given), self.inputs(name), weights, observed)
+
+    def givens(self, name: PassName, observed: Observation | None = None, which: WeightSet = "probe") -> Givens:
+        """With an observation, the leaves with which the real framework made it."""
+        drawn, opaque = (tensors(observed.draws), tensors(observed.opaque)) if observed else ({}, {})
+        return Givens(lambda key: self.weight(key, which), self.inputs(name), drawn, opaque, self._seed)
