@@ -43,7 +43,7 @@ def _newest_in(folder: str) -> str:
     prefixes += [name for name in names if re.search(r"\.ckpt(-\d+)?$", name) and name not in prefixes]
     # Only the base name is of use: the rest is often a path on the author's machine.
     state = tf.train.get_checkpoint_state(folder)
-    stated = re.split(r"[\\/]", state.model_checkpoint_path)[-1] if state else None
+    stated = re.split(r"[\\/]", state.model_checkpoint_path)[-1] if state else ""
     if stated in prefixes or len(prefixes) == 1:
         return os.path.join(folder, stated if stated in prefixes else prefixes[0])
     if not prefixes:
@@ -96,9 +96,9 @@ class Checkpoint:
         self._path = path
         self._label = os.path.basename(path)
         self._reader = None if path.lower().endswith(KERAS_SUFFIXES) else Reader(path)
-        self._restored = []  # type: List[str]
-        self._missed = []  # type: List[str]
-        self._averaged = []  # type: List[str]
+        self._restored: List[str] = []
+        self._missed: List[str] = []
+        self._averaged: List[str] = []
 
     def restore(self, variables: Mapping[str, Any], model: Any = None, session: Any = None) -> List[str]:
         """Returns the names of the variables that got a value. Give `session` in graph mode."""

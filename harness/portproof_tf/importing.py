@@ -22,7 +22,7 @@ class _Finder(importlib.abc.MetaPathFinder):
 
     def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> Any:
         wrapper = self._choose(fullname)
-        spec = importlib.machinery.PathFinder.find_spec(fullname, path, target) if wrapper else None  # type: Any
+        spec: Any = importlib.machinery.PathFinder.find_spec(fullname, path, target) if wrapper else None
         if wrapper is None or spec is None or spec.loader is None:
             return None
         execute = spec.loader.exec_module

@@ -20,15 +20,14 @@ OPTIONAL: Tuple[Tuple[str, str, Tuple[str, ...]], ...] = (
 )
 
 
-def record(functions: Functions, job: Dict[str, Any], writer: TraceWriter) -> bool:
-    """Write everything that the job's checks need. Returns whether all of it could be recorded."""
+def record(functions: Functions, job: Dict[str, Any], writer: TraceWriter) -> None:
+    """Write everything that the job's checks need."""
     with functions.surroundings.entered():
         side, _ = _side(functions, job)
         from portproof_tf import capture
 
         capture.record(side, job, writer)
         writer.put("remarks", _remarks(side))
-        whole = True
         for module, section, checks in OPTIONAL:
             if set(checks).isdisjoint(job["checks"]):
                 continue
@@ -39,11 +38,9 @@ def record(functions: Functions, job: Dict[str, Any], writer: TraceWriter) -> bo
             except Exception as error:
                 bug = "This is a bug in portproof; please report it.\n" + traceback.format_exc()
                 writer.put(section, {"failure": str(error) if isinstance(error, UserError) else bug})
-                whole = False
-        return whole
 
 
-def summarise(functions: Functions, job: Dict[str, Any], writer: TraceWriter) -> bool:
+def summarise(functions: Functions, job: Dict[str, Any], writer: TraceWriter) -> None:
     """Write only the section that `portproof summary` and `portproof init` read."""
     from portproof_tf import summary
 
@@ -53,17 +50,15 @@ def summarise(functions: Functions, job: Dict[str, Any], writer: TraceWriter) ->
             side, loading = _side(functions, job)
             content = dict(summary.of_side(side), remarks=_remarks(side), loading=loading)
         writer.put("summary", content)
-    return True
 
 
-def freeze(functions: Functions, job: Dict[str, Any], writer: TraceWriter) -> bool:
+def freeze(functions: Functions, job: Dict[str, Any], writer: TraceWriter) -> None:
     """Write only what `portproof convert` reads."""
     with functions.surroundings.entered():
         side, _ = _side(functions, job)
         from portproof_tf import freezing
 
         freezing.record(side, writer)
-    return True
 
 
 def _side(functions: Functions, job: Dict[str, Any]) -> Tuple[Any, Any]:

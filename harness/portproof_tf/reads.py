@@ -75,7 +75,7 @@ class ReadLog:
             name for name in self._paths(value) if any(map(fingerprint.stamp, (name, name + ".index"))) or "*" in name
         )
 
-    def listed(self, folder: Any = ".") -> None:
+    def listed(self, folder: Any) -> None:
         self._listed.update(self._paths(folder))
 
     def variable(self, name: str) -> None:
@@ -152,10 +152,10 @@ def watch(scratch: str) -> ReadLog:
         for module in (builtins, io):
             _spy(module, "open", lambda file, mode="r", *_, **__: log.opened(file, "r" not in mode))
     # Libraries look at many things that change nothing; these count only when the user's code asks.
-    _spy(os, "stat", lambda path, *_, **__: _user_is_asking() and log.named(path))
+    _spy(os, "stat", _if_user_asks(log.named))
     for name in ("listdir", "scandir"):
-        _spy(os, name, lambda path=".": _user_is_asking() and log.listed(path))
-    _spy(type(os.environ), "__getitem__", lambda _, name: _user_is_asking() and log.variable(name))
+        _spy(os, name, _if_user_asks(log.listed))
+    _spy(type(os.environ), "__getitem__", _if_user_asks(log.variable))
     wrap_imports(functools.partial(_spying, log))
     return log
 
@@ -212,11 +212,15 @@ def _spy(holder: Any, name: str, note: Callable[..., Any]) -> None:
     setattr(holder, name, spy if hasattr(original, "__code__") else _BuiltinSpy(original, note))
 
 
-def _user_is_asking() -> bool:
-    frame: Any = sys._getframe(3)  # past the note and the spy
-    while frame is not None and owner(frame.f_code.co_filename) == "python":
-        frame = frame.f_back
-    return frame is not None and owner(frame.f_code.co_filename) == "user"
+def _if_user_asks(note: Callable[[Any], None]) -> Callable[..., None]:
+    def noting(*args: Any, **kwargs: Any) -> None:
+        frame: Any = sys._getframe(2)  # past the spy
+        while frame is not None and owner(frame.f_code.co_filename) == "python":
+            frame = frame.f_back
+        if frame is not None and owner(frame.f_code.co_filename) == "user":
+            note(args[-1] if args else kwargs.get("path", "."))
+
+    return noting
 
 
 def _is_module(thing: Any) -> bool:

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import zipfile
-from typing import Any, Callable, Dict, List, Mapping, Optional
+from typing import Any, Callable, Dict, List, Mapping, Optional, Set
 
 import tensorflow as tf
 from google.protobuf import message, text_format
@@ -282,7 +282,7 @@ def _one_or_all(outputs: Mapping[str, Any]) -> Any:
 
 def _forget_unused_variables(graph: Any, outputs: List[Any]) -> None:
     """A graph that was saved while training has its optimizer's variables too."""
-    reached = set()  # type: Set[Any]
+    reached: Set[Any] = set()
     stack = [tensor.op for tensor in outputs]
     while stack:
         operation = stack.pop()

@@ -36,7 +36,7 @@ _USES = (
 class _StandIn(type):
     """A class, so that code which is never run may inherit from it."""
 
-    _problem = None  # type: Any
+    _problem: Any = None
     __hash__ = type.__hash__
 
     def __getattr__(cls, name: str) -> Any:

@@ -3,7 +3,7 @@
 import collections
 import os
 import re
-from typing import Any, Dict, Iterator, List, Mapping, Optional, Tuple
+from typing import Any, Dict, Iterator, List, Mapping, Optional, Set, Tuple
 
 import numpy as np
 
@@ -26,7 +26,7 @@ def variable_row(name: str, value: Any, trainable: Optional[bool]) -> Dict[str, 
 
 def of_side(side: Any) -> Dict[str, Any]:
     traced = side.traced("eval", side.batch())
-    parameters = collections.Counter()  # type: Any
+    parameters: Any = collections.Counter()
     for info in side.weights.values():
         parameters[info.layer] += int(np.prod(info.shape))
     return {
@@ -41,8 +41,8 @@ def of_side(side: Any) -> Dict[str, Any]:
 
 def _layers(side: Any, traced: Any) -> List[Dict[str, Any]]:
     """A layer's output is that of its last operation on the way from the inputs."""
-    rows = collections.OrderedDict()  # type: Dict[str, Dict[str, Any]]
-    live = set()  # type: Set[str]
+    rows: Dict[str, Dict[str, Any]] = collections.OrderedDict()
+    live: Set[str] = set()
     for node in traced.exported.body.nodes:
         if node.op == "Input" or (node.op != "Shape" and any(name in live for name, _ in node.inputs)):
             live.add(node.name)
@@ -88,7 +88,7 @@ def of_checkpoint(job: Mapping[str, Any]) -> Optional[Dict[str, Any]]:
 def _h5_arrays(path: str) -> Iterator[Tuple[str, Any]]:
     import h5py
 
-    names = []  # type: List[str]
+    names: List[str] = []
     try:
         with h5py.File(path, "r") as file:
             file.visit(names.append)

@@ -24,7 +24,7 @@ def serve(scratch: str) -> None:
     with open(os.path.join(scratch, JOB), encoding="utf-8") as file:
         job = json.load(file)
     try:
-        result = _work(job, scratch)
+        _finish(scratch, _work(job, scratch))
     except UserError as error:
         result = {"error": str(error)}
     except OSError as error:
@@ -36,6 +36,10 @@ def serve(scratch: str) -> None:
         result = {"error": "{}: {}. {}".format(sys.executable, error, advice)}
     except Exception:
         result = {"bug": traceback.format_exc()}
+    _finish(scratch, result)
+
+
+def _finish(scratch: str, result: Dict[str, Any]) -> None:
     with open(os.path.join(scratch, RESULT), "w", encoding="utf-8") as file:
         json.dump(result, file)
     os._exit(0)  # TensorFlow's teardown takes a second, and the user's threads may never end
@@ -58,11 +62,11 @@ def _work(job: Dict[str, Any], scratch: str) -> Dict[str, Any]:
     with open(os.path.join(scratch, TRACE), "wb") as stream:
         writer = TraceWriter(stream, job["folder"])
         plan = main.summarise if job.get("summary") else main.freeze if job.get("freeze") else main.record
-        whole = plan(functions, job, writer)
+        plan(functions, job, writer)
         manifest = log.manifest(job["files"])
         writer.put("made_from", {"settings": job["settings"], "files": log.portable(job["folder"], job["files"])})
         writer.finish()
-    return {"manifest": manifest, "cacheable": whole and log.settled}
+    return {"manifest": manifest, "settled": log.settled}
 
 
 def _end_with_parent(scratch: str) -> None:

@@ -72,7 +72,7 @@ def assert_is_the_network(trace):
     (x,) = reference.batch("eval").values()
     (y,) = reference.observed("eval", "built").outputs.values()
     np.testing.assert_allclose(y, np.maximum(x @ KERNEL + BIAS, 0), atol=1e-6)
-    assert sorted(w.shape for w in reference.weights.values() if w.shape and w.loaded) == [(3, 4), (4,)]
+    assert {w.shape for w in reference.weights.values() if w.shape and w.loaded} == {(3, 4), (4,)}
 
 
 @pytest.mark.parametrize(

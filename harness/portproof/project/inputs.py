@@ -34,7 +34,7 @@ def check_input_file(name: str, spec: InputSpec, path: Path) -> None:
     from portproof_tf.batches import read_array
 
     try:
-        array = np.lib.format.open_memmap(path, mode="r")
+        array: np.ndarray = np.lib.format.open_memmap(path, mode="r")
     except (OSError, ValueError):
         array = read_array(str(path))  # says what is wrong
     try:

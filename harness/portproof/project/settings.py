@@ -165,7 +165,7 @@ class PortSettings(_Table):
 
 
 class TrainSettings(_Table):
-    steps: int = Field(5, ge=1, le=1000)
+    steps: int = Field(default=5, ge=1, le=1000)
 
 
 class TimeSettings(_Table):

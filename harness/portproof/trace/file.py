@@ -54,11 +54,10 @@ class Trace:
         return self._parsed.get(name)
 
     def failures(self) -> dict[str, str]:
-        """Why each section that could not be recorded is missing."""
-        sections = {name: self.section(name) for name in self._index["sections"]}
-        return {
-            name: part["failure"] for name, part in sections.items() if isinstance(part, dict) and part.get("failure")
-        }
+        """Why each section or pass that could not be recorded is missing."""
+        sections = {name: self.section(name) for name in self._index["sections"] if "/" not in name}
+        found = {name: part.get("failure") for name, part in sections.items() if isinstance(part, dict)}
+        return {name: why for name, why in (found | sections.get("model", {}).get("failed", {})).items() if why}
 
     def has_array(self, key: str) -> bool:
         return key in self._index["arrays"]

@@ -62,19 +62,20 @@ def start(project: Project, options: Options, summary: bool = False, freeze: boo
     own, full = (cache.key(job | {"checks": checks}, python, environment) for checks in (job["checks"], list(CHECKS)))
     for key in dict.fromkeys((own, full)):
         for entry in cache.fresh_entries(key, environment):
-            if trace := _open_entry(entry, project):
-                return Pending(lambda found=trace: found, cached=True)  # type: ignore[misc]
+            if pending := _open_entry(entry, project):
+                return pending
     return _record(project, job, python, options.timeout, own)
 
 
-def _open_entry(entry: cache.Entry, project: Project) -> Trace | None:
+def _open_entry(entry: cache.Entry, project: Project) -> Pending | None:
     from portproof.trace.file import Trace
 
     try:
-        return Trace.open(entry.trace, project.folder)
+        trace = Trace.open(entry.trace, project.folder)
     except UserError:
         entry.remove()
         return None
+    return Pending(lambda: trace, cached=True)
 
 
 def _record(project: Project, job: dict[str, Any], python: str, timeout: float, key: str | None) -> Pending:
@@ -85,7 +86,8 @@ def _record(project: Project, job: dict[str, Any], python: str, timeout: float, 
 
         result = worker.result()
         trace = Trace.open(worker.scratch / TRACE, project.folder)
-        if key is not None and result["cacheable"]:
+        # A failure may be a passing one, such as a download's.
+        if key is not None and result["settled"] and not trace.failures():
             about = {"folder": str(project.folder), "reference": project.reference.label}
             cache.store(key, worker.scratch, about | result["manifest"])
         return trace
