@@ -10,9 +10,9 @@ BIN := .venv/bin
 READY := .venv/ready-$(firstword $(shell cksum requirements.txt))
 OLDEST := .envs/oldest/ready-$(firstword $(shell cksum requirements-oldest.txt))
 CORE_TESTS := tests/cli tests/project
-PYTEST := $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile
+PYTEST := PATH="$$PATH:$(CURDIR)/.envs/actionlint/bin" $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile
 
-.PHONY: compare demo test test-all test-oldest lint format bench tf1 browser setup
+.PHONY: compare demo test test-all test-oldest lint format bench tf1 browser actionlint setup
 
 ## Verify a port: make compare [PORT=folder] [ARGS='--html report.html']
 compare: $(READY)
@@ -23,10 +23,10 @@ demo: $(READY)
 	$(BIN)/portproof compare ports/stylizer_draft $(ARGS); test $$? -eq 1
 
 ## The tests of TensorFlow 1 are skipped until `make tf1` has been run.
-test: $(READY) browser
+test: $(READY) browser actionlint
 	$(PYTEST) -m 'not slow' $(ARGS)
 
-test-all: $(READY) browser tf1 test-oldest
+test-all: $(READY) browser actionlint tf1 test-oldest
 	PORTPROOF_REQUIRE_TF1=1 $(PYTEST) $(ARGS)
 
 ## A core set of tests, on the oldest PyTorch and TensorFlow 2 that pyproject.toml allows.
@@ -57,6 +57,13 @@ browser:
 	if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
 		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends chromium; \
 	else echo "The browser tests need Chromium: sudo apt-get install chromium"; fi
+
+## actionlint, for the test of the GitHub workflow.
+actionlint:
+	@if command -v actionlint >/dev/null || test -x .envs/actionlint/bin/actionlint; then :; \
+	elif conda=$$(command -v micromamba || command -v mamba || command -v conda); then \
+		"$$conda" create -y -q -p "$(CURDIR)/.envs/actionlint" --override-channels -c conda-forge actionlint; \
+	else echo "The test of the workflow needs actionlint on PATH, and is skipped."; fi
 
 setup: $(READY)
 
