@@ -84,3 +84,37 @@ def assert_parity(reference: Any, port: Any = None, inputs: Any = None, **option
     if report.verdict != "pass":
         raise AssertionError(str(report).rstrip())
     return report
+
+
+def export(
+    reference: Any,
+    output: str | os.PathLike[str],
+    *,
+    port: Any = None,
+    inputs: Any = None,
+    mapping: str | os.PathLike[str] | None = None,
+    force: bool = False,
+    overwrite: bool = False,
+    **options: Any,
+) -> Report:
+    """Write the reference's weights as the port's state_dict, and prove the file on a fresh port.
+
+    >>> assert portproof.export("my_port", "weights.safetensors")
+    >>> assert portproof.export(keras_model, "weights.pt", port=torch_model, inputs=batch)
+
+    The file is written only if the report passes, or with `force`. `mapping` names a file for the table of where
+    each tensor comes from. `options` are `seed`, `cache`, `trace`, `reference_python`, `timeout` and
+    `trust_model_code`, as for `compare`.
+    """
+    from portproof.convert import export as exporting
+
+    target = exporting.Target(Path(output), None if mapping is None else Path(mapping), force, overwrite)
+    for name, kind in (("trace", Path), ("reference_python", os.fspath)):
+        if options.get(name) is not None:
+            options[name] = kind(options[name])
+    try:
+        target.check()
+        project = Project.from_folder(reference) if port is None else Project.from_objects(reference, port, inputs)
+        return exporting.export(project, target, Options(**options))
+    except UserError as error:
+        return failed(target.weights.name, str(error))

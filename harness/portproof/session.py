@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from portproof.convert.extra import require_onnx
 from portproof.errors import UserError
 from portproof.project.options import Options
 from portproof.project.project import Project
@@ -27,6 +28,7 @@ def verify(project: Project, options: Options) -> Report:
     """Every check that the options ask for. What the user must mend first gives a report too."""
     project = project.trusting_model_code() if options.trust_model_code else project
     try:
+        project, options = imported(project, options)
         with started(project, options) as pending:
             from portproof import pipeline
 
@@ -34,6 +36,18 @@ def verify(project: Project, options: Options) -> Report:
             return replace(report, remarks=(*report.remarks, *_remarks(project, pending)))
     except UserError as error:
         return failed(project.name, str(error), "reference" if isinstance(error, _ReferenceFailed) else None)
+
+
+def imported(project: Project, options: Options) -> tuple[Project, Options]:
+    """An .onnx reference becomes a PyTorch one, with only the checks that it can answer. Any other is left as it is."""
+    if not project.reference.onnx:
+        return project, options
+    with _blaming_reference():
+        require_onnx(from_tensorflow=False)
+        options.progress("Importing the ONNX model")
+        from portproof.convert import onnx_reference
+
+        return onnx_reference.imported(project, options)
 
 
 def _remarks(project: Project, pending: Pending | None) -> list[str]:

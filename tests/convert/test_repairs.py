@@ -40,7 +40,9 @@ def test_an_operation(name):
 
 LAYERS = [
     pytest.param(lambda L: [L.Conv2DTranspose(3, 3, 2, "same")], IMAGE, "ConvTranspose2d", id="transposed, k=3"),
-    pytest.param(lambda L: [L.Conv2DTranspose(3, 1, 2, "same")], IMAGE, "ConvTranspose2d", id="narrow kernel", marks=slow),
+    pytest.param(
+        lambda L: [L.Conv2DTranspose(3, 1, 2, "same")], IMAGE, "ConvTranspose2d", id="narrow kernel", marks=slow
+    ),
     pytest.param(lambda L: [L.Conv2D(6, 3, groups=2)], IMAGE, "groups=2", id="grouped"),
     pytest.param(
         lambda L: [L.Conv2D(3, 3), L.BatchNormalization(), L.UpSampling2D(), L.LayerNormalization(), L.Flatten()],

@@ -19,7 +19,7 @@ import portproof
 from portproof.cli.shared import problem_text
 
 # In the order in which --help lists them.
-COMMANDS = ("compare", "checklist", "audit", "explain", "summary", "init", "record", "cache")
+COMMANDS = ("compare", "checklist", "audit", "explain", "summary", "init", "record", "export", "convert", "cache")
 
 INTERRUPTED = 130
 

@@ -15,16 +15,21 @@ from portproof.convert.importer import transcribe
 from portproof.convert.listing import identifier
 from portproof.convert.validity import make_valid
 from portproof.errors import UserError
+from portproof.project.options import Options
 from portproof.project.project import Project
 from portproof.project.settings import DEFAULT_BATCH, InputSpec
 from portproof.project.source import Source
 from portproof_tf.batches import make_batch
 
+# `init` is what compares the values of weights that both sides load.
+_CHECKS = ("architecture", "weights", "forward", "init")
+_LEFT_OUT = "An ONNX reference holds only the forward pass of inference. Compare with the TensorFlow code for the rest."
 
-def imported(project: Project, seed: int) -> Project:
+
+def imported(project: Project, options: Options) -> tuple[Project, Options]:
     """The project with a PyTorch reference that was checked, node by node, against onnxruntime."""
     project, model = opened(project)
-    listing = transcribe(model, model_inputs(model, make_batch(project.input_specs(), seed)))
+    listing = transcribe(model, model_inputs(model, make_batch(project.input_specs(), options.seed)))
     names: dict[str, Any] = {"torch": torch, "nn": torch.nn, "F": torch.nn.functional}
     # The source is our own: of the file's text, only identifiers, quoted strings and one-line comments reach it.
     exec(compile(listing.source("Reference"), f"<{project.reference.label}>", "exec"), names)
@@ -37,7 +42,9 @@ def imported(project: Project, seed: int) -> Project:
     functions = types.ModuleType("reference")
     vars(functions).update(build=build)
     source = Source(project.reference.label, project.folder, live=functions, stated_framework="torch", onnx=True)
-    return replace(project, reference=source)
+    checks = tuple(check for check in options.checks if check in _CHECKS)
+    left_out = _LEFT_OUT if checks == _CHECKS else f"{options.left_out} {_LEFT_OUT}"
+    return replace(project, reference=source), replace(options, checks=checks, left_out=left_out)
 
 
 def opened(project: Project) -> tuple[Project, onnx.ModelProto]:

@@ -14,6 +14,7 @@ from portproof.report.finding import CHECKS
 @dataclass(frozen=True)
 class Options:
     checks: tuple[str, ...] = CHECKS
+    left_out: str = "Not among the checks asked for with --checks."  # why the other checks are skipped
     seed: int = 0
     strict: bool = False
     partial: bool = False

@@ -25,7 +25,7 @@ def assemble(name: str, folder: Path | None, outcomes: list[Outcome], settings: 
     whole = _merged(outcomes)
     for check in CHECKS:
         if check not in options.checks:
-            whole.skipped[check] = "Not among the checks asked for with --checks."
+            whole.skipped[check] = options.left_out
     for check in settings.require:
         if check in whole.skipped:
             whole.incomplete.setdefault(check, f"port.toml requires it, but it was skipped. {whole.skipped[check]}")

@@ -1,0 +1,51 @@
+"""`portproof export`: the reference's real weights as the port's state_dict, proved before the file is kept."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from portproof.atomic import refuse_unwritable
+from portproof.errors import UserError
+from portproof.session import imported, started
+
+if TYPE_CHECKING:
+    from portproof.project.options import Options
+    from portproof.project.project import Project
+    from portproof.report.report import Report
+
+SUFFIXES = (".safetensors", ".pt", ".pth")
+
+
+@dataclass(frozen=True)
+class Target:
+    weights: Path
+    mapping: Path | None = None
+    force: bool = False  # write even if the port diverges
+    overwrite: bool = False
+
+    def check(self) -> None:
+        if self.weights.suffix.lower() not in SUFFIXES:
+            raise UserError(f"Can't tell the format of {self.weights}. End its name in .safetensors or .pt.")
+        for path in filter(None, (self.weights, self.mapping)):
+            refuse_unwritable(path, overwrite=self.overwrite)
+        if self.mapping is not None and self.mapping.resolve() == self.weights.resolve():
+            raise UserError("The weights and the mapping were given the same file. Give each a name of its own.")
+
+
+def export(project: Project, target: Target, options: Options) -> Report:
+    """The files are written if the report passes, or if the target is forced."""
+    project = project.trusting_model_code() if options.trust_model_code else project
+    # Only the model decides whether its weights fit; `require` is for the gate.
+    project = replace(project, settings=project.settings.model_copy(update={"require": ()}))
+    project, options = imported(project, options)
+    options = replace(
+        options, checks=("architecture", "weights", "forward"), left_out="The weights don't depend on it."
+    )
+    with started(project, options) as pending:
+        from portproof import pipeline
+        from portproof.convert.state import write_proved
+
+        comparison = pipeline.prepare(project, options, pending)
+        return write_proved(comparison, pipeline.report_on(comparison), target)
