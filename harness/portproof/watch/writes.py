@@ -55,6 +55,7 @@ class Write:
     replaces: bool  # the new values owe nothing to the old
     previous: Write | None = field(repr=False)
     swept: weakref.ref[torch.nn.Module] | None = None  # the module whose `apply` led here
+    source: tuple[Place, ...] = ()  # the lines that made the tensor whose values were copied in
 
     def history(self) -> list[Write]:
         """This write and those before it, oldest first."""
@@ -93,7 +94,13 @@ class Writes:
         return None if storage is None else self._memories.get(storage)
 
     def note(
-        self, tensor: torch.Tensor, action: str, origin: Origin, previous: Write | None = None, replaces: bool = True
+        self,
+        tensor: torch.Tensor,
+        action: str,
+        origin: Origin,
+        previous: Write | None = None,
+        replaces: bool = True,
+        source: tuple[Place, ...] = (),
     ) -> None:
         """Record that the line now running wrote to `tensor`."""
         storage = storage_of(tensor)
@@ -102,7 +109,7 @@ class Writes:
         called, swept = _inspect_stack()
         if self.in_state_dict and replaces:
             called, origin = "load_state_dict", Origin.FILE if origin in (Origin.ARRAY, Origin.FILE) else Origin.COPIED
-        write = Write(self.next_serial(), called or action, user_places(), origin, replaces, previous, swept)
+        write = Write(self.next_serial(), called or action, user_places(), origin, replaces, previous, swept, source)
         if memory := self._memories.get(storage):
             memory.last = write
         else:
@@ -150,8 +157,9 @@ class Writes:
             return  # a model given its own state dict has loaded nothing
         origin = max((self._read(source) for source in sources), default=Origin.CONSTANT)
         origin = Origin.EMPTY if name in _ALLOCATE else max(origin, Origin.RANDOM) if is_random else origin
+        copied = self.memory(args[1]) if name == "copy_" else None
         for tensor in written:
-            self._write(tensor, name, origin, replaces)
+            self._write(tensor, name, origin, replaces, copied.last.places if copied else ())
         if not written:
             for tensor in tensors_in(result):
                 parent = self._parent(tensor, sources, origin)
@@ -172,7 +180,9 @@ class Writes:
                 return memory.last
         return None
 
-    def _write(self, tensor: torch.Tensor, action: str, origin: Origin, replaces: bool) -> None:
+    def _write(
+        self, tensor: torch.Tensor, action: str, origin: Origin, replaces: bool, source: tuple[Place, ...]
+    ) -> None:
         memory, storage = self.memory(tensor), storage_of(tensor)
         if memory is None or storage is None:
             if replaces:
@@ -187,7 +197,7 @@ class Writes:
             memory.overwritten = 0
         else:
             origin = max(origin, memory.last.origin)
-        self.note(tensor, action, origin, memory.last, replaces)
+        self.note(tensor, action, origin, memory.last, replaces, source)
 
 
 class WriteMode(TorchDispatchMode):

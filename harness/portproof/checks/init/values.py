@@ -39,7 +39,7 @@ def weights_differ(setup: Setup, wrong: Mapping[str, torch.Tensor]) -> Finding:
         fix=fix,
         confirmed=True,
         port=tuple(wrong),
-        where=(*(argument_lines(places[0]) if places else ()), *places),
+        where=(*(load.source[:1] if load else ()), *(argument_lines(places[0]) if places else ()), *places),
         port_does=f"{name} {what}",
         error=max(error_between(wrong[name], actual[name]) for name in wrong),
     )
