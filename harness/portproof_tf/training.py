@@ -55,7 +55,7 @@ def _examine(steps: DrySteps, writer: TraceWriter) -> Dict[str, Any]:
     weights = examine_step(steps.step, steps.patterns, steps.start)
     if not weights:
         raise UserError("The training step of {} gives no weight of the model to an optimizer.".format(label))
-    members = collections.OrderedDict()  # type: Dict[Any, List[str]]
+    members: Dict[Any, List[str]] = collections.OrderedDict()
     for name, seen in weights.items():
         optimizer, variable = steps.owners[name]
         seen["pace"] = steps.updates[name] / steps.calls
@@ -63,7 +63,8 @@ def _examine(steps: DrySteps, writer: TraceWriter) -> Dict[str, Any]:
         key = (optimizer, optimizers.decays(optimizer, variable), tuple(sorted(around.items())))
         members.setdefault(key, []).append(name)
 
-    groups, schedules = [], {}  # type: List[Dict[str, Any]], Dict[int, Any]
+    groups: List[Dict[str, Any]] = []
+    schedules: Dict[int, Any] = {}
     for (optimizer, decayed, items), names in members.items():
         with steps.side.functions.running("The optimizer of " + label):
             if id(optimizer) not in schedules:

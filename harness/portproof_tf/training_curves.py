@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from typing import Any, Callable, Iterator, List, Mapping, Optional, Sequence
+from typing import Any, Callable, Dict, Iterator, List, Mapping, Optional, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -14,13 +14,13 @@ from portproof_tf.capture import tapped
 from portproof_tf.notes import replaced
 from portproof_tf.operations import DRAWS
 from portproof_tf.training_probes import Arrays
-from portproof_tf.training_steps import ancestors, apply_default, call_step, eagerly, train_op
+from portproof_tf.training_steps import ancestors, apply_default, call_step, eagerly, gradients_through, train_op
 
 
 class Run:
     def __init__(self) -> None:
-        self.curves = collections.OrderedDict()  # type: Dict[str, List[float]]
-        self.draws = []  # type: List[Arrays]
+        self.curves: Dict[str, List[float]] = collections.OrderedDict()
+        self.draws: List[Arrays] = []
         self.shared = True  # each step drew what the losses before it drew, and nothing else
 
 
@@ -63,7 +63,7 @@ Stepper = Callable[[Mapping[str, np.ndarray], Arrays, _Draws], None]
 
 @contextlib.contextmanager
 def _eager_stepper(side: Any, run: Run) -> Iterator[Stepper]:
-    copies = {}  # type: Dict[int, Any]
+    copies: Dict[int, Any] = {}
     with contextlib.ExitStack() as stack:
 
         def update(optimizer: Any, pairs: Any, global_step: Any, proceed: Callable[[Any], Any]) -> Any:
@@ -80,7 +80,7 @@ def _eager_stepper(side: Any, run: Run) -> Iterator[Stepper]:
         def step(batch: Mapping[str, np.ndarray], gradients: Arrays, draws: _Draws) -> None:
             with optimizers.intercepted(update):
                 if side.functions.has("step"):
-                    with eagerly(), _dictated(draws):
+                    with eagerly(), _dictated(draws), gradients_through(_dense):
                         call_step(side, side, side.tensors(batch))
                     side.reset()
                 else:
@@ -114,7 +114,8 @@ def _dictated(draws: _Draws) -> Iterator[None]:
 def _graph_stepper(side: Any, run: Run) -> Iterator[Stepper]:
     side.traced("losses", side.batch())
     with side.use(side.batch()) as use:
-        train = train_op(side, use)
+        with gradients_through(_dense):
+            train = train_op(side, use)
         side.start(use)
         weights = {name: variable for name, variable in use.variables().items() if name in side.weights}
         random = _random_operations(use.session.graph, weights.values())
@@ -132,6 +133,11 @@ def _graph_stepper(side: Any, run: Run) -> Iterator[Stepper]:
             side.set_weights(use.session.run(weights))
 
         yield step
+
+
+def _dense(source: Any, gradient: Any) -> Any:
+    """Some optimizers skip the rows that a sparse gradient lacks. PyTorch's don't, so the curves would part."""
+    return tf.convert_to_tensor(gradient)
 
 
 def _random_operations(graph: Any, variables: Any) -> List[Any]:

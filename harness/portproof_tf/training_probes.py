@@ -91,7 +91,7 @@ def examine_step(dry_step: DryStep, patterns: Arrays, start: Arrays) -> Dict[str
 
 def _clipping(found: Dict[str, Description], patterns: Arrays, loud: Arrays, idle: Arrays) -> Dict[str, Any]:
     """None, or a kind ("value", "norm" or "other") and a limit. Weights under one norm share a `set`."""
-    clips = {}  # type: Dict[str, Any]
+    clips: Dict[str, Any] = {}
     scaled = []
     for name, seen in found.items():
         given = LOUD_GRADIENT * seen["scale"] * sampled(patterns[name])
@@ -124,7 +124,7 @@ def _clipping(found: Dict[str, Description], patterns: Arrays, loud: Arrays, idl
 
 def _clipped_together(scaled: List[Tuple[float, str, float]]) -> List[List[Tuple[float, str, float]]]:
     """Gradients under one norm shrink by one factor; those clipped apart come out with one norm instead."""
-    runs = []  # type: List[List[Tuple[float, str, float]]]
+    runs: List[List[Tuple[float, str, float]]] = []
     for entry in sorted(scaled):
         if runs and entry[0] < runs[-1][-1][0] * (1 + 2e-5):
             runs[-1].append(entry)
@@ -146,9 +146,10 @@ def constraint(values: np.ndarray, quiet_after: np.ndarray, loud_after: np.ndarr
     if all(share is not None and 0.9 < share < 1 + 1e-6 for share in kept):
         return None
     quiet, loud = QUIET_WEIGHT * values, LOUD_WEIGHT * values
-    found = {"kind": "other"}  # type: Description
+    found: Description = {"kind": "other"}
     for guess in _guesses(quiet, loud, quiet_after, loud_after):
-        if close(constrained(quiet, guess), quiet_after) and close(constrained(loud, guess), loud_after):
+        # Keras adds 1e-7 to a norm before dividing by it, which shows in the quiet weights.
+        if close(constrained(quiet, guess), quiet_after, 2e-3) and close(constrained(loud, guess), loud_after):
             found = guess
             break
     found["cells"] = [sampled(quiet_after, 32).tolist(), sampled(loud_after, 32).tolist()]
@@ -167,7 +168,7 @@ def _guesses(
     }
     for count in range(1, loud.ndim + 1):
         for axes in itertools.combinations(range(loud.ndim), count):
-            low = None if close(quiet_after, quiet, 1e-2) else float("%.4g" % _norms(quiet_after, axes).max())
+            low = None if close(quiet_after, quiet, 1e-2) else float("%.3g" % _norms(quiet_after, axes).max())
             high = float("%.5g" % _norms(loud_after, axes).max())
             yield {"kind": "norm", "axes": list(axes), "low": low, "high": high}
 

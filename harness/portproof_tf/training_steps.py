@@ -62,14 +62,38 @@ def eagerly() -> Iterator[None]:
         tf.config.run_functions_eagerly(before)
 
 
+@contextlib.contextmanager
+def gradients_through(change: Callable[[Any, Any], Any]) -> Iterator[None]:
+    """Each gradient that a tape or tf.gradients gives becomes `change(source, gradient)`."""
+    home = getattr(gradients_impl, "gradients_util", gradients_impl)
+    of_tape, of_graph = tf.GradientTape.gradient, home._GradientsHelper
+
+    def changed(sources: Any, gradients: Any) -> Any:
+        if isinstance(gradients, dict):
+            return {key: changed(sources[key], inner) for key, inner in gradients.items()}
+        if isinstance(gradients, (list, tuple)):
+            sources = sources if isinstance(sources, (list, tuple)) else [sources]
+            return [changed(*pair) for pair in zip(sources, gradients)]
+        return None if gradients is None else change(sources, gradients)
+
+    def from_tape(tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+        return changed(sources, of_tape(tape, target, sources, *args, **kwargs))
+
+    def from_graph(ys: Any, xs: Any, *args: Any, **kwargs: Any) -> Any:
+        return changed(xs, of_graph(ys, xs, *args, **kwargs))
+
+    with replaced(tf.GradientTape, "gradient", from_tape), replaced(home, "_GradientsHelper", from_graph):
+        yield
+
+
 class DrySteps(abc.ABC):
     def __init__(self, side: Any) -> None:
         self.side = side
         self.start = side.get_weights(name for name, info in side.weights.items() if info.trainable)
         self.patterns = {name: pattern(name, values.shape) for name, values in self.start.items()}
         self.calls = 0
-        self.updates = collections.Counter()  # type: Dict[str, float]
-        self.owners = collections.OrderedDict()  # type: Dict[str, Tuple[Any, Any]]  # optimizer and variable
+        self.updates: Dict[str, float] = collections.Counter()
+        self.owners: Dict[str, Tuple[Any, Any]] = collections.OrderedDict()  # optimizer and variable
 
     @abc.abstractmethod
     def step(self, gradient: float, written: Optional[float]) -> Tuple[Arrays, Arrays]:
@@ -88,26 +112,9 @@ class DrySteps(abc.ABC):
     @abc.abstractmethod
     def _made_up(self, name: str) -> Any: ...
 
-    def _replace_gradients(self, sources: Any, gradients: Any) -> Any:
-        if isinstance(gradients, dict):
-            return {key: self._replace_gradients(sources[key], inner) for key, inner in gradients.items()}
-        if isinstance(gradients, (list, tuple)):
-            sources = sources if isinstance(sources, (list, tuple)) else [sources]
-            return [self._replace_gradients(*pair) for pair in zip(sources, gradients)]
-        name = self._name(sources)
-        if gradients is None or name not in self.patterns:
-            return gradients
-        return tf.cast(self._made_up(name), gradients.dtype)
-
-    @contextlib.contextmanager
-    def _tape_replaced(self) -> Iterator[None]:
-        original = tf.GradientTape.gradient
-
-        def gradient(tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
-            return self._replace_gradients(sources, original(tape, target, sources, *args, **kwargs))
-
-        with replaced(tf.GradientTape, "gradient", gradient):
-            yield
+    def _replace(self, source: Any, gradient: Any) -> Any:
+        name = self._name(source)
+        return tf.cast(self._made_up(name), gradient.dtype) if name in self.patterns else gradient
 
     def _arriving(self, optimizer: Any, pairs: optimizers.Pairs) -> Iterator[Tuple[str, Any, Any]]:
         for gradient, variable in optimizers.clipped(optimizer, [pair for pair in pairs if pair[0] is not None]):
@@ -126,9 +133,10 @@ class EagerSteps(DrySteps):
         self._names = {identity(variable): name for name, variable in side.variables.items()}
         self._tensors = side.tensors(side.batch())
         self._stack = stack
-        self._rates = {}  # type: Dict[int, List[float]]
-        self._arrived = {}  # type: Arrays
-        self._gradient, self._written = 0.0, None  # type: float, Optional[float]
+        self._rates: Dict[int, List[float]] = {}
+        self._arrived: Arrays = {}
+        self._gradient = 0.0
+        self._written: Optional[float] = None
         # Optimizers may take turns, so that one call doesn't show them all.
         self._expected = {id(item) for item in nest.flatten(side.optimizer) if hasattr(item, "apply_gradients")}
 
@@ -149,7 +157,7 @@ class EagerSteps(DrySteps):
         self.calls += 1
         with optimizers.intercepted(self._update):
             if self.side.functions.has("step"):
-                with eagerly(), self._tape_replaced():
+                with eagerly(), gradients_through(self._replace):
                     call_step(self.side, self.side, self._tensors)
                 self.side.reset()
             else:
@@ -228,17 +236,11 @@ class GraphSteps(DrySteps):
         self._use = stack.enter_context(side.use(self._batch))
         self._gradient, self._written, self._kept = (tf1.placeholder(tf.float32, []) for _ in range(3))
         self._inputs = {name: tf1.placeholder(tf.float32, values.shape) for name, values in self.patterns.items()}
-        self._arrived = {}  # type: Dict[str, Any]
-        self._rates = {}  # type: Dict[int, Any]
-        self._applied = collections.Counter()  # type: Dict[int, int]
-        self._last = {}  # type: Dict[int, float]
-        home = getattr(gradients_impl, "gradients_util", gradients_impl)
-        original = home._GradientsHelper
-
-        def gradients(ys: Any, xs: Any, *args: Any, **kwargs: Any) -> Any:
-            return self._replace_gradients(xs, original(ys, xs, *args, **kwargs))
-
-        with replaced(home, "_GradientsHelper", gradients), self._tape_replaced(), optimizers.intercepted(self._update):
+        self._arrived: Dict[str, Any] = {}
+        self._rates: Dict[int, Any] = {}
+        self._applied: Dict[int, int] = collections.Counter()
+        self._last: Dict[int, float] = {}
+        with gradients_through(self._replace), optimizers.intercepted(self._update):
             self._train = train_op(side, self._use)
         side.start(self._use)
         self._each_call = dict(self.updates)
@@ -315,7 +317,8 @@ class GraphSteps(DrySteps):
 
 
 def ancestors(operation: Any) -> List[Any]:
-    seen, stack = {}, [operation]  # type: Dict[Any, None], List[Any]
+    seen: Dict[Any, None] = {}
+    stack = [operation]
     while stack:
         operation = stack.pop()
         if operation not in seen:

@@ -69,7 +69,7 @@ class Node:
     def is_leaf(self) -> bool:
         return self.kind in LEAVES
 
-    def changed(self, **arguments: Any) -> Node:
+    def changed(self, /, **arguments: Any) -> Node:
         """A copy, outside the graph, with other arguments."""
         return replace(self, arguments={**self.arguments, **arguments}, index=-1)
 

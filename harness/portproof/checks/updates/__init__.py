@@ -11,8 +11,8 @@ import torch
 from portproof.checks.updates.clipping import clipping_findings
 from portproof.checks.updates.constraints import constraint_findings
 from portproof.checks.updates.coverage import coverage_findings
-from portproof.checks.updates.dry_steps import DrySteps
-from portproof.checks.updates.first_steps import first_steps, starting_weights
+from portproof.checks.updates.dry_steps import NEGLIGIBLE, DrySteps
+from portproof.checks.updates.first_steps import first_steps
 from portproof.checks.updates.optimizers import optimizers_of
 from portproof.checks.updates.penalties import judge_rules
 from portproof.checks.updates.rule_findings import Rules
@@ -29,8 +29,6 @@ if TYPE_CHECKING:
     from portproof.checks.comparison import Comparison
 
 _SWITCH_ON = "Return (model, optimizer) from build() to compare how they learn."
-# A weight with no counterpart gets a gradient too, but too small to count in a joint norm.
-_UNPAIRED_SHARE = 1e-3
 
 
 def check(comparison: Comparison) -> Outcome:
@@ -58,14 +56,12 @@ def check(comparison: Comparison) -> Outcome:
         _compare(_sides(comparison, reference), outcome)
     except UserError as error:
         outcome.incomplete["updates"] = str(error)
-    finally:
-        comparison.port.restore()
     return outcome
 
 
 def _sides(comparison: Comparison, reference: Training) -> Sides:
     program, passes = comparison.port, comparison.reference.passes
-    program.load(starting_weights(comparison))
+    program.load(comparison.weights("probe"))
     batch = comparison.port_batch(comparison.reference.batch("losses" if "losses" in passes else "eval"))
     port = DrySteps(program, batch, _patterns(comparison))
     _withdraw_trainable(comparison, reference, port)
@@ -89,7 +85,7 @@ def _patterns(comparison: Comparison) -> Arrays:
         if mapping.of_port(name):
             values = mapping.value(name, lambda other: torch.as_tensor(pattern(other, shapes[other].shape))).numpy()
         if not values.all():
-            values = np.where(values == 0, _UNPAIRED_SHARE * pattern(name, weight.shape), values).reshape(weight.shape)
+            values = np.where(values == 0, NEGLIGIBLE * pattern(name, weight.shape), values).reshape(weight.shape)
         patterns[name] = np.array(values, dtype=np.float32, order="C", copy=None)
     return patterns
 

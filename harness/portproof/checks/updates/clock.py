@@ -29,6 +29,7 @@ class Clock:
     optimizer: Optimizer
     schedulers: list[Any]  # copies, as built, with a copy of the optimizer
     built: Rates
+    base: Rates  # as given to the optimizer, before any scheduler
     seen: list[Rates] = field(default_factory=list)  # at each update
     ticks: list[int] = field(default_factory=list)  # how many updates came before each
     tick_lines: list[Place] = field(default_factory=list)
@@ -38,7 +39,8 @@ class Clock:
     @classmethod
     def of(cls, optimizer: Optimizer, schedulers: Sequence[Any]) -> Clock:
         own = [scheduler for scheduler in schedulers if getattr(scheduler, "optimizer", None) is optimizer]
-        return cls(optimizer, _detached(own), rates_of(optimizer))
+        base = [float(group.get("initial_lr", group.get("lr")) or 0.0) for group in optimizer.param_groups]
+        return cls(optimizer, _detached(own), rates_of(optimizer), base)
 
     def ticks_before(self, update: int) -> int:
         """Counted where it was watched; beyond that, at the pace of the last two rounds of ticks."""

@@ -12,7 +12,7 @@ from portproof.report.finding import Finding
 from portproof_tf.training_probes import LOUD_WEIGHT, QUIET_WEIGHT, Description, constrained, constraint, sampled
 
 _SIZES = (QUIET_WEIGHT, LOUD_WEIGHT)
-_TOLERANCE = 2e-3  # Keras adds 1e-7 to a norm before dividing by it, which shows in the quiet weights
+_TOLERANCE = 2e-3
 
 
 def constraint_findings(sides: Sides) -> list[Finding]:

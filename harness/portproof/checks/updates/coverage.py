@@ -22,7 +22,7 @@ def coverage_findings(sides: Sides, wiped: bool) -> Iterator[Finding]:
         and any(other in sides.reference.weights for other in others)
     ]
     owners = {port.names.get(id(item)): optimizer for optimizer in port.optimizers for item in parameters_of(optimizer)}
-    left_out = {name: program.tensor(name) for name in learning if name not in owners}
+    left_out = {name: program.built[name] for name in learning if name not in owners}
     if left_out:
         found = not_optimized(left_out, port.optimizers, sides.comparison.build_log, "updates")
         yield sides.finding(found.cause, left_out, found.message, found.fix, where=found.where)

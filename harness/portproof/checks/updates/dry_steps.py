@@ -29,6 +29,8 @@ from portproof.watch.tensors import storage_of, tensors_in, unwatched
 from portproof_tf import training_probes as probes
 from portproof_tf.training_probes import Arrays, Description
 
+# A weight in no optimizer, or with no counterpart, gets a gradient too small to count in a joint norm.
+NEGLIGIBLE = 1e-3
 _RARE_TICKS = 4  # a scheduler stepped once in an "epoch" is waited for this many times as long as a hand-set rate
 
 
@@ -63,6 +65,7 @@ class DrySteps:
         self.writes = _Writes(program, self.names)
         self._batch = batch
         self._start = {name: as_array(program.tensor(name)) for name in patterns}
+        self._held = {name for optimizer in self.optimizers for name in self._named(parameters_of(optimizer))}
         self._calls = 0
         self._updates: Counter[str] = Counter()
         self._awaited = set(self.optimizers)
@@ -174,7 +177,8 @@ class DrySteps:
         self.reached.add(name)
         with unwatched():
             self.program.tensor(name).grad = None
-            made_up = (torch.as_tensor(self.patterns[name]) * self._gradient).to(real.device, real.dtype)
+            size = self._gradient if name in self._held else self._gradient * NEGLIGIBLE
+            made_up = (torch.as_tensor(self.patterns[name]) * size).to(real.device, real.dtype)
             return made_up.to_sparse(1) if real.is_sparse else made_up
 
     def _before_update(self, optimizer: Optimizer) -> None:

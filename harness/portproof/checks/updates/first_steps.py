@@ -99,11 +99,7 @@ def _trainer(sides: Sides, number: int) -> Trainer:
         shared = run.draws(step)
         return comparison.shared_draws("losses", shared) if shared else contextlib.nullcontext()
 
-    return Trainer(comparison.port, starting_weights(comparison), batches, draws)
-
-
-def starting_weights(comparison: Comparison) -> dict[str, torch.Tensor]:
-    return {**comparison.port.built, **comparison.weights("probe")}
+    return Trainer(comparison.port, comparison.weights("probe"), batches, draws)
 
 
 def _paired_terms(reference: Mapping[str, Sequence[float]], port: Curves) -> dict[str, str]:

@@ -54,6 +54,7 @@ def _receivers(statement: ast.stmt) -> list[ast.expr]:
 
 def _statement(call: Place) -> tuple[ast.stmt | None, dict[str, list[ast.stmt]]]:
     """The statement on this line, and what defines each name that it can see."""
+    linecache.checkcache(call.file)
     try:
         module = ast.parse("".join(linecache.getlines(call.file)))
     except (SyntaxError, ValueError):

@@ -39,13 +39,14 @@ def compare_schedules(sides: Sides, pair: GroupPair) -> Rates:
     limit = None if whole and schedule.whole else int(steps[-1])
     peak = int(reference.argmax())
     factor = float(port[peak] / reference[peak]) if port[peak] > 0 and reference[peak] > 0 else 1.0
-    same = agreement(reference * factor, port)
-    if same.all():
+    built, base = clock.built[pair.port.index], clock.base[pair.port.index]
+    # An exponential decay that runs one step ahead looks like a lower rate, but the optimizer's own is right.
+    base_is_right = bool(clock.schedulers) and math.isclose(base, reference[peak], rel_tol=1e-3)
+    if agreement(reference * (1.0 if base_is_right else factor), port).all():
         return Rates(factor, [], limit)
 
     # Where both start at their highest, a wrong first rate is a mistake of its own.
-    built = clock.built[pair.port.index]
-    factor = built / reference[0] if peak == 0 and built >= port.max() * 0.999 and built else 1.0
+    factor = base / reference[0] if peak == 0 and base == built >= port.max() * 0.999 > 0 else 1.0
     same = agreement(reference * factor, port)
     slight = _slight_difference(clock, steps, reference * factor, port, same)
     first = int(np.argmin(same))

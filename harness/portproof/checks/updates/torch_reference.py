@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from portproof.checks.references import tensors
 from portproof.checks.updates.clock import numbers_in
 from portproof.checks.updates.dry_steps import DrySteps, ParameterGroup
 from portproof.checks.updates.first_steps import batches_of
@@ -30,22 +31,17 @@ def examine_reference(comparison: Comparison, program: Program) -> Training:
     program.load(start)
     try:
         patterns = {name: pattern(name, reference.weights[name].shape) for name in learning}
-        steps = DrySteps(program, _tensors(reference.batch("losses" if has_losses else "eval")), patterns)
+        steps = DrySteps(program, tensors(reference.batch("losses" if has_losses else "eval")), patterns)
         if not steps.weights:
             raise UserError(f"The training step of {program.functions.label} gives no gradient to an optimizer.")
         runs = []
         for number in range(2 if has_losses and comparison.settings.train.steps else 0):
             batches = batches_of(comparison, comparison.settings.train.steps, number)
-            runs.append(Run(Trainer(program, start, [_tensors(batch) for batch in batches]).run()))
+            runs.append(Run(Trainer(program, start, [tensors(batch) for batch in batches]).run()))
     finally:
         program.restore()
     groups = [_group(group, steps) for group in steps.groups if group.clock.seen]
     return Training(steps.weights, groups, steps.own_step, runs)
-
-
-def _tensors(batch: dict[str, object]) -> dict[str, torch.Tensor]:
-    tensors = {name: torch.as_tensor(values) for name, values in batch.items()}
-    return {name: tensor.long() if tensor.dtype == torch.int32 else tensor for name, tensor in tensors.items()}
 
 
 def _group(group: ParameterGroup, dry: DrySteps) -> Group:
