@@ -34,6 +34,10 @@ _REMEDIES = (
         'If the reference is a PyTorch model, say so with `framework = "torch"` under [reference] in port.toml.',
     ),
     (
+        r"only supports? NHWC",
+        "TensorFlow's own CPU kernels take only channels last. Set TF_ENABLE_ONEDNN_OPTS=1, whose kernels take either.",
+    ),
+    (
         r"No module named '(tensorflow|keras|tf_keras)'",
         "Install it here, or " + _OTHER_PYTHON + ", or compare against a stored trace with --trace FILE.",
     ),

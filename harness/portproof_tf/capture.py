@@ -95,8 +95,8 @@ def _trace_passes(
         wanted.append("train")
     if side.losses_source is None:
         absent["losses"] = side.no_losses
-    # A losses function may have weights of its own, which the checks of structure must know of.
-    elif side.losses_source == "function" or checks & {"losses", "gradients", "updates"}:
+    # A losses function may load weights of its own, which is a matter for `init`.
+    elif checks & {"losses", "gradients", "updates"} or ("init" in checks and side.losses_source == "function"):
         wanted.append("losses")
     for name in wanted:
         try:
@@ -112,10 +112,13 @@ def _trace_passes(
 
 def _resized_batch(side: Side, traced: Pass, batch: Batch) -> Optional[Batch]:
     """Each spatial axis one longer: padding that is right at one parity may be wrong at the other."""
-    sliding = [node for node in traced.exported.nodes() if "strides" in node.attrs or node.op.startswith("Resize")]
-    if not sliding:
+    nodes = list(traced.exported.nodes())
+    first = next((at for at, node in enumerate(nodes) if "strides" in node.attrs or "Resize" in node.op), None)
+    if first is None:
         return None
-    channels_first = sliding[0].attrs.get("data_format", "").startswith("NC")
+    # A transpose on the way to the first window means that the input has the other layout.
+    transposes = sum(node.op == "Transpose" for node in nodes[:first])
+    channels_first = nodes[first].attrs.get("data_format", "").startswith("NC") != (transposes % 2 == 1)
     rank = max(batch[spec["name"]].ndim for spec in side.input_specs)
     specs = []
     for spec in side.input_specs:

@@ -2,9 +2,8 @@
 
 import collections
 import contextlib
-import inspect
 import itertools
-from typing import Any, Callable, ContextManager, Dict, Iterable, Iterator, List, Mapping, Optional, Set, Tuple
+from typing import Any, Callable, Dict, Iterable, Iterator, List, Mapping, Optional, Set, Tuple
 
 import numpy as np
 import tensorflow as tf
@@ -15,12 +14,13 @@ from portproof_tf.errors import UserError
 from portproof_tf.export import Exported
 from portproof_tf.naming import Named, Names, identity
 from portproof_tf.nodes import as_array
-from portproof_tf.notes import replaced
 from portproof_tf.origins import Origins
-from portproof_tf.ownership import owner
 from portproof_tf.side import Batch, Fetches, Pass, Side, WeightInfo, split_build, takes_training
+from portproof_tf.traceable import attributes_kept, sizes_as_numbers, with_autograph, without_gpu_twins
 from portproof_tf.versions import framework_name, keras_package, tf1
 
+# What a trace is tried with, in turn, when plain tracing fails on code that runs eagerly.
+_AIDS = ("none", "sizes", "autograph")
 _UNTRACEABLE = (
     "The reference runs eagerly, but TensorFlow can't trace it into a graph, and portproof reads the graph. Keep "
     "tensors as tensors on the way from inputs to outputs: replace .numpy(), float() and NumPy calls with tf "
@@ -37,8 +37,8 @@ class EagerSide(Side):
         self._owned: Set[str] = set()
         self._raw: Dict[str, Any] = {}
         self._at_creation: Dict[int, Any] = {}
-        self._autograph = False
-        with self._origins.watching():
+        self._aid = _AIDS[0]
+        with self._origins.watching(), without_gpu_twins():
             self.model, self.optimizer, self.scheduler = split_build(functions.call("build"), functions.label)
         self.input_specs = self.input_specs or compiled.input_specs(self.model)
         self._require_inputs()
@@ -56,16 +56,25 @@ class EagerSide(Side):
             with self._origins.watching():
                 self.checkpoint.restore(self._owned_variables(), model=self.model)
         self._add_variables([])
-        self.framework = framework_name(layer for _, layer in self._names.layers.values())
+        self.framework = framework_name(self._layers())
 
     def tensors(self, batch: Batch) -> Dict[str, Any]:
         return {name: tf.constant(value) for name, value in batch.items()}
 
     def forward(self, tensors: Mapping[str, Any], training: bool) -> Dict[str, Any]:
-        return self.forward_of(self.model, tensors, training)
+        with without_gpu_twins():
+            return self.forward_of(self.model, tensors, training)
 
     def losses(self, tensors: Mapping[str, Any]) -> Dict[str, Any]:
-        return self.losses_of(self.model, tensors)
+        with without_gpu_twins():
+            return self.losses_of(self.model, tensors)
+
+    def run(self, kind: str, batch: Batch) -> Dict[str, np.ndarray]:
+        # Eagerly, which is quicker than a trace for other shapes, and shows state that is kept in Python.
+        with tf.variable_creator_scope(_refuse_to_create):
+            outputs = self._call(kind, self.tensors(batch))
+        taps.drain()
+        return collections.OrderedDict((path, as_array(tensor.numpy())) for path, tensor in outputs.items())
 
     def reset(self) -> None:
         if self.functions.has("reset"):
@@ -82,10 +91,14 @@ class EagerSide(Side):
         known = self._names.layers.get(node.note.get("layer", 0))
         return type(known[1]).__name__ if known else None
 
-    def preserved(self, only: Optional[Iterable[str]] = None) -> ContextManager[None]:
-        if only is not None:
-            return _restoring([self._raw[name] for name in only])
-        return _restoring([named.raw for named in self._names.variables.values()] + self._keras_state())
+    @contextlib.contextmanager
+    def preserved(self, only: Optional[Iterable[str]] = None) -> Iterator[None]:
+        variables = self._all_variables() if only is None else [self._raw[name] for name in only]
+        with _restoring(variables), attributes_kept(self._layers() if only is None else ()):
+            yield
+
+    def _all_variables(self) -> List[Any]:
+        return [named.raw for named in self._names.variables.values()] + self._keras_state()
 
     def _write(self, name: str, value: np.ndarray) -> None:
         variable = self._raw[name]
@@ -102,7 +115,7 @@ class EagerSide(Side):
 
     def _keras_state(self) -> List[Any]:
         """Seeds, metrics and recurrent states, which are no weights."""
-        layers = [layer for _, layer in self._names.layers.values() if keras_package(layer)]
+        layers = [layer for layer in self._layers() if keras_package(layer)]
         generators = [generator for layer in layers for generator in vars(layer).get("_seed_generators", ())]
         held = [generator.state for generator in generators]
         held += tf.nest.flatten([getattr(layer, "states", None) for layer in layers if hasattr(layer, "cell")])
@@ -141,7 +154,7 @@ class EagerSide(Side):
                 self._at_creation[identity(variable)] = variable.read_value()
             return variable
 
-        with self.preserved(), self.notes.taking(), self._origins.watching():
+        with _restoring(self._all_variables()), self.notes.taking(), self._origins.watching():
             with tf.variable_creator_scope(keep_first_value):
                 self._call(kind, self.tensors(batch))
         self.reset()
@@ -151,23 +164,20 @@ class EagerSide(Side):
         warm = kind == "losses" and self.losses_source == "function"
         if warm:
             self._warm_up(kind, batch)
-        try:
-            return self._trace_once(kind, batch)
-        except UserError as error:
-            if self._trying:
-                raise
-            # The eager call tells a mistake, which it raises itself, from code that only a graph can't hold.
-            if not warm:
+        failures: List[UserError] = []
+        first_aid = self._aid
+        for aid in [first_aid] if self._trying else _AIDS[_AIDS.index(first_aid) :]:
+            self._aid = aid
+            try:
+                return self._trace_once(kind, batch)
+            except UserError as error:
+                failures.append(error)
+            if not warm and not self._trying:
+                # The eager call tells a mistake, which it raises itself, from code that only a graph can't hold.
                 self._warm_up(kind, batch)
-            if self._autograph:
-                raise UserError(_UNTRACEABLE + str(error)) from error
-            first = error
-        self._autograph = True
-        try:
-            return self._trace_once(kind, batch)
-        except UserError:
-            self._autograph = False
-            raise UserError(_UNTRACEABLE + str(first)) from first
+                warm = True
+        self._aid = first_aid
+        raise UserError(_UNTRACEABLE + str(failures[0])) from failures[0]
 
     def _trace_once(self, kind: str, batch: Batch) -> Pass:
         names = sorted(batch)
@@ -176,7 +186,7 @@ class EagerSide(Side):
 
         def body(*arguments: Any) -> Fetches:
             graph = self.notes.top = tf1.get_default_graph()
-            with self.notes.taking(), tf.variable_creator_scope(creator), self._converting():
+            with self.notes.taking(), tf.variable_creator_scope(creator), self._aided(type(arguments[0])):
                 outputs = self._call(kind, dict(zip(names, arguments)))
             sources = {tensor.op.name: ("Input", {"name": name}) for name, tensor in zip(names, graph.inputs)}
             sources.update(self._captured(graph))
@@ -194,9 +204,11 @@ class EagerSide(Side):
         traced = planned[-1]
         for name in traced.exported.written & set(self._raw):
             # Undo what the first call did to a variable that it had only just made.
-            first_value = self._at_creation.pop(identity(self._raw[name]), None)
-            if first_value is not None and not (name in self.weights and self.job.get("checkpoint")):
-                self._raw[name].assign(first_value)
+            variable = self._raw[name]
+            first_value = self._at_creation.pop(identity(variable), None)
+            loaded = self._origins.came_from_outside(variable) and self._origins.was_overwritten(variable)
+            if first_value is not None and not (name in self.weights and (loaded or self.checkpoint)):
+                variable.assign(first_value)
 
         def run(values: Batch) -> Fetches:
             with self.functions.running("Running the reference"):
@@ -225,33 +237,22 @@ class EagerSide(Side):
                 numeric = outside.dtype not in (tf.resource, tf.variant, tf.string)
                 yield inside.op.name, ("Const", {"value": as_array(outside.numpy()) if numeric else None})
 
+    def _layers(self) -> List[Any]:
+        return [layer for _, layer in self._names.layers.values()]
+
     @contextlib.contextmanager
-    def _converting(self) -> Iterator[None]:
-        """With AutoGraph, the user's `if` and `while` on tensors become part of the graph."""
-        table = self.functions.table
-        original, model = dict(table), self.model
+    def _aided(self, symbolic: type) -> Iterator[None]:
+        model = self.model
         with contextlib.ExitStack() as stack:
-            if self._autograph:
-                table.update((name, _converted(table[name])) for name in ("forward", "losses") if name in table)
-                self.model = _converted(model) if inspect.isfunction(model) else model
-                # AutoGraph stops at Keras's own __call__, so each class is converted by itself.
-                for cls in {type(layer) for _, layer in self._names.layers.values()}:
-                    for method in ("call", "__call__"):
-                        code = getattr(getattr(cls, method, None), "__code__", None)
-                        if code is not None and owner(code.co_filename) == "user":
-                            stack.enter_context(replaced(cls, method, _converted(getattr(cls, method))))
+            stack.enter_context(attributes_kept(self._layers()))
+            if self._aid == "sizes":
+                stack.enter_context(sizes_as_numbers(symbolic))
+            elif self._aid == "autograph":
+                self.model = stack.enter_context(with_autograph(self.functions.table, model, self._layers()))
             try:
                 yield
             finally:
-                table.update(original)
                 self.model = model
-
-
-def _converted(function: Any) -> Any:
-    from tensorflow.python.autograph.core.ag_ctx import ControlStatusCtx, Status
-    from tensorflow.python.autograph.impl import api
-
-    return api.tf_convert(function, ControlStatusCtx(Status.ENABLED), user_requested=True)
 
 
 def _refuse_to_create(create: Callable[..., Any], **settings: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, Dict, Iterable, Iterator, List, Mapping, Optional, Set, 
 import numpy as np
 import tensorflow as tf
 
-from portproof_tf import compiled
+from portproof_tf import compiled, taps
 from portproof_tf.calling import Functions
 from portproof_tf.errors import UserError
 from portproof_tf.export import Exported
@@ -86,6 +86,14 @@ class GraphSide(Side):
                 for initializer in pending:
                     use.session.run(initializer, feed)
             use.session.run(tf1.tables_initializer())
+
+    def run(self, kind: str, batch: Batch) -> Dict[str, np.ndarray]:
+        traced = self.traced_if_possible(kind, batch)
+        if traced is None:
+            raise UserError("The reference takes no batch of this size.")
+        outputs = traced.run(batch)["outputs"]
+        taps.drain()
+        return outputs
 
     def reset(self) -> None:
         """State in graph mode is in variables, which no Python function of the user's can reach between runs."""

@@ -9,12 +9,14 @@ import tensorflow as tf
 from portproof_tf.calling import Functions
 from portproof_tf.eager import EagerSide
 from portproof_tf.graphmode import GraphSide
+from portproof_tf.layouts import allow_channels_first
 from portproof_tf.side import Side
 
 
 def open_side(functions: Functions, job: Mapping[str, Any]) -> Side:
     eager = tf.executing_eagerly() and not tf.__version__.startswith("1.")
     if not job.get("live"):
+        allow_channels_first()
         seed = job["seed"] % 2**32
         random.seed(seed)
         np.random.seed(seed)

@@ -27,30 +27,31 @@ SOURCES = frozenset(["Const", "Input", "Variable"])
 _RULES = """
 Abs AccumulateNV2 Acos Acosh Add AddN AddV2 All Angle Any ArgMax ArgMin Asin Asinh Atan Atan2 Atanh AvgPool AvgPool3D
 AvgPool3DGrad AvgPoolGrad BatchMatMul BatchMatMulV2 BatchMatMulV3 BatchToSpaceND BiasAdd BiasAddGrad BiasAddV1
-BitwiseAnd BitwiseOr BitwiseXor BroadcastArgs BroadcastGradientArgs BroadcastTo Cast Ceil CheckNumerics Cholesky
-ClipByValue Complex ComplexAbs Concat ConcatOffset ConcatV2 Conj Conv2D Conv2DBackpropInput Conv3D
+BitwiseAnd BitwiseOr BitwiseXor BlockLSTM BroadcastArgs BroadcastGradientArgs BroadcastTo Cast Ceil CheckNumerics
+Cholesky ClipByValue Complex ComplexAbs Concat ConcatOffset ConcatV2 Conj Conv2D Conv2DBackpropInput Conv3D
 Conv3DBackpropInputV2 Cos Cosh Cumprod Cumsum CumulativeLogsumexp DeepCopy DepthToSpace DepthwiseConv2dNative
-DepthwiseConv2dNativeBackpropInput Diag DiagPart Digamma Div DivNoNan DynamicStitch Einsum Elu EluGrad EmptyTensorList
-EnsureShape Equal Erf Erfc Erfinv EuclideanNorm Exp ExpandDims Expm1 ExtractImagePatches FFT FFT2D FFT3D Fill Floor
-FloorDiv FloorMod FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3 Gather GatherNd GatherV2 Greater GreaterEqual IFFT
-IFFT2D IFFT3D IRFFT IRFFT2D IRFFT3D Identity IdentityN Imag Inv Invert InvertPermutation IsFinite IsInf IsNan L2Loss
-LRN LeakyRelu LeakyReluGrad Less LessEqual Lgamma LinSpace ListDiff Log Log1p LogMatrixDeterminant LogSoftmax
-LogicalAnd LogicalNot LogicalOr LoopCond MatMul MatrixBandPart MatrixDeterminant MatrixDiag MatrixDiagPart
-MatrixDiagPartV2 MatrixDiagPartV3 MatrixDiagV2 MatrixDiagV3 MatrixInverse MatrixSetDiag MatrixSetDiagV2
-MatrixSetDiagV3 MatrixSolve MatrixTriangularSolve Max MaxPool MaxPool3D MaxPool3DGrad MaxPoolGrad MaxPoolV2 Maximum
-Mean Min Minimum MirrorPad Mod Mul MulNoNan Neg NotEqual OneHot OnesLike Pack Pad PadV2 PlaceholderWithDefault Pow
-PreventGradient Print Prod RFFT RFFT2D RFFT3D Range Rank ReadVariableOp Real RealDiv Reciprocal ReciprocalGrad Relu
-Relu6 Relu6Grad ReluGrad Reshape ResizeArea ResizeBicubic ResizeBilinear ResizeBilinearGrad ResizeNearestNeighbor
-ResizeNearestNeighborGrad ResourceGather ResourceGatherNd ReverseSequence ReverseV2 Rint Roll Round Rsqrt RsqrtGrad
-ScaleAndTranslate ScatterNd Select SelectV2 Selu SeluGrad Shape ShapeN Sigmoid SigmoidGrad Sign Sin Sinh Size Slice
-Snapshot Softmax SoftmaxCrossEntropyWithLogits Softplus SoftplusGrad Softsign SoftsignGrad SpaceToBatchND SpaceToDepth
+DepthwiseConv2dNativeBackpropInput Diag DiagPart Digamma Div DivNoNan DynamicPartition DynamicStitch Einsum Elu
+EluGrad EmptyTensorList EnsureShape Equal Erf Erfc Erfinv EuclideanNorm Exp ExpandDims Expm1 ExtractImagePatches FFT
+FFT2D FFT3D Fill Floor FloorDiv FloorMod FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3 GRUBlockCell Gather GatherNd
+GatherV2 Greater GreaterEqual IFFT IFFT2D IFFT3D IRFFT IRFFT2D IRFFT3D Identity IdentityN Imag Inv Invert
+InvertPermutation IsFinite IsInf IsNan L2Loss LRN LSTMBlockCell LeakyRelu LeakyReluGrad Less LessEqual Lgamma LinSpace
+ListDiff Log Log1p LogMatrixDeterminant LogSoftmax LogicalAnd LogicalNot LogicalOr LoopCond MatMul MatrixBandPart
+MatrixDeterminant MatrixDiag MatrixDiagPart MatrixDiagPartV2 MatrixDiagPartV3 MatrixDiagV2 MatrixDiagV3 MatrixInverse
+MatrixSetDiag MatrixSetDiagV2 MatrixSetDiagV3 MatrixSolve MatrixTriangularSolve Max MaxPool MaxPool3D MaxPool3DGrad
+MaxPoolGrad MaxPoolV2 MaxPoolWithArgmax Maximum Mean Min Minimum MirrorPad Mod Mul MulNoNan Neg NotEqual OneHot
+OnesLike Pack Pad PadV2 PlaceholderWithDefault Pow PreventGradient Print Prod RFFT RFFT2D RFFT3D Range Rank
+ReadVariableOp Real RealDiv Reciprocal ReciprocalGrad Relu Relu6 Relu6Grad ReluGrad Reshape ResizeArea ResizeBicubic
+ResizeBilinear ResizeBilinearGrad ResizeNearestNeighbor ResizeNearestNeighborGrad ResourceGather ResourceGatherNd
+ReverseSequence ReverseV2 Rint Roll Round Rsqrt RsqrtGrad ScaleAndTranslate ScatterNd SegmentMax SegmentMean
+SegmentSum Select SelectV2 Selu SeluGrad Shape ShapeN Sigmoid SigmoidGrad Sign Sin Sinh Size Slice Snapshot Softmax
+SoftmaxCrossEntropyWithLogits Softplus SoftplusGrad Softsign SoftsignGrad SpaceToBatchND SpaceToDepth
 SparseSoftmaxCrossEntropyWithLogits Split SplitV Sqrt SqrtGrad Square SquaredDifference Squeeze StopGradient
 StridedSlice StridedSliceGrad Sub Sum Tan Tanh TanhGrad TensorArrayConcatV3 TensorArrayGatherV3 TensorArrayReadV3
 TensorArrayScatterV3 TensorArraySizeV3 TensorArrayV3 TensorArrayWriteV3 TensorListConcatV2 TensorListFromTensor
 TensorListGather TensorListGetItem TensorListLength TensorListPopBack TensorListPushBack TensorListReserve
 TensorListResize TensorListScatter TensorListScatterIntoExistingList TensorListScatterV2 TensorListSetItem
 TensorListStack TensorScatterAdd TensorScatterUpdate Tile TopKV2 Transpose TruncateDiv TruncateMod Unpack
-UnsortedSegmentSum VariableShape Where Xdivy Xlog1py Xlogy ZerosLike
+UnsortedSegmentMax UnsortedSegmentSum VariableShape Where Xdivy Xlog1py Xlogy ZerosLike
 """
 KNOWN = frozenset(_RULES.split()).union(DRAWS, CALLS, LOOPS, BRANCHES, WRITES, ROUTING, SOURCES)
 

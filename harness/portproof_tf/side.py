@@ -81,11 +81,12 @@ class Side(abc.ABC):
         finally:
             self._trying = False
 
+    @abc.abstractmethod
     def run(self, kind: str, batch: Batch) -> Dict[str, np.ndarray]:
-        """The outputs by path, or the losses by term. What the pass writes stays written."""
-        outputs = self.traced(kind, batch).run(batch)["outputs"]
-        taps.drain()
-        return outputs
+        """The outputs by path, or the losses by term. What the call writes stays written.
+
+        Raises UserError if the reference doesn't take these shapes with the weights that it has.
+        """
 
     def get_weights(self, names: Optional[Iterable[str]] = None) -> Dict[str, np.ndarray]:
         names = list(self.weights if names is None else names)

@@ -46,4 +46,6 @@ def store_graph(writer: TraceWriter, name: str, exported: Exported, side: Side) 
         return {"arguments": of.arguments, "nodes": [stored(node) for node in of.nodes], "returns": of.returns}
 
     functions = {function: body(inner) for function, inner in exported.functions.items()}
-    writer.put("graph/" + name, {"paths": exported.paths, "body": body(exported.body), "functions": functions})
+    trainable = [weight for weight, info in side.weights.items() if info.trainable and weight in exported.written]
+    graph = {"paths": exported.paths, "body": body(exported.body), "functions": functions, "trainable": trainable}
+    writer.put("graph/" + name, graph)

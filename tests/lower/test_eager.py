@@ -187,6 +187,18 @@ def test_python_control_flow_goes_through_autograph() -> None:
     assert_faithful(record(Branching, X, forward=forward))
 
 
+def test_eager_habits_with_sizes_and_attributes() -> None:
+    class Unrolled(Affine):
+        def __call__(self, x: Any) -> Any:
+            rows, columns = tf.shape(x)
+            self.last = tf.stack([Affine.__call__(self, x)[row] for row in range(rows) if columns > 2])
+            return self.last / float(len(x)) * tf.shape(x).numpy()[1]
+
+    model = Unrolled()
+    assert_faithful(record(lambda: model, X, losses=squares))
+    assert model.last.numpy().shape == (2, 4)
+
+
 def test_code_that_no_graph_can_hold_is_refused_with_its_line() -> None:
     with pytest.raises(UserError, match=r"(?s)can't trace it into a graph.*test_eager.py:\d+"):
         record(Affine, X, forward=lambda model, x: tf.constant(model(x).numpy()))

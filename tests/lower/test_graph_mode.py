@@ -68,6 +68,15 @@ SLIM = """
     def extra(x, training):
         x = slim.conv2d(x, 3, 3, normalizer_fn=slim.batch_norm, normalizer_params={"is_training": training})
         x = slim.separable_conv2d(slim.dropout(x, 0.8, is_training=training), 2, 3, 1)
+        first = {"data_format": "channels_first"}
+        x = tf.layers.conv2d_transpose(tf.transpose(x, [0, 3, 1, 2]), 2, 3, (2, 1), "same", **first)
+        x = tf.layers.max_pooling2d(tf.layers.batch_normalization(x, 1, training=training), 2, (2, 1), "same", **first)
+        x = tf.nn.conv2d(x, tf.get_variable("mix", [1, 1, 2, 2]), [1, 1, 1, 1], "SAME", data_format="NCHW")
+        x = tf.transpose(x, [0, 2, 3, 1])
+        rows, _ = tf.contrib.rnn.LSTMBlockFusedCell(2, use_peephole=True)(x[:, :, 0], dtype=tf.float32)
+        for cell in (tf.contrib.rnn.LSTMBlockCell(2), tf.contrib.rnn.GRUBlockCellV2(2)):
+            step, _ = cell(rows[:, 0], cell.zero_state(3, tf.float32))
+            x += step[:, None, None]
         return slim.instance_norm(slim.layer_norm(tf.nn.swish(x)))
 """
 PLAIN = """
@@ -78,7 +87,7 @@ PLAIN = """
 
 def check_networks(folder: Path, python: str | None) -> None:
     reference = record_folder(folder, python)
-    assert reference.passes == ("eval", "train", "losses", "resized")
+    assert reference.passes == ("eval", "train", "losses", "resized"), reference.failed.get("losses")
     assert reference.weights["generator/conv2d/kernel"].layer == "generator/conv2d"
     assert not reference.weights["generator/switched/moving_mean"].trainable
     assert [reference.weights[name].shape for name in reference.weights if reference.weights[name].loaded] == [

@@ -172,6 +172,39 @@ def test_state_is_no_weight(keras: Any) -> None:
     assert_faithful(reference)
 
 
+@pytest.mark.parametrize(("policy", "limit"), [("mixed_float16", 2e-2), ("mixed_bfloat16", 0.1), ("float64", 1e-9)])
+def test_other_precisions(keras: Any, policy: str, limit: float) -> None:
+    def build() -> Any:
+        layers = keras.layers
+        return keras.Sequential(
+            [keras.Input((3,), dtype=dtype), layers.Dense(4, dtype=policy), layers.Softmax(dtype=policy)]
+        )
+
+    dtype = "float64" if policy == "float64" else "float32"
+    reference = record(build, checks=["init"])
+    assert [reference.value(name, "probe").dtype for name in reference.weights] == [dtype] * 2
+    assert_faithful(reference, limit)
+
+
+def test_channels_first_and_layers_with_state_of_their_own(keras: Any) -> None:
+    def build() -> Any:
+        layers, first = keras.layers, {"data_format": "channels_first"}
+        scaling = layers.Normalization(axis=1)
+        scaling.adapt(tf.random.normal([9, 2, 6, 5]))
+        convolution = layers.Conv2D(3, 3, 2, "same", **first)
+        stages = [
+            scaling,
+            # Keras 2's spectral norm fails to build beside Keras 3.
+            layers.SpectralNormalization(convolution) if keras.__name__ == "keras" else convolution,
+            layers.BatchNormalization(axis=1),
+            layers.MaxPooling2D(2, 1, "same", **first),
+            layers.Flatten(**first),
+        ]
+        return keras.Sequential([keras.Input((2, 6, 5)), *stages])
+
+    assert_faithful(record(build, losses=every_output))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["MobileNetV2", "ResNet50", "EfficientNetB0", "VGG19"])
 def test_applications(name: str) -> None:

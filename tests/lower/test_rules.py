@@ -132,6 +132,9 @@ def test_moves_and_indexing() -> None:
                 tf.scatter_nd([[2], [0]], x, [3, 4, 6, 8]),
                 tf.tensor_scatter_nd_update(x, [[0, 1]], x[1, :1]),
                 tf.math.unsorted_segment_sum(x, rows - 1, 2),
+                tf.math.unsorted_segment_max(x[0], [1, 0, 1, 0], 2),
+                tf.math.segment_mean(x[0], [0, 0, 2, 2]),
+                *tf.dynamic_partition(x, rows, 2),
             ],
             "hot": [tf.one_hot(rows - 1, 3), tf.one_hot(rows, 3, 0.9, 0.05, axis=1), tf.sequence_mask(rows[0] + 1, 3)],
             "matrices": [tf.linalg.band_part(x, 1, 0), tf.linalg.diag(x), tf.linalg.set_diag(x, -x[..., 0])],
@@ -168,6 +171,12 @@ def test_windows(padding: str) -> None:
             "pools": [pool(x, k, s, padding) for pool in (tf.nn.max_pool, tf.nn.avg_pool) for k, s in ((2, 2), (3, 2))],
             "pools 1-D": [tf.nn.max_pool1d(line, 3, 2, padding), tf.nn.avg_pool1d(line, 4, 1, padding)],
             "pools 3-D": [tf.nn.max_pool3d(volume, 2, 2, padding), tf.nn.avg_pool3d(volume, 2, 2, padding)],
+            "positions": list(tf.nn.max_pool_with_argmax(x, 3, 2, padding)),
+            "channels first": [
+                tf.nn.conv2d(x, fixed(3, 2, 8, 2), [1, 1, 2, 1], padding, "NCHW"),
+                tf.nn.avg_pool(x, [3, 2], 2, padding, "NCHW"),
+                tf.nn.depth_to_space(x, 2, data_format="NCHW"),
+            ],
             "patches": tf.image.extract_patches(x, [1, 3, 2, 1], [1, 2, 1, 1], [1, 1, 2, 1], padding),
             "response": tf.nn.local_response_normalization(x, 1, 2.0, 0.3, 0.75),
         }
@@ -212,8 +221,8 @@ def test_a_gradient_penalty() -> None:
         with tf.GradientTape() as tape:
             tape.watch(x)
             y = tf.nn.leaky_relu(tf.nn.bias_add(tf.nn.conv2d(x, fixed(3, 3, 2, 4), 2, "SAME"), fixed(4)))
-            y = tf.nn.avg_pool(tf.tanh(tf.image.resize(y, [6, 6])), 2, 2, "SAME")
-            y = tf.concat([tf.nn.elu(y), tf.nn.max_pool(tf.nn.relu(y), 2, 1, "SAME")], -1)[:, 1:, ::2]
+            y = tf.nn.avg_pool(tf.tanh(y + tf.image.resize(y[:, :3, :2], [4, 4])), 2, 2, "SAME")
+            y = tf.concat([tf.nn.elu(y)[:, 1:, ::2], tf.nn.max_pool(tf.nn.relu(y), 2, 2, "VALID")], -1)
             score = tf.reduce_mean(tf.sigmoid(y) * y, [1, 2])
         return {"slope": 100 * tape.gradient(score, x)}
 

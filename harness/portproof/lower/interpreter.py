@@ -78,7 +78,16 @@ class Twin:
     def _read(self, value: Any) -> Any:
         if not isinstance(value, Handle):
             return value
-        return self._state[value.name] if value.name in self._state else self._weights[value.name]
+        if value.name not in self._state:
+            return self._weights[value.name]
+        written = self._state[value.name]
+        if not isinstance(written, torch.Tensor):
+            return written
+        # No gradient flows through a write; that of a later read belongs to the variable itself.
+        if value.name not in self._graph.trainable:
+            return written.detach()
+        weight = self._weights[value.name]
+        return written.detach() + (weight - weight.detach())
 
     def _execute(self, operation: Operation, inputs: list[Any], body: Body) -> Any:
         kind, attrs = operation.type, operation.attrs

@@ -57,6 +57,7 @@ class StoredGraph:
     paths: tuple[str, ...]
     body: Body
     functions: Mapping[str, Body]
+    trainable: frozenset[str]  # of the weights that it writes
 
 
 def read_graph(
@@ -88,7 +89,9 @@ def read_graph(
         return tidy(Body(tuple(entry["arguments"]), tuple(map(operation, entry["nodes"])), returns))
 
     functions = {name: body(entry) for name, entry in section["functions"].items()}
-    return StoredGraph(tuple(section["paths"]), body(section["body"]), functions)
+    return StoredGraph(
+        tuple(section["paths"]), body(section["body"]), functions, frozenset(section.get("trainable", ()))
+    )
 
 
 def as_written(number: np.generic | np.ndarray) -> Any:

@@ -2,6 +2,7 @@
 
 from portproof.lower.rules import (
     backward,
+    cells,
     convolution,
     elementwise,
     images,
@@ -17,6 +18,7 @@ from portproof.lower.rules import (
 
 __all__ = [
     "backward",
+    "cells",
     "convolution",
     "elementwise",
     "images",

@@ -98,7 +98,8 @@ def average_pool_gradient(call: Call) -> torch.Tensor:
 
 @rule("ResizeBilinearGrad", "ResizeNearestNeighborGrad")
 def resize_gradient(call: Call) -> torch.Tensor:
-    upstream = call.tensor()
+    # TensorFlow passes no second gradient through a resize.
+    upstream = call.tensor().detach()
     size = call.ints(1) if "Nearest" in call.operation.type else call.tensor(1).shape[1:3]
     x = upstream.new_zeros(upstream.shape[0], *size, upstream.shape[3])
     return _pulled_back(lambda x: resized(call, x, list(upstream.shape[1:3])), x, upstream)

@@ -140,6 +140,21 @@ def pooling_by_inputs(call: Call) -> torch.Tensor:
     return pool(replace(call, operation=replace(call.operation, attrs=attrs)), call.tensor())
 
 
+@rule("MaxPoolWithArgmax")
+def pooling_with_positions(call: Call) -> list[torch.Tensor]:
+    x = call.channels_first(call.tensor())
+    batch, channels, height, width = x.shape
+    shape = window(call, x.shape[2:], call.spatial(call["ksize"]))
+    padded = shape.padded(x, -math.inf)
+    y, cells = F.max_pool2d(padded, shape.kernel, shape.stride, return_indices=True)
+    rows, columns = cells // padded.shape[3] - shape.pads[0][0], cells % padded.shape[3] - shape.pads[1][0]
+    # Before the setting existed, the CPU's positions counted the batch.
+    if call.get("include_batch_in_index", True):
+        rows = rows + torch.arange(batch).reshape(-1, 1, 1, 1) * height
+    positions = (rows * width + columns) * channels + torch.arange(channels).reshape(-1, 1, 1)
+    return [call.as_given(y), call.as_given(positions)]
+
+
 @rule("ExtractImagePatches")
 def patches(call: Call) -> torch.Tensor:
     x = call.channels_first(call.tensor())

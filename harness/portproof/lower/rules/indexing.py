@@ -92,13 +92,25 @@ def scatter_into(call: Call) -> torch.Tensor:
     return x.index_put(_coordinates(positions), updates, accumulate=call.operation.type == "TensorScatterAdd")
 
 
-@rule("UnsortedSegmentSum")
-def sum_by_segment(call: Call) -> torch.Tensor:
-    x, segments, count = call.tensor(0), call.tensor(1).long(), call.integer(2)
+@rule("SegmentSum", "SegmentMean", "SegmentMax", "UnsortedSegmentSum", "UnsortedSegmentMax")
+def reduce_by_segment(call: Call) -> torch.Tensor:
+    x, segments, kind = call.tensor(0), call.tensor(1).long(), call.operation.type
+    count = call.integer(2) if len(call.values) > 2 else max(call.ints(1)) + 1
     rows = x.reshape(-1, *x.shape[segments.ndim :])
     # Rows of a negative segment are dropped: they go to a spare one.
     segments = torch.where(segments < 0, count, segments).reshape(-1)
-    return rows.new_zeros(count + 1, *rows.shape[1:]).index_add(0, segments, rows)[:count]
+    lowest = (torch.finfo if rows.is_floating_point() else torch.iinfo)(rows.dtype).min
+    empty = rows.new_full((count + 1, *rows.shape[1:]), lowest if kind == "UnsortedSegmentMax" else 0)
+    if kind.endswith("Sum"):
+        return empty.index_add(0, segments, rows)[:count]
+    spread = segments.reshape(-1, *[1] * (rows.ndim - 1)).expand(rows.shape)
+    return empty.scatter_reduce(0, spread, rows, "amax" if kind.endswith("Max") else "mean", include_self=False)[:count]
+
+
+@rule("DynamicPartition")
+def partition(call: Call) -> list[torch.Tensor]:
+    x, parts = call.tensors()
+    return [x[parts == part] for part in range(call["num_partitions"])]
 
 
 @rule("DynamicStitch")
