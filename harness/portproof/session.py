@@ -75,6 +75,7 @@ def started(project: Project, options: Options) -> Iterator[Pending | None]:
                 pending = start(project, options)
             pending.finish = _blaming_reference()(pending.finish)
         with _process_kept():
+            _require_device(options.device)
             yield pending
     finally:
         if pending is not None:
@@ -106,6 +107,16 @@ def _process_kept() -> Iterator[None]:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
         torch.set_default_dtype(dtype)
+
+
+def _require_device(name: str) -> None:
+    import torch
+
+    try:
+        torch.zeros(1, device=name).cpu()
+    except (RuntimeError, AssertionError, ImportError, NotImplementedError) as error:
+        problem = str(error).splitlines()[0][:200]
+        raise UserError(f"--device {name} can't be used here: {problem}. Leave it out to run on the CPU.") from error
 
 
 def _import_torch() -> None:

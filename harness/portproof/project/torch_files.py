@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from portproof.errors import UserError
 
@@ -85,16 +86,22 @@ def load_model(path: Path, trust_model_code: bool) -> torch.nn.Module:
 def copy_of(live: Any) -> Any:
     """A deep copy of a live model, or of a model with its optimizer, so that the caller's is never touched."""
     parts = live if isinstance(live, tuple) else (live,)
-    # Weight norm and stateful layers keep computed tensors as attributes, which deepcopy refuses.
-    computed = {
-        id(value): value.detach().clone()
-        for part in parts
-        if isinstance(part, torch.nn.Module)
-        for module in part.modules()
-        for value in (*vars(module).values(), *module.buffers(recurse=False))
-        if isinstance(value, torch.Tensor) and not value.is_leaf
-    }
-    return copy.deepcopy(live, computed)
+    # Out of sight of the watch on build(), which would take the copying for a load.
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        # Weight norm and stateful layers keep computed tensors as attributes, which deepcopy refuses.
+        computed = {
+            id(value): value.detach().clone()
+            for part in parts
+            if isinstance(part, torch.nn.Module)
+            for module in part.modules()
+            for value in (*vars(module).values(), *module.buffers(recurse=False))
+            if isinstance(value, torch.Tensor) and not value.is_leaf
+        }
+        copied = copy.deepcopy(live, computed)
+        model = copied[0] if isinstance(live, tuple) else copied
+        if isinstance(model, torch.nn.Module):
+            model.cpu()
+    return copied
 
 
 def holds_only_weights(path: Path) -> bool:
