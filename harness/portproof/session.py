@@ -28,10 +28,10 @@ def verify(project: Project, options: Options) -> Report:
     """Every check that the options ask for. What the user must mend first gives a report too."""
     project = project.trusting_model_code() if options.trust_model_code else project
     try:
-        project, options = imported(project, options)
         with started(project, options) as pending:
             from portproof import pipeline
 
+            project, options = imported(project, options)
             report = pipeline.run(project, options, pending)
             return replace(report, remarks=(*report.remarks, *_remarks(project, pending)))
     except UserError as error:
