@@ -16,6 +16,7 @@ from portproof_tf.tracefile import TraceWriter
 # the section holds {"failure": message}, so that only those checks are incomplete.
 OPTIONAL: Tuple[Tuple[str, str, Tuple[str, ...]], ...] = (
     ("preprocessing", "preprocessing", ("preprocessing",)),
+    ("state", "state", ("state",)),
     ("training", "training", ("updates",)),
 )
 

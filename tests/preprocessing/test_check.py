@@ -1,0 +1,127 @@
+"""The check inside a whole comparison: the user's lines, what can't be compared, and the model's share."""
+
+import shutil
+
+import pytest
+
+import portproof
+
+SIDE = """
+import numpy as np
+import torch
+from PIL import Image
+from torch import nn
+from torchvision import transforms
+
+MEAN = [0.485, 0.456, 0.406]
+RECIPE = transforms.Compose(
+    [
+        transforms.Resize((20, 24), antialias=False),
+        transforms.CenterCrop(16),
+        transforms.Normalize(MEAN, [0.25] * 3),
+    ]
+)
+
+
+def build():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Conv2d(4, 2, 1))
+    return model
+
+
+def forward(model, x):
+    return model(x)
+
+
+def preprocess(path):
+    pixels = np.array(Image.open(path).convert("RGB"))
+    image = torch.from_numpy(pixels.copy()).permute(2, 0, 1)
+    image = image.float() / 255
+    return RECIPE(image)
+"""
+BGR = ('.convert("RGB"))', '.convert("RGB"))[..., ::-1]')
+
+
+def changed(*edits):
+    text = SIDE
+    for old, new in edits:
+        assert text.count(old) == 1
+        text = text.replace(old, new)
+    return text
+
+
+@pytest.fixture
+def folder_of(make_folder, photos):
+    def make(port, reference=SIDE, samples='["*.png"]'):
+        toml = f"samples = {samples}\n[inputs.x]\nshape = [2, 3, 16, 16]\n"
+        folder = make_folder({"reference.py": reference, "port.py": port, "port.toml": toml})
+        shutil.copy(photos["wide.png"], folder)
+        return folder
+
+    return make
+
+
+def errors(report):
+    return {finding.cause: finding for finding in report.findings if finding.severity == "error"}
+
+
+def test_each_cause_points_to_its_own_line(folder_of):
+    edits = {
+        "channel-order": BGR,
+        "orientation": (".permute(2, 0, 1)", ".transpose(0, 2)"),
+        "resize": (", antialias=False", ", antialias=True"),
+        "value-range": (" / 255", " / 128"),
+        "crop": ("transforms.CenterCrop(16)", "lambda x: x[:, :16, :16]"),
+    }
+    report = portproof.compare(folder_of(changed(*edits.values())))
+    assert errors(report).keys() == edits.keys(), report
+    for cause, (_, new) in edits.items():
+        assert any(new in place.source for place in errors(report)[cause].where[:2]), cause
+
+
+def test_a_wrong_constant_is_traced_to_its_definition(folder_of):
+    report = portproof.compare(folder_of(changed(("0.485, 0.456, 0.406", "0.5, 0.5, 0.5")), samples="[]"))
+    assert any(place.source.startswith("MEAN") for place in errors(report)["value-range"].where[:3])
+
+
+def test_channels_last_for_a_channels_first_model(folder_of):
+    report = portproof.compare(folder_of(changed(("RECIPE(image)", "RECIPE(image).permute(1, 2, 0)"))))
+    assert list(errors(report)) == ["layout"]
+
+
+def test_an_unreadable_sample_is_named(folder_of):
+    folder = folder_of(SIDE)
+    (folder / "broken.png").write_text("not a picture")
+    report = portproof.compare(folder)
+    assert report.exit_status == 2
+    assert "broken.png" in report.to_dict()["reasons"]["preprocessing"]
+
+
+def test_a_function_with_no_counterpart_is_incomplete(folder_of):
+    assert (
+        portproof.compare(folder_of(changed(("def preprocess", "def unused")))).checks["preprocessing"] == "incomplete"
+    )
+
+
+def test_scaling_inside_one_model_and_before_the_other_cancels(folder_of):
+    inside = changed(("return model(x)", "return model(x * 2 - 1)"))
+    report = portproof.compare(folder_of(changed(("RECIPE(image)", "RECIPE(image) * 2 - 1")), inside))
+    assert report.verdict == "pass", report
+    assert [finding.cause for finding in report.findings] == ["reparametrised"]
+    wrong = portproof.compare(folder_of(changed(("RECIPE(image)", "RECIPE(image) * 3 - 1")), inside))
+    assert list(errors(wrong)) == ["value-range"]
+    assert portproof.compare(folder_of(SIDE, inside)).verdict == "fail"
+
+
+def test_a_channel_swap_folded_into_the_first_layer(folder_of):
+    def loading(order):
+        kernel = f"torch.tensor(np.random.default_rng(0).normal(size=(4, 3, 3, 3))[:, {order}])"
+        return (
+            "    return model\n",
+            f"    model[0].load_state_dict(dict(weight={kernel}, bias=torch.ones(4)))\n    return model\n",
+        )
+
+    flipped = ("RECIPE(image)", "RECIPE(image).flip(0)")
+    report = portproof.compare(folder_of(changed(loading([2, 1, 0]), flipped), changed(loading([0, 1, 2]))))
+    assert report.verdict == "pass", report
+    assert "reparametrised" in [finding.cause for finding in report.findings]
