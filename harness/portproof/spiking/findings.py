@@ -1,0 +1,159 @@
+"""The wording and the lines of what the spiking check finds."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import linecache
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from torch import nn
+
+from portproof.causes.folding import interleaved, places_of
+from portproof.graph.node import Node
+from portproof.graph.place import Place
+from portproof.record.program import Program
+from portproof.report.finding import Finding
+from portproof.report.text import some_of
+from portproof.spiking.folding import Site
+from portproof.spiking.transfer import Flaw
+from portproof_tf.ownership import owner
+
+
+def neuron_findings(flaws: Mapping[Site, Flaw], names: Mapping[Site, str], port: Program) -> Iterator[Finding]:
+    """Neurons with one fix between them are one finding. `names` are the reference's."""
+    groups: dict[str, list[Site]] = {}
+    for site, flaw in flaws.items():
+        groups.setdefault(flaw.fix, []).append(site)
+    for sites in groups.values():
+        flaw, modules = flaws[sites[0]], tuple(dict.fromkeys(site.module for site in sites))
+        neuron = port.model.get_submodule(modules[0])
+        lines = [*flaw.where, *_lines_like(neuron, flaw.words)[:2], *port.constructed(modules[0])]
+        yield Finding(
+            flaw.cause,
+            "error",
+            "state" if flaw.cause == "state-not-reset" else "forward",
+            f"The neurons of {some_of(modules, 2)} {flaw.problem}",
+            flaw.fix,
+            flaw.confirmed,
+            modules,
+            tuple(names[site] for site in sites if site in names),
+            interleaved([[*lines, *sites[0].spikes.origin.places[:1]]]),
+            flaw.port_does,
+            flaw.reference_does,
+            max(flaws[site].error for site in sites),
+            flaw.error_after_fix,
+        )
+
+
+def _lines_like(neuron: nn.Module, words: str) -> list[Place]:
+    """The user's lines, in the classes of the neuron and its parts, that match a pattern."""
+    classes = dict.fromkeys(cls for part in neuron.modules() for cls in type(part).__mro__)
+    codes = [item.__code__ for cls in classes for item in vars(cls).values() if inspect.isfunction(item)]
+    lines = [
+        Place(code.co_filename, line)
+        for code in codes
+        if owner(code.co_filename) == "user"
+        for line in sorted({line for *_, line in code.co_lines() if line and line > code.co_firstlineno})
+    ]
+    patterns = words.split("\n")  # the likeliest first
+    texts = {place: linecache.getline(place.file, place.line) for place in lines}
+    return list(dict.fromkeys(place for word in patterns for place in lines if re.search(word, texts[place])))
+
+
+def miscounted_biases(additions: Mapping[Node, float], steps: int, confirmed: bool) -> Iterator[Finding]:
+    for is_too_often in (True, False):
+        if nodes := [node for node, times in additions.items() if (times > 1) == is_too_often]:
+            names = tuple(dict.fromkeys(node.origin.layer for node in nodes if node.origin.layer))
+            how = f"is added at every step, so it counts {steps} times" if is_too_often else f"counts 1/{steps} as much"
+            yield Finding(
+                "bias",
+                "error",
+                "architecture",
+                f"The bias of {some_of(names, 2) if names else 'a layer'} {how} in the total over time.",
+                f"Add it at the first step only, or divide it by {steps}." if is_too_often else "Add it at every step.",
+                confirmed,
+                names,
+                where=interleaved([places_of(node, "call") for node in nodes]),
+            )
+
+
+def scrambled_steps(reduction: Node, assembled: Node, confirmed: bool) -> Finding:
+    reshapes = itertools.takewhile(lambda node: node.op == "reshape", _upstream(reduction.inputs[0]))
+    return Finding(
+        "layout",
+        "error",
+        "forward",
+        f"The sum over time reads steps and samples in another order than `{assembled.origin.call}` put them, "
+        "so it adds up different samples.",
+        "Split the folded axis as it was joined: after torch.cat or repeat, that is `view(T, batch, ...)` and a sum "
+        "over axis 0.",
+        confirmed,
+        where=interleaved([places_of(node, "call") for node in (*reshapes, reduction, assembled)]),
+    )
+
+
+def _upstream(node: Node) -> Iterator[Node]:
+    while node.inputs:
+        yield node
+        node = node.inputs[0]
+
+
+def steps_left_out(reason: str, outputs: list[Node], port: Program) -> Finding:
+    return Finding(
+        "wiring",
+        "error",
+        "forward",
+        f"The port's result is no sum over its time steps: {reason}.",
+        "Return the sum or the mean of every step's output, as `reduce` under [time] says.",
+        confirmed=True,
+        where=interleaved([*(places_of(node, "call") for node in outputs), [_forward_place(port)]]),
+    )
+
+
+def _forward_place(port: Program) -> Place:
+    code = getattr(type(port.model).forward, "__code__", None)
+    if port.functions.has("forward") or code is None or owner(code.co_filename) != "user":
+        return port.functions.place("forward" if port.functions.has("forward") else "build")
+    return Place(code.co_filename, code.co_firstlineno)
+
+
+def nonlinear_on_spikes(nodes: list[Node], error: float) -> Finding:
+    is_pool = nodes[0].kind == "pool"
+    fix = "Apply it to the totals so far, and pass on the change since the last step."
+    return Finding(
+        "pooling" if is_pool else "activation",
+        "error",
+        "forward",
+        f"`{nodes[0].origin.call}` is applied to each step's spikes, and the sum of its results is not its result "
+        "for the summed spikes. More steps don't help.",
+        fix + " Or train the reference with average pooling." * is_pool,
+        confirmed=True,
+        port=tuple(dict.fromkeys(node.origin.layer for node in nodes if node.origin.layer)),
+        where=interleaved([places_of(node) for node in nodes[:3]]),
+        error=error,
+    )
+
+
+def too_far(message: str, fix: str, cause: str, error: float | None, port: Program) -> Finding:
+    return Finding(cause, "error", "forward", message, fix, confirmed=True, where=(_forward_place(port),), error=error)
+
+
+def in_time_terms(finding: Finding, steps: int, unit: float) -> Finding:
+    """A factor of T, or of 1/T, is a mistake about time."""
+    numbers = [float(text) for text in re.findall(r"\d+\.?\d*(?:e-?\d+)?", f"{finding.message} {finding.port_does}")]
+    is_about_time = any(
+        math.isclose(n, steps, rel_tol=1e-3) or math.isclose(n * steps, 1, rel_tol=1e-3) for n in numbers
+    )
+    if finding.cause not in ("scale", "bias") or not is_about_time:
+        return finding
+    hint = (
+        'With reduce = "sum", inputs and biases count once in all (give them at the first step, or divide them by '
+        f"{steps}), and the output is the sum of the steps."
+        if unit == 1
+        else 'With reduce = "mean", inputs and biases are given at every step, and the output is the mean of the steps.'
+    )
+    return replace(finding, fix=f"{hint} {finding.fix}")

@@ -1,0 +1,314 @@
+"""Each layer of neurons against the reference's activation: driven with a ramp of currents, and in the real run."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from types import FrameType
+
+import torch
+
+from portproof.align.matching import relative_error
+from portproof.graph.place import Place
+from portproof.record.places import user_places
+from portproof.spiking.firing import Firing, Stepper
+from portproof.spiking.folding import Site
+
+NEAR = 2e-5  # of a layer's largest current: this close to a threshold, either level is right
+CLIPPED = 0.05  # the share of a rate-coded layer's activation that saturation may cost
+
+
+@dataclass(frozen=True)
+class Target:
+    """What one site's spikes must add up to. Tensors are flat, in the port's order of cells."""
+
+    function: Callable[[torch.Tensor], torch.Tensor]
+    top: float  # the highest level; infinite for a ReLU
+    is_quantised: bool
+
+    def nearest(self, current: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
+        """The activation of `current`, with ties settled as `output` settles them."""
+        near = NEAR * float(current.abs().max())
+        below, at, above = (self.function(current + shift) for shift in (-near, 0.0, near))
+        other = torch.where((output - below).abs() < (output - above).abs(), below, above)
+        return torch.where((output - other).abs() < (output - at).abs(), other, at) if self.is_quantised else at
+
+    def has_ties(self, current: torch.Tensor) -> bool:
+        near = NEAR * float(current.abs().max())
+        return self.is_quantised and not torch.allclose(self.function(current - near), self.function(current + near))
+
+    def error(self, current: torch.Tensor, output: torch.Tensor) -> float:
+        return relative_error(output, self.nearest(current, output))
+
+    def is_met(self, current: torch.Tensor, output: torch.Tensor, spike: float) -> bool:
+        """Exactly, if it is quantised. Else to one spike, which shrinks with T, up to where the neurons saturate."""
+        wanted = self.nearest(current, output)
+        if self.is_quantised:
+            return bool(((output - wanted).abs() <= 1e-4 * wanted.abs().max()).all())
+        return bool(((output - wanted.clamp(max=float(output.max()))).abs() <= spike * 1.001).all())
+
+
+@dataclass(frozen=True)
+class Flaw:
+    """What is wrong with one site's neurons."""
+
+    cause: str
+    problem: str  # follows the neurons' names
+    fix: str
+    error: float
+    error_after_fix: float | None = None
+    confirmed: bool = False
+    port_does: str = ""
+    reference_does: str = ""
+    words: str = "$^"  # patterns for the lines of the neuron's class to blame, one a line
+    is_inherent: bool = True  # false if a fault upstream could bring it about
+    where: tuple[Place, ...] = ()
+
+
+class Bench:
+    """Drives every site at once with a ramp that covers its activation's range."""
+
+    def __init__(self, stepper: Stepper, targets: Mapping[Site, Target], real: Mapping[Site, Firing]) -> None:
+        self.stepper, self.targets, self.real = stepper, targets, real
+        self.ramps = {site: _ramp(targets.get(site), firing) for site, firing in real.items()}
+        self._shifts: dict[float, dict[Site, Firing]] = {}
+
+    def drive(
+        self, pulse: bool, change: Callable[[Site, torch.Tensor], torch.Tensor] | None = None, remembering: bool = False
+    ) -> dict[Site, Firing]:
+        """With `pulse`, all of the current comes at the first step."""
+        totals = {site: change(site, ramp) if change else ramp for site, ramp in self.ramps.items()}
+
+        def current(site: Site, step: int) -> torch.Tensor:
+            return totals[site] * ((step == 0) if pulse else 1 / self.stepper.steps) / self.stepper.unit
+
+        return self.stepper.run(current, remembering).firings
+
+    def passes(self, site: Site, firing: Firing, output: torch.Tensor | None = None) -> bool:
+        output = firing.output if output is None else output
+        return self.targets[site].is_met(self.ramps[site], output, firing.largest * self.stepper.unit)
+
+    @functools.cached_property
+    def driven(self) -> dict[bool, dict[Site, Firing]]:
+        return {pulse: self.drive(pulse) for pulse in ((True, False) if self.stepper.unit == 1 else (False,))}
+
+    @functools.cached_property
+    def failing(self) -> list[Site]:
+        return [site for site in self.targets if not any(self.passes(site, run[site]) for run in self.driven.values())]
+
+    @functools.cached_property
+    def is_pulsed(self) -> bool:
+        """Which drive the neurons suit better."""
+        return min(self.driven, key=lambda pulse: sum(self._error(site, pulse) for site in self.targets))
+
+    def _error(self, site: Site, pulse: bool) -> float:
+        return self.targets[site].error(self.ramps[site], self.driven[pulse][site].output)
+
+    def flaws(self) -> Iterator[tuple[Site, Flaw]]:
+        for site in self.failing:
+            error = self._error(site, self.is_pulsed)
+            tried = (trial(site, error) for trial in (self._memory, self._top, self._start, self._step, self._reset))
+            yield site, next((flaw for flaw in tried if flaw), None) or self._unknown(site, error)
+
+    def _firing(self, site: Site) -> Firing:
+        return self.driven[self.is_pulsed][site]
+
+    def _spike(self, site: Site) -> float:
+        return self._firing(site).largest * self.stepper.unit
+
+    def _level(self, site: Site) -> float:
+        """The reference's step between levels, or for a ReLU one spike."""
+        if not self.targets[site].is_quantised:
+            return self._spike(site)
+        levels = self.targets[site].function(self.ramps[site]).unique()
+        gaps = levels.diff()
+        return float(gaps[gaps > 1e-4 * levels.abs().max()].min()) if len(levels) > 1 else self._spike(site)
+
+    def _if_mended(self, site: Site, firing: Firing, output: torch.Tensor, flaw: Flaw) -> Flaw | None:
+        if not self.passes(site, firing, output) or not output.any():
+            return None
+        return replace(flaw, confirmed=True, error_after_fix=self.targets[site].error(self.ramps[site], output))
+
+    @functools.cached_property
+    def _remembering(self) -> list[dict[Site, Firing]]:
+        return [self.drive(pulse, remembering=True) for pulse in self.driven]
+
+    def _memory(self, site: Site, error: float) -> Flaw | None:
+        for pulse, run in zip(self.driven, self._remembering, strict=True):
+            if not torch.equal(run[site].output, self.driven[pulse][site].output):
+                flaw = Flaw(
+                    "state-not-reset",
+                    "are reset between the steps of one sample, so that they lose their charge.",
+                    "Move the reset out of the loop over time: reset once for each batch.",
+                    error,
+                    confirmed=True,
+                    where=self._written_from_outside(site),
+                )
+                return self._if_mended(site, run[site], run[site].output, flaw) or flaw
+        return None
+
+    def _written_from_outside(self, site: Site) -> tuple[Place, ...]:
+        """The lines that set an attribute of the neuron while it is not running."""
+        neuron = self.stepper.program.model.get_submodule(site.module)
+        parts = {id(part) for part in neuron.modules()}
+        places: list[Place] = []
+
+        def on_event(frame: FrameType, event: str, argument: object) -> None:
+            if event == "call" and frame.f_code.co_name == "__setattr__" and id(frame.f_locals.get("self")) in parts:
+                stack = [each for each, _ in traceback.walk_stack(frame)]
+                inside = [each.f_code.co_name for each in stack if id(each.f_locals.get("self")) in parts]
+                if not places and not {"forward", "train"} & set(inside):
+                    # The call that is in the wrong place, rather than the method that it calls.
+                    outside = next(each for each in stack if id(each.f_locals.get("self")) not in parts)
+                    places.extend(place for place in user_places(outside) if not place.library)
+
+        previous = sys.getprofile()
+        sys.setprofile(on_event)
+        try:
+            replace(self.stepper, warmed=False).run()
+        finally:
+            sys.setprofile(previous)
+        return tuple(places)
+
+    def _top(self, site: Site, error: float) -> Flaw | None:
+        target, firing, level = self.targets[site], self._firing(site), self._level(site)
+        reached = float(firing.output.max())
+        if not target.is_quantised or not level or abs(reached - target.top) < level / 2:
+            return None
+        # Too low a ceiling is right up to where it stops.
+        stopped = (firing.output >= reached * 0.9999) & (reached < target.top)
+        mended = torch.where(stopped, target.function(self.ramps[site]), firing.output).clamp(max=target.top)
+        flaw = Flaw(
+            "activation",
+            f"stop at level {reached / level:.3g}, where the reference's activation stops at {target.top / level:.3g}.",
+            "Let a neuron fire until its count of spikes reaches the reference's highest level, and no further; "
+            "there must be at least that many steps.",
+            error,
+            words="<=\n<|clamp",
+        )
+        return self._if_mended(site, firing, mended, flaw)
+
+    def _shifted(self, share: float) -> dict[Site, Firing]:
+        def shifted(site: Site, ramp: torch.Tensor) -> torch.Tensor:
+            return ramp + share * self._level(site) if site in self.targets else ramp
+
+        if share not in self._shifts:
+            self._shifts[share] = self.drive(self.is_pulsed, shifted)
+        return self._shifts[share]
+
+    def _start(self, site: Site, error: float) -> Flaw | None:
+        for share in (0.5, -0.5, 1.0, -1.0):
+            firing = self._shifted(share)[site]
+            flaw = Flaw(
+                "activation",
+                f"fire {abs(share):g} of a threshold {'later' if share > 0 else 'earlier'} than the reference's "
+                "activation steps up.",
+                f"Start the membrane {abs(share):g} of a threshold {'higher' if share > 0 else 'lower'}, as built and "
+                "after a reset. Rounding to the nearest level needs it at half the threshold.",
+                error,
+                words=r"self\.(mem|v|u|pot).* = .*(\d|zeros|full)" "\n" r"self\..* = .*(0\b|zeros|full)",
+            )
+            if mended := self._if_mended(site, firing, firing.output, flaw):
+                return mended
+        return None
+
+    def _ratio(self, site: Site) -> float:
+        return (self._spike(site) / self._level(site) if site in self.targets and self._level(site) else 1.0) or 1.0
+
+    @functools.cached_property
+    def _rescaled(self) -> dict[Site, Firing]:
+        return self.drive(self.is_pulsed, lambda site, ramp: ramp * self._ratio(site))
+
+    def _step(self, site: Site, error: float) -> Flaw | None:
+        if abs(self._ratio(site) - 1) < 1e-4:
+            return None
+        flaw = Flaw(
+            "activation",
+            "have spikes of another size than the step between the reference's levels.",
+            "Load the reference's threshold, and make one spike that threshold over the number of levels.",
+            error,
+            port_does=f"{site.module}: a spike adds {self._spike(site):.5g}",
+            reference_does=f"its levels are {self._level(site):.5g} apart",
+            words="thresh.*/\nthresh",
+        )
+        firing = self._rescaled[site]
+        return self._if_mended(site, firing, firing.output / self._ratio(site), flaw) or flaw
+
+    def _reset(self, site: Site, error: float) -> Flaw | None:
+        """A neuron that is set to zero on firing is told by simulating one."""
+        firing, ramp, steps = self.driven[False][site], self.ramps[site], self.stepper.steps
+        if not (spike := firing.largest * self.stepper.unit):
+            return None
+        for start in (0.0, 0.5):
+            membrane, count = torch.full_like(ramp, start), torch.zeros_like(ramp)
+            for _ in range(steps):
+                membrane += ramp / steps / spike
+                count += membrane >= 1
+                membrane[membrane >= 1] = 0
+            if float((count.clamp(max=float(firing.spikes.max())) == firing.spikes).double().mean()) > 0.95:
+                return Flaw(
+                    "activation",
+                    "are set to zero when they fire, and lose the charge above the threshold. More steps don't help.",
+                    "Subtract the threshold on firing. In SpikingJelly that is `v_reset=None`.",
+                    error,
+                    confirmed=True,
+                    words=r"1(\.0*)? - |where|masked_fill|reset",
+                )
+        return None
+
+    def _unknown(self, site: Site, error: float) -> Flaw:
+        output, ramp = self._firing(site).output, self.ramps[site]
+        wanted = self.targets[site].nearest(ramp, output)
+        worst = int((output - wanted).abs().argmax())
+        return Flaw(
+            "activation",
+            "do not add up to the reference's activation, by more than further steps would mend.",
+            "Integrate with no leak, subtract the threshold on firing, and weigh each spike by the threshold.",
+            error,
+            port_does=f"{site.module}: a total current of {ramp[worst]:.4g} gives {output[worst]:.4g}",
+            reference_does=f"gives {wanted[worst]:.4g}",
+        )
+
+
+def _ramp(target: Target | None, real: Firing) -> torch.Tensor:
+    reach = float(real.current.max().clamp(min=1e-3))
+    if target is not None and target.top < torch.inf:
+        reach = target.top * 1.4
+    # The offset keeps the ramp off the thresholds, which lie at simple fractions.
+    return (torch.linspace(-0.15, 1.0, len(real.current), dtype=torch.float64) + 0.00317) * reach
+
+
+def flaw_in_network(target: Target, firing: Firing, unit: float) -> Flaw | None:
+    """For neurons that pass on the bench: what only the timing and size of their real input shows."""
+    wanted = target.nearest(firing.current, firing.output)
+    error = relative_error(firing.output, wanted)
+    if not target.is_quantised:
+        ceiling = firing.largest * firing.steps * unit
+        lost = relative_error(wanted.clamp(max=ceiling), wanted) if ceiling else 0.0
+        if lost <= CLIPPED:
+            return None
+        return Flaw(
+            "activation",
+            "saturate: firing at every step gives less than the reference's activation. More steps don't help.",
+            "Set the threshold to the layer's largest activation, on inputs like those in port.toml.",
+            error,
+            confirmed=True,
+            port_does=f"reaches {ceiling:.4g} at most, which costs {lost:.0%}",
+            reference_does=f"reaches {float(wanted.max()):.4g}",
+            words="thresh",
+            is_inherent=False,
+        )
+    if target.is_met(firing.current, firing.output, 0.0):
+        return None
+    overshoots = not firing.inhibits and float((firing.output - wanted).max()) > 1e-4 * float(wanted.abs().max())
+    if overshoots:
+        problem = "fire on an early current that later steps take back, and can't take the spike back."
+        fix = "Let the neurons fire negative spikes (ST-BIF), or allow for the error with `[tolerance] forward`."
+    else:
+        problem = "have not caught up with their input by the last step."
+        fix = "Run more steps, or allow for the error with `[tolerance] forward`."
+    # Confirmed by the bench: the same neurons are exact when their current comes evenly.
+    return Flaw("activation", problem, fix, error, confirmed=True, words=r"spike\w* =" "\n>=", is_inherent=overshoots)
