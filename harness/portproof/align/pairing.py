@@ -73,11 +73,36 @@ class Pairer:
         ways = {other: self._ways(unit, piece, other, linker) for other in near if self._is_open(other, unit)}
         ways = {other: found for other, found in ways.items() if found}
         sure = [other for other in ways if (other in readers or wanted) and ways[other][0].fits]
+        if len(sure) == 1 and not wanted and self._is_doubled(unit, sure[0]):
+            return []
         rivals = sure or self._by_structure(unit, {other: near[other] for other in ways}, near)
         ranked = [option for other in rivals for option in ways[other]]
         if len(ranked) > 1:
             ranked.sort(key=lambda option: self._unlikeness(unit, piece, option))
         return ranked
+
+    def _is_doubled(self, unit: Unit, other: Unit) -> bool:
+        """Two norms in a row where the reference has one: the first may belong further back."""
+        ours, theirs = self.port.downstream[unit][:1], self.reference.downstream[other][:1]
+        is_followed = any(each.kind == "affine" and not self._mismatch(each, other) for each in ours)
+        is_alike = any(set(each.leaves.values()) == set(unit.leaves.values()) for each in ours)
+        is_stray = is_followed and self._was_skipped(unit)
+        return (
+            unit.kind == "affine"
+            and is_followed
+            and is_alike
+            and is_stray
+            and all(each.kind != "affine" for each in theirs)
+        )
+
+    def _was_skipped(self, unit: Unit) -> bool:
+        """Whether the port passed over a unit of the reference like this one, shortly before."""
+        sources = [option.reference for source in self.port.upstream[unit] for option in self.partners.get(source, ())]
+        for _ in range(3):
+            sources = [earlier for other in sources for earlier in self.reference.upstream[other][:1]]
+            if any(self.is_free(other) and not self._mismatch(unit, other) for other in sources):
+                return True
+        return False
 
     def _is_open(self, other: Unit, unit: Unit) -> bool:
         name = self.reference.name(other)
@@ -184,7 +209,10 @@ class Pairer:
         if not costs or min(costs.values()) > as_extra + 0.15:
             return []
         best = min(costs, key=costs.__getitem__)
-        alike = [o for o in costs if candidates[o] <= candidates[best] and not self._mismatch(unit, o)]
+        beside = [
+            o for o in costs if candidates[o] <= candidates[best] and self._apart(unit, o) <= self._apart(unit, best)
+        ]
+        alike = [other for other in beside if not self._mismatch(unit, other)]
         return sorted({best, *alike}, key=lambda other: (costs[other], other.site.index))
 
     def _apart(self, unit: Unit, other: Unit) -> float:

@@ -45,7 +45,7 @@ class Segment:
         self.end, self.goal = end, goal
         self.layouts = layouts  # the only ones in which the end may agree; None allows any
         self.tolerance = tolerance
-        self._witness = witness
+        self._witness, self.has_witness = witness, witness is not None
         self.port, self.port_boundary = ancestry([end], self._is_given, alignment.reads)
         own = {cuts[node].reference: node for node in self.port_boundary if node in cuts}
         self.holders = {cut.reference: node for node, cut in cuts.items() if cut.reference is not goal} | own

@@ -28,11 +28,34 @@ class Structure:
                 self.owner[node] = unit
             for leaf in unit.weights:
                 self.using.setdefault(leaf.name, []).append(unit)
-            if unit.operand is not None:
-                self.reading.setdefault(behind_moves(unit.operand), []).append(unit)
+            for node in self.data_path(unit):
+                self.reading.setdefault(node, []).append(unit)
         self.upstream: dict[Unit, tuple[Unit, ...]] = {}
         self.downstream: dict[Unit, list[Unit]] = {unit: [] for unit in self.units}
         self._connect()
+
+    def data_path(self, unit: Unit) -> list[Node]:
+        """The tensor that a unit reads. For a norm written by hand, every stage of it back to the norm's input."""
+        if unit.operand is None:
+            return []
+        path = [behind_moves(unit.operand)]
+        if unit.kind == "affine" and unit.site.kind == "elementwise":
+            way = [path[0]]
+            while way[-1].kind in ("elementwise", "reduce") and len(way) < 10:
+                varying = [behind_moves(item) for item in way[-1].inputs if item not in self.graph.static]
+                largest = [item for item in dict.fromkeys(varying) if item.size == max(each.size for each in varying)]
+                if len(largest) != 1 or way[-1] in self.owner and way[-1] is not unit.site:
+                    break
+                way += largest
+                if any(reader.kind == "reduce" for reader in self._readers_past_moves(way[-1])):
+                    path = list(way)
+        return path
+
+    def _readers_past_moves(self, node: Node) -> list[Node]:
+        readers = self.graph.consumers[node]
+        return [
+            last for each in readers for last in (self._readers_past_moves(each) if each.kind == "move" else [each])
+        ]
 
     def _connect(self) -> None:
         nearest: dict[Node, tuple[Unit, ...]] = {}

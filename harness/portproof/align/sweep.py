@@ -225,7 +225,11 @@ class Sweep:
             error, layout = closest(value, self.probe.value(earlier.reference), [earlier.layout])
             if error <= ROUNDING / 5:
                 return Cut(earlier.reference, layout, tuple(value.shape), error)
-        return self._matcher.find(value, self._hints)
+        cut = self._matcher.find(value, self._hints)
+        sources = [behind_moves(item) for item in node.inputs if item not in self.alignment.port.graph.static]
+        held = [self.cuts[source].reference for source in sources if source in self.cuts]
+        # A product with wrong weights that are all one still equals its other factor; that clears nobody.
+        return None if cut and cut.reference in held and len(held) < len(sources) else cut
 
     def _near_match(self, goal: Goal, value: torch.Tensor) -> Cut | None:
         error, layout = closest(value, self.probe.value(goal.reference), self._hints, self.tolerance)
@@ -270,7 +274,8 @@ class Sweep:
                 cut = None if node in self._broken or not node.is_float else self._matcher.find(self.value(node))
                 return cut.reference if cut else None
             node = sources[0]
-        return self.cuts[node].reference if node in self.cuts else None
+        stages = (node, *self.alignment.port.data_path(unit))
+        return next((self.cuts[stage].reference for stage in reversed(stages) if stage in self.cuts), None)
 
     def _take(self, unit: Unit, option: Option) -> None:
         self.alignment.pairer.take(unit, option)

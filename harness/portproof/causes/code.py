@@ -16,7 +16,7 @@ _SPELLINGS = {"_softmax": "softmax", "_safe_softmax": "softmax", "_log_softmax":
 _SPELLINGS |= {"constant_pad_nd": "pad", "max_pool2d_with_indices": "max_pool2d", "hardtanh": "clamp"}
 _SPELLINGS |= {"native_layer_norm": "layer_norm", "native_group_norm": "group_norm", "nll_loss_forward": "nll_loss"}
 _FUNCTIONAL = {"pad", "gelu", "silu", "elu", "leaky_relu", "softplus", "mish", "max_pool2d", "avg_pool2d", "mse_loss"}
-_UNSAID = {"alpha": 1, "keepdim": False, "half_to_float": False, "step": 1}
+_UNSAID = {"alpha": 1, "keepdim": False, "half_to_float": False, "step": 1, "sparse_grad": False}
 
 
 def number(value: float) -> str:

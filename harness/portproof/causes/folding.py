@@ -14,6 +14,7 @@ from portproof.report.finding import Finding
 from portproof.report.text import some_of
 
 STRUCTURAL = frozenset({"extra-layer", "missing-layer", "layer-shape", "layer-order", "wiring", "bias"})
+_SETTINGS = ("padding", "stride", "pooling", "resize", "dropout", "norm-epsilon", "norm-momentum", "norm-statistic")
 MAX_PLACES = 8
 _NEARBY = 4  # units between an extra layer and a missing one of the same kind, for them to be one that moved
 
@@ -165,7 +166,9 @@ def _finding(group: list[Located], check: str) -> Finding:
         )
     )
     fixes = list(dict.fromkeys(each.diagnosis.fix for each in group))
-    if len(fixes) > 1:
+    if first.cause not in _SETTINGS:
+        del fixes[1:]
+    elif len(fixes) > 1:
         layers = {
             fix: [each.alignment.port.node_name(named(each)) for each in group if each.diagnosis.fix == fix]
             for fix in fixes[:3]

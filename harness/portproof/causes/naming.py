@@ -43,11 +43,15 @@ def completed(found: Diagnosis, difference: Difference) -> Diagnosis:
         found,
         blamed=blamed,
         counterparts=found.counterparts or tuple(theirs.steps or theirs.dynamic or [theirs.result]),
-        port_does=found.port_does or in_words(ours.dynamic),
-        reference_does=found.reference_does or in_words(theirs.dynamic),
+        port_does=found.port_does or _doing(ours),
+        reference_does=found.reference_does or _doing(theirs),
         fix=found.fix or _as_the_reference(theirs),
         evidence={**(spread.pictures(*values) if values else {}), **found.evidence},
     )
+
+
+def _doing(part: Part) -> str:
+    return in_words(part.dynamic).replace("nothing", "passes the tensor on")
 
 
 def _as_the_reference(theirs: Part) -> str:

@@ -22,7 +22,9 @@ _FITS = 2e-5
 
 def explain(difference: Difference, in_loss: bool) -> Diagnosis | None:
     values = difference.values()
-    if values is None:
+    # Any two numbers differ by a factor. With no second probe to try it on, only a short way is believed.
+    is_blind = difference.segment.goal.size <= 8 and not difference.segment.has_witness
+    if values is None or (is_blind and len(difference.theirs.steps) > 3):
         return None
     ours, theirs = (value.double() for value in values)
     axis = _channel_axis(difference, ours)

@@ -55,6 +55,7 @@ class Passes:
         self.axes = {name: tuple(spec.port_axes) for name, spec in specs.items() if spec.port_axes is not None}
         self.aligned: dict[PassName, AlignedPass] = {}
         self._search = Search()
+        self._silent: set[str] = set()  # biases that a batch norm takes out again; unpaired, they count as zero
 
     def port_batch(self, batch: Mapping[str, np.ndarray], axes: inputs.Axes | None = None) -> dict[str, torch.Tensor]:
         specs, axes = {**self.settings.inputs, **self.settings.targets}, self.axes if axes is None else axes
@@ -105,12 +106,12 @@ class Passes:
     def _alignment(self, name: PassName, theirs: Structure, axes: inputs.Axes) -> Alignment:
         batch = self.port_batch(self.reference.batch(name), axes)
         ours = Structure(self._port_graph(name, batch), self.port.weights)
-        silent = {cells.leaf.name for unit in ours.units if ours.norm_after(unit) for cells in unit.bias}
+        self._silent |= {cells.leaf.name for unit in ours.units if ours.norm_after(unit) for cells in unit.bias}
 
         @functools.cache
         def unpaired(key: str) -> torch.Tensor:
             built = self.port.built[key].detach().float()
-            if key in silent:
+            if key in self._silent:
                 return torch.zeros_like(built)
             return probe.probe_value(key, built, self.seed) if ours.weights[key].trainable else built
 

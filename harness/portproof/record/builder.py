@@ -75,6 +75,8 @@ class GraphBuilder:
             self.note_escape(arguments["self"])
         elif op in _BATCH_NORMS:
             self._batch_norm(arguments, nodes, result[0])
+        elif op == "_pack_padded_sequence":
+            self.bind_results(op, function, nodes, result[:1])  # the batch sizes follow from the lengths alone
         elif op in _SPLITS:
             self._split(nodes, result, drops_axis=op == "unbind")
         elif isinstance(result, torch.Tensor):

@@ -105,6 +105,7 @@ def coverage(comparison: Comparison) -> Outcome:
     """Once every pass is aligned: how many of the reference's weights in use have a partner."""
     passes = [aligned.alignment for aligned in comparison.passes.aligned.values()]
     used = {node.name for alignment in passes for node in alignment.reference.graph.leaves("weight")}
+    used |= {link.reference.leaf.name for link in comparison.mapping.links}
     paired = {name for name in used if comparison.mapping.of_reference(name)}
     outcome = Outcome(coverage={"reference_weights": len(used), "paired_weights": len(paired)})
     called = {node.name for alignment in passes for node in alignment.port.graph.leaves("weight")}
