@@ -45,10 +45,35 @@ def test_a_port_is_held_to_an_onnx_file(onnx_file):
 
 
 def test_weights_are_exported_from_an_onnx_file(model, onnx_file, tmp_path):
-    assert portproof.export(onnx_file, tmp_path / "weights.pt", port=(fresh := port().eval()))
+    fresh = port().eval()
+    assert portproof.export(onnx_file, tmp_path / "weights.pt", port=fresh)
     fresh.load_state_dict(torch.load(tmp_path / "weights.pt"))
     found = fresh(torch.tensor(IMAGES).permute(0, 3, 1, 2)).permute(0, 2, 3, 1).detach()
     np.testing.assert_allclose(found, model(IMAGES), atol=1e-5)
+
+
+@pytest.mark.parametrize("is_trained", [True, False])
+def test_a_port_keeps_the_norms_and_biases_that_the_exporter_folded_away(tmp_path, is_trained):
+    L = keras.layers
+    stack = [L.Conv2D(4, 3, use_bias=False), L.BatchNormalization(), L.ReLU(), L.DepthwiseConv2D(3)]
+    stack += [L.BatchNormalization(), L.GlobalAveragePooling2D(), L.Dense(5), L.BatchNormalization(), L.Dense(2)]
+    model = keras.Sequential([keras.Input(IMAGES.shape[1:]), *stack])
+    onnx.save(exported(freeze(stirred(model, IMAGES.shape) if is_trained else model, IMAGES)), tmp_path / "model.onnx")
+    fresh = nn.Sequential(
+        *(nn.Conv2d(3, 4, 3, bias=False), nn.BatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 4, 3, groups=4)),
+        *(
+            nn.BatchNorm2d(4),
+            nn.AdaptiveAvgPool2d(1),
+            nn.Flatten(),
+            nn.Linear(4, 5),
+            nn.BatchNorm1d(5),
+            nn.Linear(5, 2),
+        ),
+    ).eval()
+    report = portproof.export(tmp_path / "model.onnx", tmp_path / "weights.pt", port=fresh)
+    assert report, str(report)
+    fresh.load_state_dict(torch.load(tmp_path / "weights.pt"))
+    np.testing.assert_allclose(fresh(torch.tensor(IMAGES).permute(0, 3, 1, 2)).detach(), model(IMAGES), atol=1e-5)
 
 
 @pytest.mark.parametrize("content", [b"", b"not a model"])

@@ -39,7 +39,6 @@ def export(project: Project, target: Target, options: Options) -> Report:
     project = project.trusting_model_code() if options.trust_model_code else project
     # Only the model decides whether its weights fit; `require` is for the gate.
     project = replace(project, settings=project.settings.model_copy(update={"require": ()}))
-    project, options = imported(project, options)
     options = replace(
         options, checks=("architecture", "weights", "forward"), left_out="The weights don't depend on it."
     )
@@ -47,5 +46,5 @@ def export(project: Project, target: Target, options: Options) -> Report:
         from portproof import pipeline
         from portproof.convert.state import write_proved
 
-        comparison = pipeline.prepare(project, options, pending)
+        comparison = pipeline.prepare(*imported(project, options), pending)
         return write_proved(comparison, pipeline.report_on(comparison), target)

@@ -13,24 +13,33 @@ import torch
 from portproof.convert import nodes
 from portproof.convert.importer import transcribe
 from portproof.convert.listing import identifier
+from portproof.convert.unfolding import unfold
 from portproof.convert.validity import make_valid
 from portproof.errors import UserError
 from portproof.project.options import Options
 from portproof.project.project import Project
 from portproof.project.settings import DEFAULT_BATCH, InputSpec
 from portproof.project.source import Source
+from portproof.record.program import Program
 from portproof_tf.batches import make_batch
 
 # `init` is what compares the values of weights that both sides load.
 _CHECKS = ("architecture", "weights", "forward", "init")
 _LEFT_OUT = "An ONNX reference holds only the forward pass of inference. Compare with the TensorFlow code for the rest."
+_FOLDED = "Its batch norms are folded, so weights that the port loads can't be compared with its own."
 
 
 def imported(project: Project, options: Options) -> tuple[Project, Options]:
     """The project with a PyTorch reference that was checked, node by node, against onnxruntime."""
     project, model = opened(project)
-    listing = transcribe(model, model_inputs(model, make_batch(project.input_specs(), options.seed)))
-    names: dict[str, Any] = {"torch": torch, "nn": torch.nn, "F": torch.nn.functional}
+    batch = model_inputs(model, make_batch(project.input_specs(), options.seed))
+    try:
+        port = Program(project.port.load(), options.seed).model
+    except UserError:  # building it again, for the checks, will say so
+        port = torch.nn.Module()
+    is_folded = unfold(model, port, batch) > 0
+    listing = transcribe(model, batch)
+    names: dict[str, Any] = {"__name__": "reference", "torch": torch, "nn": torch.nn, "F": torch.nn.functional}
     # The source is our own: of the file's text, only identifiers, quoted strings and one-line comments reach it.
     exec(compile(listing.source("Reference"), f"<{project.reference.label}>", "exec"), names)
 
@@ -42,8 +51,9 @@ def imported(project: Project, options: Options) -> tuple[Project, Options]:
     functions = types.ModuleType("reference")
     vars(functions).update(build=build)
     source = Source(project.reference.label, project.folder, live=functions, stated_framework="torch", onnx=True)
-    checks = tuple(check for check in options.checks if check in _CHECKS)
-    left_out = _LEFT_OUT if checks == _CHECKS else f"{options.left_out} {_LEFT_OUT}"
+    possible = _CHECKS[:-1] if is_folded else _CHECKS
+    checks = tuple(check for check in options.checks if check in possible)
+    left_out = " ".join([options.left_out] * (checks != possible) + [_LEFT_OUT] + [_FOLDED] * is_folded)
     return replace(project, reference=source), replace(options, checks=checks, left_out=left_out)
 
 
