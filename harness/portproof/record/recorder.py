@@ -138,13 +138,13 @@ class Recorder:
             if cls.__name__ == "CheckpointFunction":
                 return args[0](*args[2:])
             if self._paused or cls.__module__.startswith("torch."):
-                return original.__func__(cls, *args, **kwargs)
+                return original.__get__(None, cls)(*args, **kwargs)
             if self.follows_stack:
                 self.start_call(cls.__name__)
             function = CustomFunction(cls, kwargs)
             arguments = {f"argument_{position}": item for position, item in enumerate(args)}
             return self._whole(
-                cls.__name__, function, arguments, lambda: original.__func__(cls, *args, **kwargs), kind="custom"
+                cls.__name__, function, arguments, lambda: original.__get__(None, cls)(*args, **kwargs), kind="custom"
             )
 
         torch.autograd.Function.apply = classmethod(apply)  # type: ignore[method-assign, assignment]
