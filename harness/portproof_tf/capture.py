@@ -200,7 +200,7 @@ def tapped(traced: Pass, log: Mapping[str, Any]) -> Dict[str, Dict[str, np.ndarr
     """One run's "draws" and "opaque" results, by the twin's keys."""
     groups: Dict[str, Any] = {"draws": collections.OrderedDict(), "opaque": collections.OrderedDict()}
     for node in traced.exported.nodes():
-        key = node.note.get("tap")
+        key = node.note.get("tap", "")
         for count, results in enumerate(log.get(key, ())):
             for position, value in results.items():
                 groups["draws" if node.op in DRAWS else "opaque"][tap_key(key, position, count)] = value

@@ -80,9 +80,9 @@ class EagerSide(Side):
         if self.functions.has("reset"):
             self.functions.call("reset", {"model": self.model})
 
-    def read(self, name: str) -> Optional[np.ndarray]:
+    def read(self, name: str) -> np.ndarray:
         with tf.init_scope():
-            return as_array(self._raw[name].numpy()) if name in self._raw else None
+            return as_array(self._raw[name].numpy())
 
     def layer_of(self, node: Any) -> str:
         return self._names.layer_name(node.note.get("layer")) or node.name.rpartition(">")[2].rpartition("/")[0]
@@ -199,8 +199,7 @@ class EagerSide(Side):
             return planned[-1].fetches
 
         specs = [tf.TensorSpec(batch[name].shape, batch[name].dtype) for name in names]
-        with self._origins.watching() if kind == "losses" else contextlib.ExitStack():
-            function = tf.function(body, autograph=False).get_concrete_function(*specs)
+        function = tf.function(body, autograph=False).get_concrete_function(*specs)
         traced = planned[-1]
         for name in traced.exported.written & set(self._raw):
             # Undo what the first call did to a variable that it had only just made.

@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from typing import Any, Dict, Iterable, Iterator, List, Mapping, Optional, Set, Tuple
+from typing import Any, Dict, Iterable, Iterator, List, Mapping, Optional, Set
 
 import numpy as np
 import tensorflow as tf
@@ -31,6 +31,15 @@ class Use:
         collected = [keys.GLOBAL_VARIABLES, keys.LOCAL_VARIABLES, keys.TRAINABLE_VARIABLES]
         found = [variable for key in collected for variable in self.session.graph.get_collection(key)]
         return collections.OrderedDict((variable.op.name, variable) for variable in found)
+
+    def weights(self) -> Dict[str, bool]:
+        """Whether each float variable is trainable. Local variables are metrics, and no weights."""
+        trainable, local = (
+            {variable.op.name for variable in self.session.graph.get_collection(key)}
+            for key in (tf1.GraphKeys.TRAINABLE_VARIABLES, tf1.GraphKeys.LOCAL_VARIABLES)
+        )
+        floats = [name for name, variable in self.variables().items() if variable.dtype.base_dtype.is_floating]
+        return {name: name in trainable for name in floats if name not in local}
 
     def feed(self, batch: Batch) -> Dict[Any, np.ndarray]:
         return {tensor: batch[name] for name, tensor in self.tensors.items()}
@@ -98,8 +107,8 @@ class GraphSide(Side):
     def reset(self) -> None:
         """State in graph mode is in variables, which no Python function of the user's can reach between runs."""
 
-    def read(self, name: str) -> Optional[np.ndarray]:
-        return as_array(self._values[name]) if name in self._values else None
+    def read(self, name: str) -> np.ndarray:
+        return as_array(self._values[name])
 
     def layer_of(self, node: Any) -> str:
         return node.name.partition(">")[0].rpartition("/")[0]
@@ -130,18 +139,18 @@ class GraphSide(Side):
                 updates += _keras_updates(self.notes.layers.values(), list(use.tensors.values()))
             variables = use.variables()
             self._adopt_compiled_loss(use.model)
-            if self._trying and any(_shape(v) != np.shape(self._values.get(name)) for name, v in variables.items()):
+            if self._trying and not all(self._holds(name, variable) for name, variable in variables.items()):
                 raise UserError("The reference makes other weights for inputs of another size.")
-            self._meet(use, numpy_drew=numpy_state() != numpy_before)
+            weights = use.weights()
             sources = {tensor.op.name: ("Input", {"name": name}) for name, tensor in use.tensors.items()}
             for name, variable in variables.items():
                 sources[name] = ("Variable", {"name": name, "resource": variable.op.type == "VarHandleOp"})
-            exported = Exported(graph, outputs, sources, lambda name: name in self.weights, updates)
+            exported = Exported(graph, outputs, sources, weights.__contains__, updates)
             _refuse_unfed(exported)
             learning = [node.attrs["name"] for node in exported.variables() if kind == "losses"]
-            trainable = {name: variables[name] for name in learning if name in self.weights}
-            trainable = {name: variable for name, variable in trainable.items() if self.weights[name].trainable}
-            traced = self._plan(graph, exported, outputs, trainable)
+            traced = self._plan(graph, exported, outputs, {n: variables[n] for n in learning if weights.get(n)})
+            # Last, because a gradient rewires loops, and a session ignores changes to what it has already seen.
+            self._meet(use, numpy_drew=numpy_state() != numpy_before)
         written = {name: variables[name] for name in exported.written}
 
         def run(values: Batch) -> Fetches:
@@ -156,6 +165,9 @@ class GraphSide(Side):
         traced.run = run
         return traced
 
+    def _holds(self, name: str, variable: Any) -> bool:
+        return name in self._values and self._values[name].shape == tuple(variable.shape.as_list())
+
     def _meet(self, use: Use, numpy_drew: bool) -> None:
         """Take in the variables that no earlier graph had."""
         new = {name: variable for name, variable in use.variables().items() if name not in self._values}
@@ -165,17 +177,16 @@ class GraphSide(Side):
             assigned.update(self.checkpoint.restore(new, session=use.session))
         use.held.update(use.session.run(new))
         self._values.update((name, use.held[name]) for name in new)
-        trainable = {variable.op.name for variable in tf1.trainable_variables()}
-        local = {variable.op.name for variable in tf1.local_variables()}  # metrics
+        weights = use.weights()
         infos = []
         for name, variable in new.items():
-            if variable.dtype.base_dtype.is_floating and name not in local:
+            if name in weights:
                 makers = _makers(variable.initializer)
                 if "RestoreV2" in makers:
                     assigned.add(name)
                 loaded = name in assigned or not (numpy_drew or any(map(is_random, makers)))
                 layer = name.rpartition("/")[0] or name
-                infos.append(WeightInfo(name, layer, self._values[name].shape, name in trainable, loaded))
+                infos.append(WeightInfo(name, layer, self._values[name].shape, weights[name], loaded))
         self._add_weights(infos, assigned.__contains__)
 
 
@@ -183,10 +194,6 @@ def _keras_updates(layers: Iterable[Any], inputs: List[Any]) -> List[Any]:
     """Keras keeps its updates to itself. Those of tf.layers, which have a scope, are in the graph's collection."""
     keeping = [layer for layer in layers if keras_package(layer) and not hasattr(type(layer), "scope_name")]
     return [update for layer in keeping if layer.updates for update in layer.get_updates_for(inputs)]
-
-
-def _shape(variable: Any) -> Tuple[int, ...]:
-    return tuple(variable.shape.as_list())
 
 
 def _makers(initializer: Any) -> Set[str]:

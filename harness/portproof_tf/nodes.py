@@ -149,7 +149,7 @@ def _moved_into(call: Node, called: Body, aliases: Dict[Ref, Ref]) -> List[Node]
 
     aliases.update({(inside(name), 0): ref for name, ref in zip(called.arguments, call.inputs)})
     aliases.update({(call.name, index): (inside(name), at) for index, (name, at) in enumerate(called.returns)})
-    inherited = {key: call.note[key] for key in ("layer", "place") if key in call.note}
+    inherited: Dict[str, Any] = {key: call.note[key] for key in ("layer", "place") if key in call.note}
     for node in called.nodes:
         node.name = inside(node.name)
         node.inputs = [(inside(name), index) for name, index in node.inputs]

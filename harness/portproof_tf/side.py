@@ -103,7 +103,7 @@ class Side(abc.ABC):
         return ProbeWeights(self.recipes, {name: info.shape for name, info in self.weights.items()}, self.job["seed"])
 
     @abc.abstractmethod
-    def read(self, name: str) -> Optional[np.ndarray]:
+    def read(self, name: str) -> np.ndarray:
         """The value of any variable that a pass reads, weight or not."""
 
     @abc.abstractmethod

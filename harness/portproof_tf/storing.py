@@ -27,7 +27,8 @@ def store_graph(writer: TraceWriter, name: str, exported: Exported, side: Side) 
     def stored(node: Node) -> Dict[str, Any]:
         attrs = dict(node.attrs)
         if node.op == "Variable" and attrs["name"] not in side.weights:
-            attrs["value"] = side.read(attrs["name"])
+            value = side.read(attrs["name"])
+            attrs["value"] = value if value.dtype.kind in "biufc" else None
         entry = {
             "name": node.name,
             "op": node.op,

@@ -11,7 +11,8 @@ tf1 = getattr(tf.compat, "v1", tf)
 
 def keras_package(thing: Any) -> Optional[Any]:
     """The Keras whose layer `thing` is, if it is one."""
-    return _package_of(type(thing))
+    cls: Any = type(thing)
+    return _package_of(cls)
 
 
 @functools.lru_cache(maxsize=256)

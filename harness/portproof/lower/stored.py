@@ -94,7 +94,7 @@ def read_graph(
     )
 
 
-def as_written(number: np.generic | np.ndarray) -> Any:
+def as_written(number: Any) -> Any:
     """The Python number that rounds to this one: 0.001, not 0.0010000000474974513."""
     return float(str(number[()])) if number.dtype == np.float32 else number.item()
 
