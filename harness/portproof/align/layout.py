@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -56,7 +57,8 @@ def usual_orders(rank: int) -> list[tuple[int, ...]]:
     return list(dict.fromkeys(map(tuple, ([0, rank - 1, *axes[1:-1]], axes, [0, *axes[2:], 1], [1, 0, *axes[2:]]))))
 
 
-def permutations(reference: Sequence[int], port: Sequence[int]) -> list[Layout]:
+@functools.lru_cache(maxsize=4096)
+def permutations(reference: tuple[int, ...], port: tuple[int, ...]) -> list[Layout]:
     """Every order of the reference's axes that gives the port's shape, the likeliest first."""
     source, target = [length for length in reference if length != 1], [length for length in port if length != 1]
     found = [Layout.of(reference)] if source == target else []
@@ -72,7 +74,7 @@ def permutations(reference: Sequence[int], port: Sequence[int]) -> list[Layout]:
 def likely(reference: Sequence[int], port: Sequence[int], hints: Iterable[Layout] = ()) -> list[Layout]:
     """The layouts worth trying between two shapes of one size; `hints` are those of tensors nearby."""
     size = math.prod(reference)
-    by_shape = permutations(reference, port)
+    by_shape = permutations(tuple(reference), tuple(port))
     fitting = [hint for hint in hints if math.prod(hint.digits) == size]
     agreed = [hint for hint in fitting if hint in by_shape]
     return list(dict.fromkeys([*agreed, *by_shape[:2], *fitting, Layout.of(reference), *by_shape[2:]]))

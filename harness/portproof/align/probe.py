@@ -117,4 +117,8 @@ class Probe:
 def own_draw(node: Node, seed: int) -> torch.Tensor:
     if node.value is not None:
         return node.value  # type: ignore[no-any-return]
-    return draws.sample(node.op, node.shape, generator_for(f"{node.side} {node.name}", seed))
+    values = draws.sample(node.op, node.shape, generator_for(f"{node.side} {node.name}", seed))
+    if node.op == "uniform" and node.size > 1:
+        # However few the cells (one a sample, in drop path), one is dropped and one is kept.
+        values.view(-1)[:2] = torch.tensor([1e-4, 1 - 1e-4])
+    return values

@@ -92,12 +92,12 @@ class Segment:
             return closest(value, expected, self.hints, self.tolerance)
         return best_of(value, expected, self.layouts)
 
-    def error(self, patches: Patches | None = None) -> tuple[float, Layout]:
+    def error(self, patches: Patches | None = None, is_precise: bool = True) -> tuple[float, Layout]:
         """At the end. A near miss is measured again in float64, on both sides."""
         try:
             value = (self.edited(patches) if patches else self._replay).value(self.end)
             error, layout = self.compare(value, self.value(self.goal))
-            if self.tolerance < error < (NEAR_MISS if patches is None else 1e-3) and self.goal.kind != "opaque":
+            if self.tolerance < error < (NEAR_MISS if patches is None else 1e-3) and is_precise:
                 error = min(error, self._precise_error(patches or {}))
         except ReplayError:
             return math.inf, Layout.of(self.goal.shape)
@@ -122,7 +122,7 @@ class Segment:
         except ReplayError:
             error = math.inf
         if error <= self.tolerance:
-            return Trial(self.error()[0], error, True) if self._holds_elsewhere(patches) else None
+            return Trial(self.error(is_precise=False)[0], error, True) if self._holds_elsewhere(patches) else None
         if self._matcher is None:
             theirs = [node for node in self.reference if node.is_float and node.kind != "move" and node.size > 1]
             self._matcher = Matcher([n for n in theirs if n not in self.alignment.reference.graph.masks], self.value)

@@ -177,8 +177,13 @@ class Sweep:
         ending = self._ending.get(node)
         anchors = [option for option in alignment.pairer.partners.get(ending, ()) if option.is_anchor] if ending else []
         goal = Goal("", node, anchors[0].reference.end) if anchors and ending else None
-        if cut is None and goal is not None:
-            cut = self._resume(goal) if flow.excused or value is None else self._near_match(goal, value)
+        if cut is None and goal is not None and (flow.excused or value is None):
+            cut = self._resume(goal)
+        elif cut is None and goal is not None and value is not None:
+            if flow.suspect is None and explainer and (again := explainer.repeat(self.segment(goal))):
+                self._apply(goal, again)
+                return None
+            cut = self._near_match(goal, value, NEAR_MISS if flow.suspect is None else 10 * ROUNDING)
         if cut is not None:
             self.cuts[node] = cut
             self._replay.values[node] = cut.apply(self.probe.value(cut.reference))
@@ -192,9 +197,6 @@ class Sweep:
                 return flow.suspect
             flow = _Flow(excused=True)
         elif goal is not None and ending is not None and not flow.excused:
-            if flow.suspect is None and explainer and (again := explainer.repeat(self.segment(goal))):
-                self._apply(goal, again)
-                return None
             flow = replace(flow, suspect=flow.suspect or goal, depth=flow.depth + (ending.kind == "linear"))
         self._flows[node] = flow
         return flow.suspect if flow.depth > PATIENCE and not flow.excused else None
@@ -231,9 +233,9 @@ class Sweep:
         # A product with wrong weights that are all one still equals its other factor; that clears nobody.
         return None if cut and cut.reference in held and len(held) < len(sources) else cut
 
-    def _near_match(self, goal: Goal, value: torch.Tensor) -> Cut | None:
+    def _near_match(self, goal: Goal, value: torch.Tensor, near: float) -> Cut | None:
         error, layout = closest(value, self.probe.value(goal.reference), self._hints, self.tolerance)
-        if self.tolerance < error < NEAR_MISS:
+        if self.tolerance < error < near:
             error, layout = self.segment(goal).error()
         return Cut(goal.reference, layout, tuple(value.shape), error) if error <= self.tolerance else None
 

@@ -226,12 +226,11 @@ class _Finder:
         return unit.end
 
     def _is_statistic(self, node: Node) -> bool:
-        for _ in range(8):
-            varying = [item for item in node.inputs if item not in self.graph.static]
-            if node.kind not in ("elementwise", "move") or len(varying) != 1:
-                break
-            node = varying[0]
-        return node.kind == "reduce"
+        def is_source(item: Node) -> bool:
+            return item.kind not in ("elementwise", "move") or item in self.graph.static or item.size > node.size
+
+        sources = ancestry([node], lambda item: is_source(item) or item in self.affine_at)[1]
+        return all(item.kind == "reduce" for item in sources if item not in self.graph.static)
 
 
 def _role_at(node: Node, argument: str) -> Role:

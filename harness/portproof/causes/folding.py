@@ -66,8 +66,13 @@ def places_of(node: Node, line: str = "setting") -> tuple[Place, ...]:
     if origin.stock and line == "setting":
         return (*origin.built_at[:2], *origin.places[:1], *origin.built_at[2:], *origin.places[1:])
     if origin.stock or line == "setting":
-        return (*origin.places[:2], *origin.built_at[:1], *origin.places[2:])
-    return origin.places
+        return (*origin.places[:2], *origin.built_at[:1], *origin.places[2:], *origin.built_at[1:])
+    return (*origin.places, *_user_call(node))
+
+
+def _user_call(node: Node) -> tuple[Place, ...]:
+    """A library's model runs with no line of the user's on the stack; the line that made it stands in."""
+    return () if any(not place.library for place in node.origin.places) else node.origin.built_at
 
 
 def _between(before: Node, after: Node) -> list[Sequence[Place]]:
@@ -82,7 +87,7 @@ def _between(before: Node, after: Node) -> list[Sequence[Place]]:
 
 def where(diagnosis: Diagnosis) -> tuple[Place, ...]:
     if diagnosis.line == "between" and len(diagnosis.blamed) == 2:
-        return interleaved(_between(*diagnosis.blamed))
+        return interleaved([*_between(*diagnosis.blamed), *map(_user_call, diagnosis.blamed)])
     lists = list(dict.fromkeys(places_of(node, diagnosis.line) for node in diagnosis.blamed))
     return interleaved(lists[:3])
 

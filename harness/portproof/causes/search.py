@@ -36,7 +36,7 @@ class Search:
         causes = dict.fromkeys(self._earlier[key] for node in segment.port if (key := _line(node)) in self._earlier)
         for proposal in (proposal for cause in causes for proposal in cause(segment)):
             if (trial := segment.attempt(proposal.patches)) is not None and trial.is_complete:
-                return _tried(proposal, trial)
+                return _tried(proposal, trial) if trial.before > segment.tolerance else None
         return None
 
     def explain(self, segment: Segment) -> Diagnosis:

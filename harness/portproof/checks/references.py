@@ -41,7 +41,9 @@ class TorchReference:
         self._batch = make_batch(project.input_specs() + project.target_specs(), seed)
         self._seed = seed
         self.graphs: dict[PassName, Graph] = {"eval": self._record("eval")}
-        for name in ("train", "losses")[: 1 + has_losses]:
+        if project.reference.onnx:
+            self.absent["train"] = "An ONNX model holds only the evaluation pass."
+        for name in () if project.reference.onnx else ("train", "losses")[: 1 + has_losses]:
             try:
                 self.graphs[name] = self._record(name)  # type: ignore[index, arg-type]
             except UserError as problem:
