@@ -11,6 +11,7 @@ from portproof.report.finding import Histograms, LayerRow
 from portproof.report.text import is_finite
 
 _LOWEST_DECADE = -10  # exact agreement is drawn on this floor
+_WIDEST_LINEAR = 100  # a loss that spans more than this factor gets a log scale
 _MAP_SIDE = 48
 _MAP_SHADES = 8
 
@@ -61,26 +62,31 @@ def error_by_depth(layers: Sequence[LayerRow]) -> Chart | None:
         return 100 * (high - min(log, high)) / (high - low)
 
     marks = {name: _marks(values, height) for name, values in series.items()}
-    y_ticks = [Tick(height(10.0**power), f"1e{power}" if power else "1") for power in range(high, low - 1, -2)]
+    y_ticks = [Tick(height(10.0**power), f"1e{power}" if power else "1") for power in range(high, low, -2)]
+    y_ticks.append(Tick(height(0), f"\N{LESS-THAN OR EQUAL TO}1e{low}"))
     lines = {name: _path(marks[name]) for name in ("tolerance", "accumulated") if marks[name]}
     return Chart(_count_ticks(len(layers)), y_ticks, lines, {"alone": marks["alone"]})
 
 
 def curves(sides: Mapping[str, Sequence[float | None]]) -> Chart:
     finite = [value for values in sides.values() for value in values if value is not None and is_finite(value)]
-    low, high = min(finite, default=0.0), max(finite, default=1.0)
+    least, most = min(finite, default=0.0), max(finite, default=1.0)
+    is_wide = least > 0 and most > _WIDEST_LINEAR * least
+    scale: Callable[[float], float] = math.log if is_wide else float
+    low, high = scale(least), scale(most)
     margin = max((high - low) * 0.1, abs(high) * 0.005) or 1.0  # so that rounding is not drawn as a gap
-    low, high = low - margin, high + margin
 
     def height(value: float) -> float:
-        return 100 * (high - value) / (high - low)
+        return 100 * (high + margin - scale(value)) / (high - low + 2 * margin)
 
     steps = max(map(len, sides.values()), default=0)
     marks = {
         side: _marks([v if is_finite(v) else None for v in values] + [None] * (steps - len(values)), height)
         for side, values in sides.items()
     }
-    y_ticks = [Tick(height(value), f"{value:.4g}") for value in (high, (low + high) / 2, low)]
+    middle = math.exp((low + high) / 2) if is_wide else (low + high) / 2
+    labelled = (most, middle, least) if high - low > 2 * margin else (middle,)
+    y_ticks = [Tick(height(value), f"{value:.{2 if is_wide else 4}g}") for value in labelled]
     return Chart(_count_ticks(steps), y_ticks, {side: _path(points) for side, points in marks.items()}, marks)
 
 
