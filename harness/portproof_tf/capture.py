@@ -7,7 +7,7 @@ from typing import Any, Dict, Iterator, Mapping, Optional, Set, Tuple
 import numpy as np
 import tensorflow as tf
 
-from portproof_tf import taps
+from portproof_tf import compiled, taps
 from portproof_tf.batches import make_batch
 from portproof_tf.errors import UserError
 from portproof_tf.nodes import as_array
@@ -114,7 +114,9 @@ def _resized_batch(side: Side, traced: Pass, batch: Batch) -> Optional[Batch]:
     """Each spatial axis one longer: padding that is right at one parity may be wrong at the other."""
     nodes = list(traced.exported.nodes())
     first = next((at for at, node in enumerate(nodes) if "strides" in node.attrs or "Resize" in node.op), None)
-    if first is None:
+    # A saved graph is made for its own sizes, even where it would run on others.
+    is_saved_graph = side.job.get("reference", {}).get("saved") and not side.framework.startswith("Keras")
+    if first is None or is_saved_graph:
         return None
     # A transpose on the way to the first window means that the input has the other layout.
     transposes = sum(node.op == "Transpose" for node in nodes[:first])
@@ -124,8 +126,9 @@ def _resized_batch(side: Side, traced: Pass, batch: Batch) -> Optional[Batch]:
     for spec in side.input_specs:
         shape = list(batch[spec["name"]].shape)
         if len(shape) >= max(3, min(rank, 4)) and not spec.get("file") and batch[spec["name"]].dtype.kind in "fu":
+            fixed = compiled.fixed_axes(side.notes.layers.values(), shape)
             for axis in range(2, len(shape)) if channels_first else range(1, len(shape) - 1):
-                shape[axis] += 1
+                shape[axis] += axis not in fixed
         specs.append(dict(spec, shape=shape))
     resized = make_batch(specs + side.target_specs, side.job["seed"], 0)
     return resized if any(resized[name].shape != batch[name].shape for name in batch) else None

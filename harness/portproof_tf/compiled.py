@@ -2,7 +2,7 @@
 
 import collections
 import inspect
-from typing import Any, Dict, List, Optional, Tuple
+from typing import Any, Dict, Iterable, List, Optional, Sequence, Set, Tuple
 
 import tensorflow as tf
 from tensorflow.python.util import nest
@@ -22,6 +22,14 @@ def declared_inputs(model: Any) -> List[Any]:
         return list(getattr(model, "inputs", None) or ())
     except (AttributeError, ValueError):  # a Sequential that isn't built
         return []
+
+
+def fixed_axes(layers: Iterable[Any], shape: Sequence[int]) -> Set[int]:
+    """The axes that a model among these layers declares fixed for an input of this shape, enforced or not."""
+    models = [inner for layer in layers if keras_package(layer) for inner in _all_layers(layer)]
+    declared = [tf.TensorShape(tensor.shape) for model in models for tensor in declared_inputs(model)]
+    fitting = [sizes.as_list() for sizes in declared if sizes.ndims and sizes[1:].is_compatible_with(shape[1:])]
+    return {axis for sizes in fitting for axis, size in enumerate(sizes) if size}
 
 
 def input_specs(model: Any) -> List[Dict[str, Any]]:

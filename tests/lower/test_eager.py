@@ -54,6 +54,16 @@ def test_only_the_passes_that_the_checks_need() -> None:
     assert_faithful(reference)
 
 
+def test_an_axis_that_the_model_declares_is_not_resized() -> None:
+    def resized_shape(*declared: int | None) -> Any:
+        model = keras.Sequential([keras.Input(declared), keras.layers.Conv2D(2, 3, strides=2)])
+        reference = record(lambda: model, [spec("x", 2, 6, 8, 1)], checks=["forward"])
+        return reference.batch("resized")["x"].shape if "resized" in reference.passes else None
+
+    assert resized_shape(6, 8, 1) is None
+    assert resized_shape(None, 8, 1) == (2, 7, 8, 1)
+
+
 def test_probe_weights_hide_nothing_and_are_calibrated() -> None:
     def build() -> Any:
         norm = keras.layers.BatchNormalization(gamma_initializer="zeros", name="norm")
