@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from portproof.report.report import Report
 
 SUFFIXES = (".safetensors", ".pt", ".pth")
+_CHECKS = ("architecture", "weights", "forward")
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,11 @@ class Target:
 def export(project: Project, target: Target, options: Options) -> Report:
     """The files are written if the report passes, or if the target is forced."""
     project = project.trusting_model_code() if options.trust_model_code else project
-    # Only the model decides whether its weights fit; `require` is for the gate.
+    # `require` is for the gate.
     project = replace(project, settings=project.settings.model_copy(update={"require": ()}))
-    options = replace(
-        options, checks=("architecture", "weights", "forward"), left_out="The weights don't depend on it."
-    )
-    with started(project, options) as pending:
+    options = replace(options, checks=_CHECKS, left_out="Only the model's checks decide whether its weights fit.")
+    # The losses are recorded too, for the weights that only they use.
+    with started(project, replace(options, checks=(*_CHECKS, "losses"))) as pending:
         from portproof import pipeline
         from portproof.convert.state import write_proved
 

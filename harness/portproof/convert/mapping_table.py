@@ -45,10 +45,10 @@ def _row(link: Link) -> tuple[str, ...]:
         steps.append(f"times {link.factor:g}")
     if link.offset:
         steps.append(f"plus {link.offset:g}")
-    if link.role != "same":
-        steps.append(
-            "folded in: a bias before this norm" if link.role == "fold" else "a second bias; the two are summed"
-        )
+    if link.role == "fold":
+        steps.append("folded in: a bias before this norm")
+    if link.factor == 0:
+        steps = ["zero: the port's other bias holds all of it"]
     return port.name, shape_text(port.shape), reference.name, shape_text(reference.shape), ", ".join(steps)
 
 
