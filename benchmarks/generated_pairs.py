@@ -62,6 +62,7 @@ def main() -> int:
     failed, start = [], time.monotonic()
     with tempfile.TemporaryDirectory() as scratch:
         for pair in pairs:
+            print(f"{time.monotonic() - start:.0f} s: seed {pair.seed}", end="\r", file=sys.stderr, flush=True)
             result, said = judge(pair, Path(scratch) / str(pair.seed), options.show)
             (faulty if pair.fault else correct)[result] += 1
             if result not in ("clean", "named"):
