@@ -19,6 +19,8 @@ from portproof.graph.node import Node, ancestry
 from portproof.graph.reference import PassName
 from portproof.record.replay import Patches
 
+Allowed = Callable[[tuple[int, ...]], Sequence[Layout]]  # the layouts in which a port's tensor of this shape may agree
+
 
 @dataclass(frozen=True)
 class Diagnosis:
@@ -50,10 +52,10 @@ class Goal:
     name: str
     end: Node  # made by `result_of`, so that an edit can come after the port's last operation
     reference: Node
-    layouts: Sequence[Layout] | None = None  # the only ones in which they may agree; None allows any
+    layouts: Allowed | None = None  # None allows any
 
     def error(self, port: torch.Tensor, reference: torch.Tensor) -> float:
-        return best_of(port, reference, self.layouts or ())[0]
+        return best_of(port, reference, self.layouts(tuple(port.shape)) if self.layouts else ())[0]
 
 
 def result_of(node: Node) -> Node:

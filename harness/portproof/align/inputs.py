@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 from portproof.align.alignment import Goal, result_of
 from portproof.align.layout import Layout, usual_orders
@@ -84,6 +85,6 @@ def output_goals(port: Graph, reference: Graph, axes: Axes) -> list[Goal]:
         for path, other in paired_paths(port, reference, axes).items()
     ]
     return [
-        Goal(path, result_of(ours), theirs, output_layouts(theirs.shape, ours.shape, axes))
+        Goal(path, result_of(ours), theirs, partial(output_layouts, theirs.shape, axes=axes))
         for path, ours, theirs in pairs
     ]

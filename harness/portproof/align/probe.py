@@ -90,12 +90,8 @@ class Probe:
                     self._factors[leaf.name] = self.level ** _POWER_OF_LEVEL.get(role, 0)
         for unit in self._reference.units:
             kernels = [cells.leaf for cells in unit.kernel]
-            if (
-                len(kernels) == 1
-                and not unit.leaves
-                and self._is_free(kernels[0])
-                and kernels[0].name not in self._weights
-            ):
+            is_new = all(leaf.name not in self._weights and leaf.name not in self._factors for leaf in kernels)
+            if len(kernels) == 1 and not unit.leaves and self._is_free(kernels[0]) and is_new:
                 self._rescale(unit.site, kernels[0], self.level)
 
     def _is_free(self, leaf: Node) -> bool:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
-from portproof.align.alignment import Alignment, Leaves
+from portproof.align.alignment import Alignment, Allowed, Leaves
+from portproof.align.cells import behind_moves
 from portproof.align.layout import Layout
 from portproof.align.matching import ROUNDING, Cut, Matcher, best_of, closest
 from portproof.graph.node import Node, ancestry
@@ -37,7 +38,7 @@ class Segment:
         end: Node,
         goal: Node,
         hints: Sequence[Layout] = (),
-        layouts: Sequence[Layout] | None = None,
+        layouts: Allowed | None = None,
         tolerance: float = ROUNDING,
         witness: Callable[[], Leaves] | None = None,
     ) -> None:
@@ -90,7 +91,7 @@ class Segment:
     def compare(self, value: torch.Tensor, expected: torch.Tensor) -> tuple[float, Layout]:
         if self.layouts is None:
             return closest(value, expected, self.hints, self.tolerance)
-        return best_of(value, expected, self.layouts)
+        return best_of(value, expected, self.layouts(tuple(value.shape)))
 
     def error(self, patches: Patches | None = None, is_precise: bool = True) -> tuple[float, Layout]:
         """At the end. A near miss is measured again in float64, on both sides."""
@@ -112,8 +113,8 @@ class Segment:
         except ReplayError:
             return math.inf
 
-    def attempt(self, patches: Patches, beyond: Node | None = None) -> Trial | None:
-        """None if the edit makes no tensor agree. Only tensors after `beyond` count as agreeing inside."""
+    def attempt(self, patches: Patches, grafted: Collection[Node] = ()) -> Trial | None:
+        """None if the edit makes no tensor agree. The `grafted` nodes agree by construction, and so do not count."""
         replay = self.edited(patches)
         try:
             error = self.compare(replay.value(self.end), self.value(self.goal))[0]
@@ -128,8 +129,10 @@ class Segment:
             self._matcher = Matcher([n for n in theirs if n not in self.alignment.reference.graph.masks], self.value)
         stale = self._downstream(patches)
         for node in reversed(self.port):
-            if node in stale and node in replay.values and node is not beyond and self._is_activation(node):
-                if (cut := self._matcher.find(replay.values[node], self.hints)) is not None:
+            if node in stale and node in replay.values and node not in grafted and self._is_activation(node):
+                if (cut := self._matcher.find(replay.values[node], self.hints)) and behind_moves(
+                    cut.reference
+                ) not in grafted:
                     before = self._error_before(node, cut)
                     if before > 3 * ROUNDING:
                         return Trial(before, cut.error, False)

@@ -230,8 +230,8 @@ class Sweep:
         cut = self._matcher.find(value, self._hints)
         sources = [behind_moves(item) for item in node.inputs if item not in self.alignment.port.graph.static]
         held = [self.cuts[source].reference for source in sources if source in self.cuts]
-        # A product with wrong weights that are all one still equals its other factor; that clears nobody.
-        return None if cut and cut.reference in held and len(held) < len(sources) else cut
+        # An operation with no effect on this probe (a tiny epsilon, a product with ones) is not cleared by that.
+        return None if cut and cut.reference in held and node not in self.alignment.patches else cut
 
     def _near_match(self, goal: Goal, value: torch.Tensor, near: float) -> Cut | None:
         error, layout = closest(value, self.probe.value(goal.reference), self._hints, self.tolerance)
@@ -269,15 +269,13 @@ class Sweep:
 
     def _held_by(self, unit: Unit) -> Node | None:
         """The reference's tensor that a unit reads, if values have shown it."""
-        node = unit.operand
-        while node is not None and node not in self.cuts and node.kind == "move":
-            sources = [item for item in node.inputs if item.is_float and item.kind != "constant"]
-            if len(sources) != 1:
-                cut = None if node in self._broken or not node.is_float else self._matcher.find(self.value(node))
-                return cut.reference if cut else None
-            node = sources[0]
-        stages = (node, *self.alignment.port.data_path(unit))
-        return next((self.cuts[stage].reference for stage in reversed(stages) if stage in self.cuts), None)
+        path = self.alignment.port.data_path(unit)
+        held = next((self.cuts[stage].reference for stage in reversed(path) if stage in self.cuts), None)
+        for node in (unit.operand, *path[:1]) if held is None else ():
+            if node is not None and node.is_float and node not in self._broken and node in self._flows:
+                cut = self.cuts.get(node) or self._matcher.find(self.value(node), self._hints)
+                held = held or (cut.reference if cut else None)
+        return held
 
     def _take(self, unit: Unit, option: Option) -> None:
         self.alignment.pairer.take(unit, option)

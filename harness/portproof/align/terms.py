@@ -140,7 +140,7 @@ class Terms:
     def _goal(self, ours: Sequence[Addend], theirs: Sequence[Addend], name: str = "") -> Goal:
         key = (tuple(ours), tuple(theirs))
         if key not in self._goals:
-            goal = Goal(name, result_of(summed(ours)), summed(theirs), (Layout.of(()),))
+            goal = Goal(name, result_of(summed(ours)), summed(theirs), lambda shape: [Layout.of(())])
             self._goals[key], self.parts[goal.end] = goal, key
         return self._goals[key]
 

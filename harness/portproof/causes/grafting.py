@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from portproof.align import layout as layouts
-from portproof.align.cells import VIEWS
+from portproof.align.cells import VIEWS, behind_moves
 from portproof.align.layout import Layout
 from portproof.align.segment import Segment, Trial
 from portproof.align.structure import Structure
@@ -93,7 +93,7 @@ def smallest_difference(segment: Segment) -> Difference | None:
         else:
             stand_in = Node("port", "constant", "constant", shape, value=layout.apply(segment.value(theirs), shape))
             stand_in = stand_in if site.reader else _copy_of(stand_in)
-        trial = segment.attempt(replacing(segment, site, stand_in), beyond=None if site.reader else site.node)
+        trial = segment.attempt(replacing(segment, site, stand_in), (site.node, behind_moves(theirs)))
         if trial is not None and (best is None or trial.is_complete):
             best = (cost, site, theirs, layout, shape, trial)
             if trial.is_complete:
@@ -102,9 +102,31 @@ def smallest_difference(segment: Segment) -> Difference | None:
         return None
     _, site, theirs, layout, shape, trial = best
     patches = replacing(segment, site, segment.graft(theirs, layout, shape, site.reader or site.node))
-    return Difference(
-        segment, site, layout, port_part(segment, site.node), reference_part(segment, theirs), patches, trial
-    )
+    parts = _from_one_root(segment, port_part(segment, site.node), reference_part(segment, theirs))
+    return Difference(segment, site, layout, *parts, patches, trial)
+
+
+def _from_one_root(segment: Segment, ours: Part, theirs: Part) -> tuple[Part, Part]:
+    """A sigmoid matches the inside of a SiLU. Such a cut point would make one wrong activation look like wiring."""
+    held = {segment.cuts[node].reference for node in ours.inputs if node in segment.cuts} | set(theirs.inputs)
+    root = min(held, key=lambda node: node.index, default=None)
+    if len(held) < 2 or root not in segment.holders or root is None:
+        return ours, theirs
+
+    def back_to(part: Part, start: Node) -> Part:
+        graph = part.side.graph
+        nodes, ends = ancestry(
+            [part.result], lambda n: n is start or n.is_leaf or (n.kind != "elementwise" and n.op not in VIEWS)
+        )
+        is_pointwise = [node for node in ends if node not in graph.static] == [start]
+        return (
+            Part(part.side, nodes, [start], part.result)
+            if is_pointwise and not any(map(graph.static.get, ends))
+            else part
+        )
+
+    wider = back_to(ours, segment.holders[root]), back_to(theirs, root)
+    return wider if wider[0] is not ours and wider[1] is not theirs else (ours, theirs)
 
 
 def _copy_of(constant: Node) -> Node:
@@ -148,8 +170,8 @@ def _candidates(segment: Segment) -> Iterator[tuple[float, Site, Node, Layout, t
                 if node.op in VIEWS and reader not in read_by:
                     continue
                 options = layouts.likely(node.shape, shape, segment.hints)[:3]
-                if site.reader is segment.end and node is segment.goal:
-                    options = list(segment.layouts or ())[:1]
+                if site.reader is segment.end and node is segment.goal and segment.layouts:
+                    options = list(segment.layouts(shape))[:1]
                 yield from ((total + 0.001 * rank, site, node, layout, shape) for rank, layout in enumerate(options))
             elif (
                 reader in read_by

@@ -19,7 +19,7 @@ _SQUASHES = ("_softmax", "sigmoid", "_log_softmax")
 
 
 def _outside_model(segment: Segment) -> list[Node]:
-    return [node for node in port_nodes(segment) if not node.origin.in_model]
+    return [node for node in port_nodes(segment) if not node.origin.in_model and node.index >= 0]
 
 
 def _theirs(segment: Segment) -> tuple[Node, ...]:
@@ -37,8 +37,10 @@ def propose_logits(segment: Segment) -> Iterator[Diagnosis]:
             yield Diagnosis(
                 "loss-logits", problem, f"Pass the logits to {call}.", *does, (node, squash), _theirs(segment), patches
             )
-        elif now.op in ("nll_loss_forward", "nll_loss2d_forward") or (call == "kl_div" and now.op == "mul"):
-            scores = now.arguments["self" if now.kind == "loss" else "other"]
+        elif now.op in ("nll_loss_forward", "nll_loss2d_forward") or (
+            call == "kl_div" and now.op == "mul" and len(now.inputs) == 2
+        ):
+            scores = now.inputs[0 if now.kind == "loss" else -1]
             options = {"F.log_softmax(x, 1)": lambda x: x.log_softmax(1), "torch.log(x)": torch.log}
             for code, function in options.items():
                 problem = (

@@ -15,7 +15,7 @@ from portproof.causes.grafting import Difference, Part
 from portproof.causes.norms import epsilons
 from portproof.graph.node import Node
 from portproof.record.replay import ReplayError
-from portproof.record.vocabulary import PADS
+from portproof.record.vocabulary import PADS, number_in
 
 Rule = Callable[[Difference], Diagnosis | None]
 
@@ -116,7 +116,10 @@ def _mask(difference: Difference) -> Diagnosis | None:
     segment, reader = difference.segment, difference.site.reader or difference.site.node
     if not (ours or theirs or difference.site.node in segment.alignment.port.graph.masks):
         return None
-    if not reader.origin.in_model and not any(node.op in ("ne", "eq") for node in (*ours, *theirs)):
+    tests = [
+        node for node in (*ours, *theirs) if node.op in ("ne", "eq") and number_in(node.arguments["other"]) is not None
+    ]
+    if not reader.origin.in_model and not tests:
         return None  # labels in a loss are no mask
     if ours and theirs or not (ours or theirs):
         problem = "The mask hides other positions than the reference's does in {layers}."
@@ -281,6 +284,16 @@ def _one_kind(difference: Difference) -> Diagnosis | None:
     pooling = [part.having("pool", "reduce", "softmax") for part in (ours, theirs)]
     if not all(pooling):
         return None
+    if ours.having("matmul") and theirs.having("matmul") and pooling[0][0].size != pooling[1][0].size:
+        does = [f"makes attention weights of shape {nodes[0].shape}" for nodes in pooling]
+        fix = f"Use {pooling[1][0].size / pooling[0][0].size:g} times as many heads."
+        return Diagnosis(
+            "layout",
+            "The features are split into other heads in {layers}.",
+            fix,
+            *does,
+            tuple(ours.dynamic[:1] + pooling[0]),
+        )
     ops = [{node.op.replace("amax", "max").replace("_safe", "") for node in nodes} for nodes in pooling]
     if ops[0] == ops[1] and not ours.having("pool"):
         return Diagnosis(

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from portproof.align.alignment import Diagnosis
-from portproof.align.cells import VIEWS
+from portproof.align.cells import VIEWS, behind_moves
 from portproof.align.matching import relative_error
 from portproof.causes.code import number
 from portproof.causes.editing import applied
@@ -28,7 +29,8 @@ def explain(difference: Difference, in_loss: bool) -> Diagnosis | None:
         return None
     ours, theirs = (value.double() for value in values)
     axis = _channel_axis(difference, ours)
-    for order, factor, offset in _fits(ours, theirs, axis):
+    is_input = [node.kind for node in difference.ours.inputs] == ["input"]
+    for order, factor, offset in _fits(ours, theirs, axis if is_input else None):
 
         def mend(x: torch.Tensor, order: Any = order, factor: Any = factor, offset: Any = offset) -> torch.Tensor:
             return (x if order is None else x.index_select(axis, torch.tensor(order))) * factor.to(x) + offset.to(x)
@@ -38,7 +40,7 @@ def explain(difference: Difference, in_loss: bool) -> Diagnosis | None:
         site = difference.site
         source = site.node if site.reader else difference.segment.now(site.node).changed()
         patches = replacing(difference.segment, site, applied(mend, site.node, source))
-        trial = difference.segment.attempt(patches, None if site.reader else site.node)
+        trial = difference.segment.attempt(patches, (site.node, behind_moves(difference.theirs.result)))
         if trial is not None:
             worded = _in_loss(difference, factor, offset) if in_loss else _worded(difference, order, factor, offset)
             return replace(worded, patches=patches, error=trial.before, error_after_fix=trial.after)
@@ -50,14 +52,16 @@ def _channel_axis(difference: Difference, value: torch.Tensor) -> int:
     return value.dim() - 1 if reader is not None and reader.kind == "matmul" else min(1, value.dim() - 1)
 
 
-def _fits(ours: torch.Tensor, theirs: torch.Tensor, axis: int) -> Any:
-    """The simplest first: a factor, an offset, both, then both for each of a few channels, in any order."""
+def _fits(
+    ours: torch.Tensor, theirs: torch.Tensor, axis: int | None
+) -> Iterator[tuple[tuple[int, ...] | None, torch.Tensor, torch.Tensor]]:
+    """The simplest first: a factor, an offset, both, then both for each channel of an input, in any order."""
     zero, one = torch.zeros(()).double(), torch.ones(()).double()
     yield None, (ours * theirs).sum() / ours.square().sum(), zero
     yield None, one, (theirs - ours).mean()
     if ours.numel() > 8:
         yield None, *_line(ours, theirs, list(range(ours.dim())))
-    if ours.dim() > 1 and ours.shape[axis] <= 4 and ours.numel() > 8 * ours.shape[axis]:
+    if axis is not None and ours.dim() > 1 and ours.shape[axis] <= 4 and ours.numel() > 8 * ours.shape[axis]:
         others = [each for each in range(ours.dim()) if each != axis]
         for order in itertools.permutations(range(ours.shape[axis])):
             is_same = list(order) == sorted(order)
@@ -153,7 +157,7 @@ def _input_transform(difference: Difference) -> dict[str, Any] | None:
 def _in_loss(difference: Difference, factor: torch.Tensor, offset: torch.Tensor) -> Diagnosis:
     ours, theirs = difference.ours, difference.theirs
     ratio = 1 / float(factor.flatten()[0])
-    for node in reversed(ours.having("reduce", "loss")):
+    for node in (node for node in reversed([*ours.inputs, *ours.steps]) if node.kind in ("reduce", "loss")):
         shape = node.inputs[0].shape
         counts = {
             node.inputs[0].size // max(node.size, 1),

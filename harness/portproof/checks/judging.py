@@ -27,8 +27,12 @@ def judge(comparison: Comparison, aligned: AlignedPass, check: str, outcome: Out
         )
         return
     known = [*comparison.findings, *outcome.findings]
-    can_pass = whole and not comparison.fails(
-        [each for each in (*known, *findings) if each.check in (check, "architecture", "forward")]
+    can_pass = (
+        whole
+        and not alignment.excused
+        and not comparison.fails(
+            [each for each in (*known, *findings) if each.check in (check, "architecture", "forward")]
+        )
     )
     sets: list[WeightSet] = ["probe", "built"] if can_pass and not (name == "losses" and alignment.diagnoses) else []
     for which in sets:

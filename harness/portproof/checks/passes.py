@@ -115,6 +115,14 @@ class Passes:
                 return torch.zeros_like(built)
             return probe.probe_value(key, built, self.seed) if ours.weights[key].trainable else built
 
+        # A replay runs in float32, so a port in half precision gets its inputs unrounded there.
+        exact = {
+            key: value.permute(tuple(axes.get(key, range(value.dim()))))
+            for key, value in self.recordings.inputs(name).items()
+        }
+        batch |= {
+            key: value for key, value in exact.items() if value.is_floating_point() and batch[key].is_floating_point()
+        }
         return Alignment(name, ours, theirs, batch, self.mapping, unpaired, self._forced(ours, theirs))
 
     def _forced(self, ours: Structure, theirs: Structure) -> dict[str, list[str]]:

@@ -62,7 +62,9 @@ def _following_modules(model: nn.Module, recorder: Recorder) -> Iterator[None]:
 
     def enter(module: nn.Module, arguments: Any) -> None:
         outer.append(recorder.context)
-        is_stock = getattr(type(module).forward, "__module__", "").startswith("torch.nn.")
+        is_stock = next(each for each in type(module).__mro__ if "forward" in vars(each)).__module__.startswith(
+            "torch.nn."
+        )
         is_network = id(module) in paths and not isinstance(module, nn.modules.loss._Loss)
         recorder.context = Origin(
             layer=paths.get(id(module), recorder.context.layer or type(module).__name__),

@@ -18,6 +18,7 @@ from portproof.graph.node import Graph, Node, Origin, Side
 from portproof.graph.place import Place
 from portproof.record import draws, recurrent
 from portproof.record.builder import GraphBuilder
+from portproof.record.custom import CustomFunction, intercepting
 from portproof.record.dispatch import QuickDispatchMode, named_arguments, written_arguments
 from portproof.record.marks import PRIMITIVES, primitive_listener
 from portproof.record.places import user_places
@@ -52,7 +53,7 @@ class Recorder:
     def recording(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.callback(primitive_listener.reset, primitive_listener.set(self._primitive))
-            stack.enter_context(self._custom_functions())
+            stack.enter_context(intercepting(self._custom))
             stack.enter_context(torch.enable_grad())
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # fused attention would hide its steps
             if self.follows_stack:
@@ -129,42 +130,13 @@ class Recorder:
                 self.builder.bind_results(op, function, nodes, result, **fields)
         return result
 
-    @contextlib.contextmanager
-    def _custom_functions(self) -> Iterator[None]:
-        """A custom autograd.Function is replayed whole, or its backward would be lost."""
-        original = torch.autograd.Function.__dict__["apply"]
-
-        def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-            if cls.__name__ == "CheckpointFunction":
-                return args[0](*args[2:])
-            if self._paused or cls.__module__.startswith("torch."):
-                return original.__get__(None, cls)(*args, **kwargs)
-            if self.follows_stack:
-                self.start_call(cls.__name__)
-            function = CustomFunction(cls, kwargs)
-            arguments = {f"argument_{position}": item for position, item in enumerate(args)}
-            return self._whole(
-                cls.__name__, function, arguments, lambda: original.__get__(None, cls)(*args, **kwargs), kind="custom"
-            )
-
-        torch.autograd.Function.apply = classmethod(apply)  # type: ignore[method-assign, assignment]
-        try:
-            yield
-        finally:
-            torch.autograd.Function.apply = original  # type: ignore[method-assign]
-
-
-class CustomFunction:
-    """Calls a user's autograd.Function again."""
-
-    def __init__(self, owner: Any, keywords: dict[str, Any]) -> None:
-        self.owner = owner
-        self._keywords = keywords
-
-    def __call__(self, **arguments: Any) -> Any:
-        # The function may write to its arguments, which a replay shares with other nodes.
-        copies = [item.clone() if isinstance(item, torch.Tensor) else item for item in arguments.values()]
-        return self.owner.apply(*copies, **self._keywords)
+    def _custom(self, owner: Any, args: Sequence[Any], kwargs: dict[str, Any], execute: Callable[[], Any]) -> Any:
+        if self.follows_stack and not self._paused:
+            self.start_call(owner.__name__)
+        arguments = {f"argument_{position}": item for position, item in enumerate(args)}
+        return self._whole(
+            owner.__name__, CustomFunction(owner, kwargs), arguments, execute, kind="custom", tracked=True
+        )
 
 
 class _Calls(TorchFunctionMode):
