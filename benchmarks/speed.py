@@ -96,8 +96,9 @@ def start_up(scratch: Path) -> None:
 
 def pairs(scratch: Path, names: list[str], repeats: int) -> None:
     heading("pair", "run", "seconds", "GB", "time ratio", "memory ratio", "trace, MB")
-    for name in names:
-        folder = shutil.copytree(HERE.parent / "ports" / name, scratch / name)
+    for original in (HERE.parent / "ports" / name for name in names):
+        name = original.name
+        folder = shutil.copytree(original, scratch / name)
         by_hand = [measure(sys.executable, HERE / "baseline.py", folder, statuses=(0,)) for _ in range(repeats + 1)]
         baseline = min(by_hand[1:], key=lambda cost: cost.seconds)  # the first fills the system's file cache
         row(name, "baseline", f"{baseline.seconds:.1f}", f"{baseline.memory / GB:.2f}", "", "", "")
@@ -173,7 +174,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parts = ["start-up", "pairs", "scaling", "billion"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts[:-1])
-    parser.add_argument("--pairs", nargs="+", default=PAIRS, metavar="NAME", help="folders of ports/")
+    parser.add_argument("--pairs", nargs="+", default=PAIRS, metavar="NAME", help="in ports/, or absolute paths")
     parser.add_argument("--repeats", type=int, default=1, help="of each pair's runs; the fastest counts")
     parser.add_argument("--layers", type=int, default=100, help="of the smaller model in the scaling rows")
     options = parser.parse_args()
