@@ -74,7 +74,7 @@ def test_each_cause_points_to_its_own_line(folder_of):
         "crop": ("transforms.CenterCrop(16)", "lambda x: x[:, :16, :16]"),
     }
     report = portproof.compare(folder_of(changed(*edits.values())))
-    assert errors(report).keys() == edits.keys(), report
+    assert errors(report).keys() == edits.keys(), str(report)
     for cause, (_, new) in edits.items():
         assert any(new in place.source for place in errors(report)[cause].where[:2]), cause
 
@@ -106,7 +106,7 @@ def test_a_function_with_no_counterpart_is_incomplete(folder_of):
 def test_scaling_inside_one_model_and_before_the_other_cancels(folder_of):
     inside = changed(("return model(x)", "return model(x * 2 - 1)"))
     report = portproof.compare(folder_of(changed(("RECIPE(image)", "RECIPE(image) * 2 - 1")), inside))
-    assert report.verdict == "pass", report
+    assert report.verdict == "pass", str(report)
     assert [finding.cause for finding in report.findings] == ["reparametrised"]
     wrong = portproof.compare(folder_of(changed(("RECIPE(image)", "RECIPE(image) * 3 - 1")), inside))
     assert list(errors(wrong)) == ["value-range"]
@@ -123,5 +123,5 @@ def test_a_channel_swap_folded_into_the_first_layer(folder_of):
 
     flipped = ("RECIPE(image)", "RECIPE(image).flip(0)")
     report = portproof.compare(folder_of(changed(loading([2, 1, 0]), flipped), changed(loading([0, 1, 2]))))
-    assert report.verdict == "pass", report
+    assert report.verdict == "pass", str(report)
     assert "reparametrised" in [finding.cause for finding in report.findings]

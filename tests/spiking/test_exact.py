@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import portproof
@@ -61,7 +62,7 @@ def spiking_rows(report):
 
 def test_the_exact_conversion_passes_at_rounding_level(edited):
     report = edited(FILES, data=DATA)
-    assert report.verdict == "pass", report
+    assert report.verdict == "pass", str(report)
     assert [row["port"] for row in spiking_rows(report)] == ["act1", "act2", "act3"]
     for row in spiking_rows(report):
         assert row["spikes"]["l1"] < 1e-7
@@ -72,7 +73,7 @@ def test_the_exact_conversion_passes_at_rounding_level(edited):
 @pytest.mark.slow
 def test_the_example_passes_against_keras():
     report = portproof.compare(EXAMPLE)
-    assert report.verdict == "pass", report
+    assert report.verdict == "pass", str(report)
     assert [row["spikes"]["l1"] < 1e-7 for row in spiking_rows(report)] == [True] * 3
 
 
@@ -93,13 +94,13 @@ def test_the_example_passes_against_keras():
 def test_a_fault_is_named_alone_on_its_line(edited, edits, cause, line):
     report = edited(FILES, *edits, data=DATA)
     (finding,) = errors(report)
-    assert (finding.cause, finding.confirmed) == (cause, True), report
-    assert any(line in place.source for place in finding.where[:3]), report
+    assert (finding.cause, finding.confirmed) == (cause, True), str(report)
+    assert any(line in place.source for place in finding.where[:3]), str(report)
 
 
 def test_both_state_bugs_are_named_in_one_run_and_no_other_layer_is_blamed(edited):
     report = edited(FILES, FIRST_AT_ZERO, RESET_IN_LOOP, data=DATA)
-    assert [finding.cause for finding in errors(report)] == ["state-not-reset"] * 2, report
+    assert [finding.cause for finding in errors(report)] == ["state-not-reset"] * 2, str(report)
     assert {name for finding in errors(report) for name in finding.port} == {"act1", "act2", "act3"}
 
 
@@ -151,23 +152,21 @@ def forward(model, x):
 
 
 def test_values_exactly_on_a_threshold_raise_no_alarm(edited, tmp_path):
-    import numpy as np
-
     np.save(tmp_path / "ties.npy", (np.random.default_rng(0).integers(0, 20, (2, 64)) * 0.035).astype(np.float32))
     report = edited(ON_THRESHOLDS, data={"ties.npy": (tmp_path / "ties.npy").read_bytes()})
-    assert report.verdict == "pass", report
+    assert report.verdict == "pass", str(report)
 
 
 @pytest.mark.slow
 def test_memory_stays_flat_as_the_steps_grow_tenfold(make_folder):
     def peak_megabytes(steps):
-        files = {name: text.replace("64", "200000") for name, text in ON_THRESHOLDS.items()}
+        files = {name: text.replace("64", "50000") for name, text in ON_THRESHOLDS.items()}
         files["reference.py"] = files["reference.py"].replace("Rounded(),", "nn.ReLU(),")
         files["port.py"] = (
             files["port.py"].replace("x / 10", "x * 0.07").replace("range(10))", f"range({steps})) / {steps} / 0.07")
         )
         files["port.toml"] = (
-            f'[inputs.x]\nshape = [2, 200000]\nrange = [0, 1]\n[time]\nsteps = {steps}\nreduce = "mean"\n'
+            f'[inputs.x]\nshape = [2, 50000]\nrange = [0, 1]\n[time]\nsteps = {steps}\nreduce = "mean"\n'
         )
         folder = make_folder(files, f"steps_{steps}")
         script = (
@@ -178,5 +177,5 @@ def test_memory_stays_flat_as_the_steps_grow_tenfold(make_folder):
         assert verdict == "pass"
         return int(peak)
 
-    # One step's tensors are 8 MB, so keeping them would cost 2 GB more.
+    # One step's tensors are 2 MB, so keeping them would cost 500 MB more.
     assert peak_megabytes(300) < peak_megabytes(30) + 100

@@ -20,7 +20,7 @@ def errors(report):
 
 def test_the_example_passes_and_shows_its_error_shrinking(edited):
     report = edited(FILES)
-    assert report.verdict == "pass", report
+    assert report.verdict == "pass", str(report)
     assert "after 32 steps" in " ".join(str(report).split())
 
 
@@ -34,7 +34,7 @@ def test_the_example_passes_and_shows_its_error_shrinking(edited):
 )
 def test_other_ways_to_run_the_steps(edited, edits, body):
     report = edited(FILES, *SHORTER, *edits, (FORWARD, f"        {body}\n"))
-    assert report.verdict == "pass", report
+    assert report.verdict == "pass", str(report)
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_other_ways_to_run_the_steps(edited, edits, body):
 def test_an_error_that_stays_is_named(edited, edit, cause, said):
     report = edited(FILES, *SHORTER, edit)
     (finding,) = errors(report)
-    assert finding.cause == cause, report
+    assert finding.cause == cause, str(report)
     assert said in finding.message + finding.fix
 
 
@@ -99,7 +99,7 @@ def forward(model, image):
 
 def test_time_folded_into_the_batch(edited):
     report = edited(FOLDED)
-    assert report.verdict == "pass", report
+    assert report.verdict == "pass", str(report)
     (finding,) = errors(edited(FOLDED, ("view(T, len(image), -1).mean(0)", "view(len(image), T, -1).mean(1)")))
     assert finding.cause == "layout"
     assert "view(len(image)" in finding.where[0].source

@@ -57,7 +57,7 @@ def compared(make_folder):
 
 def only_error(report):
     errors = [finding for finding in report.findings if finding.severity == "error"]
-    assert len(errors) == 1, report
+    assert len(errors) == 1, str(report)
     return errors[0]
 
 
@@ -81,7 +81,7 @@ def test_a_buffer_that_reaches_the_output_is_named(compared):
 
 def test_the_users_reset_clears_it(compared):
     report = compared(CARRY, RESET)
-    assert report.verdict == "pass", report
+    assert report.verdict == "pass", str(report)
 
 
 def test_state_that_the_reference_keeps_too_is_no_fault(compared):
@@ -95,7 +95,7 @@ def test_state_that_the_reference_keeps_too_is_no_fault(compared):
 @pytest.mark.slow
 def test_a_stateful_keras_lstm(compared):
     report = compared(CARRY, reference=STATEFUL_KERAS)
-    assert report.verdict == "pass", report
+    assert report.verdict == "pass", str(report)
     assert "starts afresh" in only_error(compared(reference=STATEFUL_KERAS)).message
 
 

@@ -21,6 +21,7 @@ from portproof.checks.forward import architecture, table
 from portproof.checks.forward.end_to_end import FLOOR
 from portproof.checks.passes import AlignedPass
 from portproof.checks.references import tensors
+from portproof.errors import UserError
 from portproof.graph.node import Node, ancestry
 from portproof.record.replay import Replay, ReplayError
 from portproof.report.finding import Finding, LayerRow, Outcome
@@ -28,6 +29,7 @@ from portproof.report.text import some_of
 from portproof.spiking import findings, layers
 from portproof.spiking.firing import Run, Stepper
 from portproof.spiking.folding import Site
+from portproof.spiking.neurons import OtherSteps
 from portproof.spiking.passes import FoldedPasses, NoNeurons
 from portproof.spiking.recording import NEURON
 from portproof.spiking.terms import Unfoldable
@@ -44,6 +46,8 @@ def check(comparison: Comparison) -> Outcome:
     comparison.passes = passes
     try:
         aligned = passes.align("eval")
+    except OtherSteps as problem:
+        raise UserError(str(problem)) from problem
     except NoNeurons:
         reason = (
             "[time] is set, but no module of the port acts as a spiking neuron. Give each layer of neurons an "
@@ -75,10 +79,8 @@ class _Check:
         self.pairs = {pair.site: pair for pair in layers.pair_sites(aligned, self.folded, ours, self.theirs)}
         self.targets = {site: pair.target(self.weights) for site, pair in self.pairs.items()}
         self.tolerance = comparison.settings.tolerance.get("forward", 0.0)
-        time = comparison.settings.time
-        assert time is not None
-        unit = 1.0 if time.reduce == "sum" else 1 / time.steps
-        self.stepper = Stepper(self.port, self.alignment.inputs, self.folded.sites, time.steps, unit)
+        clock = passes.clock
+        self.stepper = Stepper(self.port, self.alignment.inputs, self.folded.sites, clock.steps, clock.unit)
 
     def outcome(self) -> Outcome:
         alignment, comparison = self.alignment, self.comparison
@@ -110,7 +112,10 @@ class _Check:
             spiking += self._end_to_end(run, reference, error, outcome)
         elif not comparison.fails([*found, *spiking]):
             outcome.remarks.append("The real outputs were not compared, since accepted findings change them.")
-        outcome.findings += spiking
+        # A factor that was seen at the neurons themselves is their flaw.
+        flawed = {site.module for site in flaws}
+        kept = (each for each in outcome.findings if each.cause != "scale" or not flawed & set(each.port))
+        outcome.findings = [*kept, *spiking]
         outcome.layers = self._rows(run, reference, flaws)
         return outcome
 

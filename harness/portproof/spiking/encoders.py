@@ -2,38 +2,52 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import torch
 
 from portproof.graph.node import Graph, Node, ancestry
 from portproof.record import draws
 from portproof.record.replay import Replay
+from portproof.spiking.terms import Unfoldable
 
-TRIAL_CELLS = 200_000
+TRIAL_CELLS = 400_000  # so that a rate is measured to 0.001
 
 
-def encoded_rate(node: Node, graph: Graph) -> tuple[Node, float] | None:
-    """If the node is random spikes: the values that they encode, and the firing rate for a value of 1."""
-    if node.op != "cast" or not node.is_float:
+@dataclass(frozen=True)
+class Encoder:
+    """Fires with probability gain * source + offset."""
+
+    source: Node
+    gain: float
+    offset: float
+
+
+def _ends(node: Node) -> list[Node]:
+    return ancestry(node.inputs, lambda item: item.kind != "elementwise")[1]
+
+
+def encoded_values(node: Node, graph: Graph) -> Node | None:
+    """If the node is random spikes: the values that they encode."""
+    if node.op not in ("cast", "to") or not node.is_float or not any(end.kind == "draw" for end in _ends(node)):
         return None
-    random = {item for item in ancestry([node], lambda item: item.kind != "elementwise")[1] if item.kind == "draw"}
-    if not random:
-        return None
-    ends = ancestry([node], lambda item: item.kind != "elementwise")[1]
-    sources = [item for item in ends if item not in graph.static]
-    if len(sources) != 1:
-        return None
+    sources = [end for end in _ends(node) if end not in graph.static]
+    return sources[0] if len(sources) == 1 else None
+
+
+def measure(node: Node, source: Node) -> Encoder:
     generator = torch.Generator().manual_seed(0)
 
     def rate(value: float) -> float:
         def given(item: Node) -> torch.Tensor | None:
-            if item in random:
+            if item.kind == "draw":
                 return draws.sample(item.op, (TRIAL_CELLS,), generator)
-            return torch.tensor(value) if item is sources[0] else None
+            return torch.tensor(value) if item is source else None
 
         return float(Replay(given).value(node).mean())
 
-    # The rate is measured to about 1%, so a gain that near to 1 is 1.
-    gain = rate(0.4) / 0.4
-    if abs(rate(0.2) - 0.2 * gain) > 0.01:
-        return None
-    return sources[0], 1.0 if abs(gain - 1) < 0.02 else round(gain, 2)
+    low, middle, high = map(rate, (0.05, 0.25, 0.45))
+    if abs((low + high) / 2 - middle) > 0.005:
+        raise Unfoldable(node, "the random encoder's rate is not proportional to its input")
+    gain = (high - low) / 0.4
+    return Encoder(source, 1.0 if abs(gain - 1) < 0.02 else round(gain, 2), round(middle - 0.25 * gain, 2))

@@ -26,8 +26,10 @@ from portproof_tf.ownership import owner
 def neuron_findings(flaws: Mapping[Site, Flaw], names: Mapping[Site, str], port: Program) -> Iterator[Finding]:
     """Neurons with one fix between them are one finding. `names` are the reference's."""
     groups: dict[str, list[Site]] = {}
-    for site, flaw in flaws.items():
-        groups.setdefault(flaw.fix, []).append(site)
+    fixes: dict[type, str] = {}  # a guess joins a confirmed flaw in the same class of neuron
+    for site, flaw in sorted(flaws.items(), key=lambda item: not item[1].confirmed):
+        known = fixes.setdefault(type(port.model.get_submodule(site.module)), flaw.fix)
+        groups.setdefault(flaw.fix if flaw.confirmed else known, []).append(site)
     for sites in groups.values():
         flaw, modules = flaws[sites[0]], tuple(dict.fromkeys(site.module for site in sites))
         neuron = port.model.get_submodule(modules[0])
@@ -59,6 +61,7 @@ def _lines_like(neuron: nn.Module, words: str) -> list[Place]:
         if owner(code.co_filename) == "user"
         for line in sorted({line for *_, line in code.co_lines() if line and line > code.co_firstlineno})
     ]
+    linecache.checkcache()
     patterns = words.split("\n")  # the likeliest first
     texts = {place: linecache.getline(place.file, place.line) for place in lines}
     return list(dict.fromkeys(place for word in patterns for place in lines if re.search(word, texts[place])))
@@ -123,9 +126,9 @@ def _forward_place(port: Program) -> Place:
 
 def nonlinear_on_spikes(nodes: list[Node], error: float) -> Finding:
     is_pool = nodes[0].kind == "pool"
-    fix = "Apply it to the totals so far, and pass on the change since the last step."
+    fix = "Apply it after the sum over time; or to the totals so far, passing on the change since the last step."
     return Finding(
-        "pooling" if is_pool else "activation",
+        "pooling" if is_pool else "layer-order",
         "error",
         "forward",
         f"`{nodes[0].origin.call}` is applied to each step's spikes, and the sum of its results is not its result "

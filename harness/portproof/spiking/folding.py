@@ -15,10 +15,20 @@ from typing import Any
 import torch
 
 from portproof.graph.node import Graph, Node, Origin, ancestry, map_nodes
-from portproof.record.vocabulary import kind_of
-from portproof.spiking.encoders import encoded_rate
+from portproof.record.vocabulary import kind_of, number_in
+from portproof.spiking.encoders import Encoder, encoded_values, measure
 from portproof.spiking.recording import NEURON
-from portproof.spiking.terms import Scrambled, Term, Unfoldable, expanded, one_step, stride_at, stride_in, time_axis
+from portproof.spiking.terms import (
+    Clock,
+    Scrambled,
+    Term,
+    Unfoldable,
+    expanded,
+    one_step,
+    stride_at,
+    stride_in,
+    time_axis,
+)
 
 aten = torch.ops.aten
 _RESHAPES = ("reshape", "squeeze", "unsqueeze")
@@ -54,8 +64,8 @@ class _Summand:
     added_at: Origin
 
 
-def fold(graph: Graph, steps: int, reduce: str, gains: Mapping[str, float]) -> Folded:
-    folder = _Folder(graph, steps, 1.0 if reduce == "sum" else 1 / steps, gains)
+def fold(graph: Graph, clock: Clock, gains: Mapping[str, float]) -> Folded:
+    folder = _Folder(graph, clock, gains)
     limit = sys.getrecursionlimit()
     sys.setrecursionlimit(limit + 8 * len(graph.nodes))  # a few frames for each operation of one step
     try:
@@ -77,9 +87,11 @@ def fold(graph: Graph, steps: int, reduce: str, gains: Mapping[str, float]) -> F
 
 
 class _Folder:
-    def __init__(self, graph: Graph, steps: int, unit: float, gains: Mapping[str, float]) -> None:
-        self.graph, self.steps, self.gains = graph, steps, gains
-        self.unit = unit  # the weight of one step in what the reference's activation is held to
+    def __init__(self, graph: Graph, clock: Clock, gains: Mapping[str, float]) -> None:
+        self.graph, self.gains = graph, gains
+        self.steps, self.unit, self.axis = clock.steps, clock.unit, clock.axis
+        calls = [node.arguments for node in graph.nodes if node.op == NEURON]
+        self._looped = {call["module"] for call in calls if call["call"] == self.steps - 1 > 0}
         self.nodes: list[Node] = []
         self.sites: list[Site] = []
         self.nonlinear: list[Node] = []
@@ -114,13 +126,24 @@ class _Folder:
 
     def _with_bias(self, layer: _Summand, bias: _Summand) -> _Summand:
         """A bias stays beside its layer. One that counts T times too much or too little is noted, and counted once."""
-        times = bias.factor / layer.factor
-        if self.steps > 1 and any(math.isclose(times, wrong) for wrong in (self.steps, 1 / self.steps)):
+        plain, factor = self._unscaled(bias.node)
+        bias, times = replace(bias, node=plain), factor * bias.factor / layer.factor
+        if self.steps > 1 and any(math.isclose(times, wrong, rel_tol=1e-6) for wrong in (self.steps, 1 / self.steps)):
             added = self._sum(layer.node, bias.node, bias.added_at)
             self.miscounted[added] = times
         else:
             added = self._sum(layer.node, self._scaled(bias.node, times, bias.scaled_at), bias.added_at)
         return replace(layer, node=added)
+
+    def _unscaled(self, node: Node) -> tuple[Node, float]:
+        """A bias without the constant, such as 1 / T, that it was multiplied by."""
+        source, number = node.arguments.get("self"), number_in(node.arguments.get("other"))
+        if not isinstance(source, Node) or not (node.kind == "move" or (node.op in ("mul", "div") and number)):
+            return node, 1.0
+        plain, factor = self._unscaled(source)
+        if number:
+            return plain, factor * (number if node.op == "mul" else 1 / number)
+        return node if plain is source else self._add(node.changed(self=plain)), factor
 
     def _groups(self, terms: list[Term]) -> list[list[Term]]:
         """Each group is one operation at its several steps."""
@@ -179,8 +202,8 @@ class _Folder:
         shape = one_step(node, stride, self.steps)
         if node.op == NEURON:
             return self._site(members, count)
-        if rate := encoded_rate(node, self.graph):
-            return self._encoder(members, *rate)
+        if source := encoded_values(node, self.graph):
+            return self._encoder(members, measure(node, source))
         if node.is_leaf or node in self.graph.static:
             if stride is not None:
                 return self._over_time(members[0])
@@ -221,7 +244,7 @@ class _Folder:
                 return self.total([Term(first, 1.0)])  # a factor of the operand that does change
             repeats = self.steps if stride is not None and strides[0] is None else 1
             terms = zip(operands, members, strides, strict=True)
-            return self.total([Term(item, term.weight * repeats, at) for item, term, at in terms])
+            return self.total([Term(item, term.weight * repeats, at, node.origin) for item, term, at in terms])
 
         if isinstance(given[0], Node):
             return folded(given)
@@ -287,9 +310,13 @@ class _Folder:
         name = node.arguments["module"]
         if count != self.steps or not all(math.isclose(term.weight, self.unit) for term in members):
             raise Unfoldable(node, f"the output does not count each of {name}'s {self.steps} steps once")
+        place = None if stride is None else time_axis(node.shape, stride, self.steps)
+        # An image that is T pixels wide must not pass for T steps.
+        if stride is not None and (name in self._looped or place is None or place[0] != self.axis):
+            raise Unfoldable(node, f"the output sums {name}'s spikes over another axis than time's")
         current = self.total([Term(term.node.arguments["current"], self.unit, stride) for term in members])
         shape = one_step(node, stride, self.steps)
-        if stride is not None and (place := time_axis(node.shape, stride, self.steps)) and shape[place[0]] == 1:
+        if place is not None and shape[place[0]] == 1:
             current = self._reshaped(current, shape[: place[0]] + shape[place[0] + 1 :], node.origin)
         current = self._scaled(current, self.gains[name], node.origin)
         spikes = self._call("relu", aten.relu.default, current.shape, node.origin, self=current)
@@ -297,18 +324,17 @@ class _Folder:
         self.sites.append(Site(name, calls, stride, self.gains[name], current, spikes))
         return self._reshaped(spikes, shape, node.origin)
 
-    def _encoder(self, members: list[Term], source: Node, gain: float) -> Node:
+    def _encoder(self, members: list[Term], encoder: Encoder) -> Node:
         """Random spikes stand for their rate."""
         node, stride = members[0].node, members[0].stride
-        sources = [(encoded_rate(term.node, self.graph) or (source, gain))[0] for term in members]
-        at = None if stride is None or source.size != node.size else stride
+        at = stride if encoder.source.size == node.size else None
         share = 1 / (len(members) * (1 if at is None else self.steps))
-        rate = self.total([Term(each, share, at) for each in sources])
-        self.encoded.append(rate)
-        weight = sum(term.weight for term in members) * (1 if stride is None else self.steps)
-        return self._scaled(
-            self._reshaped(rate, one_step(node, stride, self.steps), node.origin), gain * weight, node.origin
-        )
+        values = self.total([Term(encoded_values(t.node, self.graph) or encoder.source, share, at) for t in members])
+        self.encoded.append(values.arguments["self"] if values.op == "reshape" else values)
+        rate = self._scaled(values, encoder.gain, node.origin)
+        if encoder.offset:
+            rate = self._call("add", aten.add.Tensor, rate.shape, node.origin, self=rate, other=encoder.offset, alpha=1)
+        return self._reshaped(rate, one_step(node, stride, self.steps), node.origin)
 
     def _over_time(self, term: Term) -> Node:
         """An input or a constant that has a time axis of its own."""

@@ -13,7 +13,6 @@ import torch
 from torch import nn
 
 from portproof.checks.state import slots
-from portproof.errors import UserError
 from portproof.record import vocabulary
 from portproof.record.dispatch import QuickDispatchMode
 from portproof.record.program import Batch, Program
@@ -24,6 +23,10 @@ _LAYERS = frozenset({"matmul", "convolution", "norm", "pool", "resize", "softmax
 Fire = Callable[[torch.Tensor], Any]  # runs the neuron's own forward on this input current
 # Given the neuron's name, how often it was called before, its input current, and the way to run it: its result.
 Around = Callable[[str, int, torch.Tensor, Fire], Any]
+
+
+class OtherSteps(Exception):
+    """The port does not take the steps that [time] states; no other layout of its inputs would mend that."""
 
 
 def spikes_in(result: Any) -> torch.Tensor:
@@ -110,7 +113,7 @@ class _Operations(QuickDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def find_neurons(program: Program, batch: Batch, steps: int, axis: int | None) -> list[str]:
+def find_neurons(program: Program, batch: Batch, steps: int, axis: int) -> list[str]:
     """The modules that turn a current into spikes, cell by cell. Raises if they don't take `steps` steps."""
     modules = {name: module for name, module in program.model.named_modules() if name}
     census = _Census(modules)
@@ -121,7 +124,7 @@ def find_neurons(program: Program, batch: Batch, steps: int, axis: int | None) -
     def steps_of(seen: _Behaviour) -> int:
         if seen.calls > 1 or not seen.shape:
             return steps if seen.calls % steps == 0 and is_shared else seen.calls
-        length = seen.shape[min(axis or 0, len(seen.shape) - 1)]
+        length = seen.shape[min(axis, len(seen.shape) - 1)]
         is_folded = length % samples == 0 and (length == samples * steps or samples not in seen.shape[1:2])
         return length // samples if is_folded and length != steps and not axis else length
 
@@ -136,7 +139,7 @@ def find_neurons(program: Program, batch: Batch, steps: int, axis: int | None) -
     taken = sorted({steps_of(census.seen[name]) for name in names})
     if taken and taken != [steps]:
         wrong = next(name for name in names if steps_of(census.seen[name]) != steps)
-        raise UserError(
+        raise OtherSteps(
             f"[time] in port.toml says steps = {steps}, but the port takes {steps_of(census.seen[wrong])} "
             f"(at {wrong}). Correct one of them, or set `axis` if time is not the first axis."
         )

@@ -18,6 +18,7 @@ from portproof.spiking.activations import Activation, find_activations, with_rel
 from portproof.spiking.folding import Folded, fold
 from portproof.spiking.neurons import find_neurons, gain_of
 from portproof.spiking.recording import record_steps
+from portproof.spiking.terms import Clock
 
 
 class NoNeurons(Exception):
@@ -51,18 +52,20 @@ class FoldedPasses(Passes):
     def __init__(self, reference: Reference, port: Program, settings: Settings, seed: int) -> None:
         # The tolerance is for the neurons. What lies between them is linear, and must agree to rounding.
         super().__init__(reference, port, settings.model_copy(update={"tolerance": {}}), seed)
+        time = settings.time
+        assert time is not None
+        self.clock = Clock(time.steps, 1.0 if time.reduce == "sum" else 1 / time.steps, time.axis or 0)
         self.recordings = _ReluRecordings(reference, seed)
         self.folds: dict[Graph, tuple[Folded, Simplified]] = {}  # by the graph that was aligned
 
     def _port_graph(self, name: PassName, batch: Mapping[str, torch.Tensor]) -> Graph:
-        time, port = self.settings.time, self.port
-        assert time is not None
-        neurons = find_neurons(port, batch, time.steps, time.axis)
+        port = self.port
+        neurons = find_neurons(port, batch, self.clock.steps, self.clock.axis)
         if not neurons:
             raise NoNeurons
         recording = record_steps(port, batch, neurons)
         gains = {each: gain_of(port.model.get_submodule(each), recording.largest_spikes[each]) for each in neurons}
-        folded = fold(recording.graph, time.steps, time.reduce, gains)
+        folded = fold(recording.graph, self.clock, gains)
 
         def threshold(leaf: Node) -> torch.Tensor | None:
             """A lone number that scales currents or spikes has no partner among the reference's layers."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +19,7 @@ from portproof.record.recorder import Recorder
 from portproof.spiking.neurons import Fire, intercepting, spikes_in
 
 NEURON = "neuron"  # the operation of such a node; its arguments are `current`, `module` and `call`
+LARGE = 20_000  # cells
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,8 @@ def record_steps(program: Program, batch: Batch, neurons: Sequence[str]) -> Reco
             arguments = {"current": source, "module": name, "call": call}
             builder.bindings.bind(spikes, builder.add(NEURON, spikes, "custom", arguments=arguments))
             builder._made_at.clear()
+        if spikes.numel() > LARGE:
+            _return_freed_memory()
         return result
 
     # With no weight asking for a gradient, autograd keeps nothing either.
@@ -66,6 +71,12 @@ def record_steps(program: Program, batch: Batch, neurons: Sequence[str]) -> Reco
     finally:
         for parameter in learning:
             parameter.requires_grad_(True)
+
+
+def _return_freed_memory() -> None:
+    """Each step's small, lasting records land in the holes that its tensors leave, so glibc can't use those again."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):  # other C libraries have no such call
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _compact(make: Callable[[torch.Tensor], Node]) -> Callable[[torch.Tensor], Node]:

@@ -11,6 +11,13 @@ from portproof.graph.node import Graph, Node, Origin
 from portproof.record.vocabulary import number_in
 
 
+@dataclass(frozen=True)
+class Clock:
+    steps: int
+    unit: float  # the weight of one step in what the reference's activation is held to: 1, or 1 / steps
+    axis: int  # of time, in the input of a neuron that takes every step at once
+
+
 class Unfoldable(Exception):
     """A sum over time can't be followed back through this node."""
 

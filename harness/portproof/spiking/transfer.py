@@ -72,8 +72,11 @@ class Bench:
     """Drives every site at once with a ramp that covers its activation's range."""
 
     def __init__(self, stepper: Stepper, targets: Mapping[Site, Target], real: Mapping[Site, Firing]) -> None:
-        self.stepper, self.targets, self.real = stepper, targets, real
-        self.ramps = {site: _ramp(targets.get(site), firing) for site, firing in real.items()}
+        self.stepper, self.targets = stepper, targets
+        # A rate code is driven up to where it saturates, which the real run may not have shown.
+        is_bounded = all(target.top < torch.inf for target in targets.values())
+        flat_out = real if is_bounded else stepper.run(lambda site, step: torch.full((site.current.size,), 1e6)).firings
+        self.ramps = {site: _ramp(targets.get(site), real[site], float(flat_out[site].output.max())) for site in real}
         self._shifts: dict[float, dict[Site, Firing]] = {}
 
     def drive(
@@ -110,7 +113,9 @@ class Bench:
     def flaws(self) -> Iterator[tuple[Site, Flaw]]:
         for site in self.failing:
             error = self._error(site, self.is_pulsed)
-            tried = (trial(site, error) for trial in (self._memory, self._top, self._start, self._step, self._reset))
+            # A rate has no levels to miss, and forgets where it started.
+            levels = (self._top, self._start, self._step) if self.targets[site].is_quantised else ()
+            tried = (trial(site, error) for trial in (self._memory, *levels, self._reset))
             yield site, next((flaw for flaw in tried if flaw), None) or self._unknown(site, error)
 
     def _firing(self, site: Site) -> Firing:
@@ -120,9 +125,7 @@ class Bench:
         return self._firing(site).largest * self.stepper.unit
 
     def _level(self, site: Site) -> float:
-        """The reference's step between levels, or for a ReLU one spike."""
-        if not self.targets[site].is_quantised:
-            return self._spike(site)
+        """The reference's step between levels."""
         levels = self.targets[site].function(self.ramps[site]).unique()
         gaps = levels.diff()
         return float(gaps[gaps > 1e-4 * levels.abs().max()].min()) if len(levels) > 1 else self._spike(site)
@@ -176,7 +179,7 @@ class Bench:
     def _top(self, site: Site, error: float) -> Flaw | None:
         target, firing, level = self.targets[site], self._firing(site), self._level(site)
         reached = float(firing.output.max())
-        if not target.is_quantised or not level or abs(reached - target.top) < level / 2:
+        if not level or abs(reached - target.top) < level / 2:
             return None
         # Too low a ceiling is right up to where it stops.
         stopped = (firing.output >= reached * 0.9999) & (reached < target.top)
@@ -222,6 +225,10 @@ class Bench:
     def _rescaled(self) -> dict[Site, Firing]:
         return self.drive(self.is_pulsed, lambda site, ramp: ramp * self._ratio(site))
 
+    @functools.cached_property
+    def _without_gain(self) -> dict[Site, Firing]:
+        return self.drive(self.is_pulsed, lambda site, ramp: ramp * site.gain)
+
     def _step(self, site: Site, error: float) -> Flaw | None:
         if abs(self._ratio(site) - 1) < 1e-4:
             return None
@@ -235,7 +242,12 @@ class Bench:
             words="thresh.*/\nthresh",
         )
         firing = self._rescaled[site]
-        return self._if_mended(site, firing, firing.output / self._ratio(site), flaw) or flaw
+        if mended := self._if_mended(site, firing, firing.output / self._ratio(site), flaw):
+            return mended
+        firing = self._without_gain[site]
+        fix = "Weigh each spike by the step between levels: the threshold over the number of levels."
+        unweighted = replace(flaw, cause="scale", fix=fix, words="return")
+        return self._if_mended(site, firing, firing.output / self._ratio(site), unweighted) or flaw
 
     def _reset(self, site: Site, error: float) -> Flaw | None:
         """A neuron that is set to zero on firing is told by simulating one."""
@@ -270,11 +282,12 @@ class Bench:
             error,
             port_does=f"{site.module}: a total current of {ramp[worst]:.4g} gives {output[worst]:.4g}",
             reference_does=f"gives {wanted[worst]:.4g}",
+            words=r"self\.(mem|v|u|pot).*\+" "\n" r"self\.(mem|v|u|pot).* = [a-z]",
         )
 
 
-def _ramp(target: Target | None, real: Firing) -> torch.Tensor:
-    reach = float(real.current.max().clamp(min=1e-3))
+def _ramp(target: Target | None, real: Firing, ceiling: float) -> torch.Tensor:
+    reach = max(float(real.current.max()), ceiling, 1e-3)
     if target is not None and target.top < torch.inf:
         reach = target.top * 1.4
     # The offset keeps the ramp off the thresholds, which lie at simple fractions.

@@ -34,6 +34,7 @@ def _difference(port: np.ndarray, reference: np.ndarray) -> np.ndarray:
 class Agreement:
     level: float | None  # what one grey level of the file becomes in the reference's output; None if not images
     tolerance: float = 0.0  # the user's, relative
+    lossy: bool = False  # the file is a JPEG, which decoders round differently
 
     def holds(self, port: np.ndarray, reference: np.ndarray) -> bool:
         if self.level is None and reference.dtype.kind != "f" and not self.tolerance:
@@ -41,12 +42,7 @@ class Agreement:
         error = relative_error(port, reference)
         if error is not None and error <= max(FLOAT_NOISE, self.tolerance):
             return True
-        return self._within(port, reference, ROUNDING_RMS, ROUNDING_WORST)
-
-    def holds_for_jpeg(self, port: np.ndarray, reference: np.ndarray) -> bool:
-        return self._within(port, reference, JPEG_RMS, JPEG_WORST)
-
-    def _within(self, port: np.ndarray, reference: np.ndarray, typical: float, worst: float) -> bool:
+        typical, worst = (JPEG_RMS, JPEG_WORST) if self.lossy else (ROUNDING_RMS, ROUNDING_WORST)
         if self.level is None or port.shape != reference.shape:
             return False
         levels = _difference(port, reference) / self.level

@@ -114,13 +114,11 @@ def compare_colours(port: ColourMap, reference: ColourMap) -> list[Difference]:
         )
     # Constants that follow their colours, or keep their places, are right once the channels are.
     if not same_range(in_place) and not same_range(order or in_place):
-        mean, deviation = -reference.offset / reference.gain, 1 / reference.gain
         found.append(
             Difference(
                 "value-range",
                 f"The port's pixels are {_range(port)}; the reference's are {_range(reference)}.",
-                f"From pixels of 0 to 255, compute {_formula(reference)}; after ToTensor() that is "
-                f"Normalize(mean={listed(mean / 255)}, std={listed(deviation / 255)}).",
+                _range_fix(reference),
                 confirmed=True,
                 port_does=_formula(port),
                 reference_does=_formula(reference),
@@ -148,6 +146,16 @@ def _order_fix(ours: str, theirs: str) -> str:
     if (ours, theirs) == ("RGB", "BGR"):
         return "Reverse the channels: image[..., ::-1] on an array, or image.flip(0) on a channels-first tensor."
     return f"Make the channels {theirs}. If the port converts to grey, check that it starts from the order it expects."
+
+
+def _range_fix(reference: ColourMap) -> str:
+    if _formula(reference) == "x":
+        return "Leave the pixels at 0 to 255. `ToTensor()` divides by 255, while `pil_to_tensor()` does not."
+    if _formula(reference) == "x / 255":
+        return "Divide pixels of 0 to 255 by 255, once, and do no more. `ToTensor()` does that."
+    mean, deviation = listed(-reference.offset / reference.gain / 255), listed(1 / reference.gain / 255)
+    normalise = f"Normalize(mean={mean}, std={deviation})"
+    return f"From pixels of 0 to 255, compute `{_formula(reference)}`; after `ToTensor()` that is `{normalise}`."
 
 
 def _formula(colours: ColourMap) -> str:

@@ -71,11 +71,13 @@ class Surveys:
 
     def agreement(self, name: str) -> Agreement:
         reference = self.reference.outputs[name]
+        header = read_header(name) if name in self.samples else None
+        lossy = header.lossy if header else name.endswith(".jpg")
         if self.maps:
-            return Agreement(self.maps[1].level, self.tolerance)
+            return Agreement(self.maps[1].level, self.tolerance, lossy)
         is_image = self.plan.sizes and np.isfinite(reference).all()
         # With no map, go by contrast: the probes and most photographs deviate by about 40 grey levels.
-        return Agreement((float(reference.std()) / 40 or None) if is_image else None, self.tolerance)
+        return Agreement((float(reference.std()) / 40 or None) if is_image else None, self.tolerance, lossy)
 
 
 def surveyed(port: Run, reference: Survey, plan: Plan, samples: list[str], tolerance: float) -> Surveys:
@@ -119,6 +121,7 @@ def _compare_sizes(surveys: Surveys, diagnosis: Diagnosis) -> tuple[set[str], bo
     """Compare the framing at each size. Returns the textures already spoken for, and whether ties were seen."""
     plan = surveys.plan
     excused, ties = set(), False
+    real_sizes = {header.size for header in map(read_header, surveys.samples) if header}
     for index, size in enumerate(plan.sizes):
         unlike_samples = index >= plan.sample_sizes > 0
         if index > plan.sample_sizes and diagnosis.has_error("orientation", "resize", "crop"):
@@ -137,7 +140,8 @@ def _compare_sizes(surveys: Surveys, diagnosis: Diagnosis) -> tuple[set[str], bo
         except Unusable:
             continue
         ties |= not differences and not framed_alike(port, reference)
-        if differences and unlike_samples:
+        # A large sample's probe is smaller than it is, and so rounds differently.
+        if differences and (unlike_samples or (slight and real_sizes and size not in real_sizes)):
             excused.add(probe_name("texture", size))
             shapes = [sight.picture_of("texture").shape[:2] for sight in (port, reference)]
             if diagnosis.has_error("orientation", "resize", "crop"):
@@ -175,9 +179,8 @@ def _compare_files(surveys: Surveys, diagnosis: Diagnosis, names: list[str], tie
     recolour = diagnosis.has_error("channel-order", "value-range")
     if recolour and any(difference.error_after_fix is None for difference in diagnosis.differences):
         return  # colours that were mixed can't be put right
-    lossy = {name for name in names if (header := read_header(name)) and header.lossy}
     # Lossless files come first: they show a cause with no decoder's noise on top.
-    for name in sorted(names, key=lossy.__contains__):
+    for name in sorted(names, key=lambda name: surveys.agreement(name).lossy):
         port, reference = surveys.port.outputs[name], surveys.reference.outputs[name]
         ours, theirs = as_picture(port), as_picture(reference)
         if recolour and surveys.maps and ours is not None and theirs is not None:
@@ -188,7 +191,7 @@ def _compare_files(surveys: Surveys, diagnosis: Diagnosis, names: list[str], tie
             off = np.abs(port - reference) > 4 * agreement.level
             port = np.where(off, reference, port) if off.mean() < TIED_SHARE else port
         shown = os.path.basename(name) if name in surveys.samples else f"the probe {name}"
-        if name in lossy and agreement.level and agreement.holds_for_jpeg(port, reference):
+        if agreement.lossy and agreement.level and agreement.holds(port, reference):
             diagnosis.add(_decoder(surveys, shown, port, reference, agreement.level))
         elif not agreement.holds(port, reference):
             turned = _exif_rotation(surveys, name, agreement) if name in surveys.samples else []
@@ -223,7 +226,7 @@ def _exif_rotation(surveys: Surveys, sample: str, agreement: Agreement) -> list[
             error_after_fix=relative_error(output, reference),
         )
         for does, output in trials.items()
-        if agreement.holds_for_jpeg(output, reference)
+        if agreement.holds(output, reference)
     ]
 
 
@@ -255,9 +258,7 @@ def _odd_file_remarks(surveys: Surveys) -> Iterator[str]:
     differing = []
     for name, description in ODD_FILES.items():
         if surveys.shared(name):
-            agreement = surveys.agreement(name)
-            holds = agreement.holds_for_jpeg if name.endswith(".jpg") else agreement.holds
-            if not holds(surveys.port.outputs[name], surveys.reference.outputs[name]):
+            if not surveys.agreement(name).holds(surveys.port.outputs[name], surveys.reference.outputs[name]):
                 differing.append(description)
         elif name in surveys.reference.outputs:
             differing.append(f"{description} (the port raises)")

@@ -23,6 +23,12 @@ MIXING_CAUSES = {"axis", "layout", "mode", "recurrent", "norm-statistic", "mask"
 
 
 def check(comparison: Comparison) -> Outcome:
+    # Some models need gradients inside their forward; over many time steps they would only take memory.
+    with torch.set_grad_enabled(comparison.settings.time is None):
+        return _outcome(comparison)
+
+
+def _outcome(comparison: Comparison) -> Outcome:
     batch = comparison.reference.batch("eval")
     batch = {name: batch[name] for name in (*comparison.reference.input_names, *batch)}
     try:
