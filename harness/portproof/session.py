@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from portproof.convert.extra import require_onnx
 from portproof.errors import UserError
+from portproof.from_onnx.extra import require_onnx
 from portproof.project.options import Options
 from portproof.project.project import Project
 from portproof.report.assemble import failed
@@ -45,9 +45,9 @@ def imported(project: Project, options: Options) -> tuple[Project, Options]:
     with _blaming_reference():
         require_onnx(from_tensorflow=False)
         options.progress("Importing the ONNX model")
-        from portproof.convert import onnx_reference
+        from portproof.from_onnx import reference
 
-        return onnx_reference.imported(project, options)
+        return reference.imported(project, options)
 
 
 def _remarks(project: Project, pending: Pending | None) -> list[str]:

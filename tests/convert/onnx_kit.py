@@ -7,9 +7,10 @@ import numpy as np
 import onnx
 import torch
 
-from portproof.convert import exporter, witness
+from portproof.convert import exporter
 from portproof.convert.frozen import Frozen
-from portproof.convert.importer import transcribe
+from portproof.from_onnx import witness
+from portproof.from_onnx.importer import transcribe
 from portproof.project.options import Options
 from portproof.project.project import Project
 from portproof.trace.file import Trace

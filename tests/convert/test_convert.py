@@ -44,6 +44,11 @@ def test_a_port_is_held_to_an_onnx_file(onnx_file):
     assert [found.cause for found in wrong.findings if found.severity == "error"] == ["padding"]
 
 
+def test_summary_lists_an_onnx_files_weights(onnx_file, capsys):
+    assert run(["summary", str(onnx_file)]) == 0
+    assert "stem.weight" in capsys.readouterr().out
+
+
 def test_weights_are_exported_from_an_onnx_file(model, onnx_file, tmp_path):
     fresh = port().eval()
     assert portproof.export(onnx_file, tmp_path / "weights.pt", port=fresh)
@@ -52,7 +57,7 @@ def test_weights_are_exported_from_an_onnx_file(model, onnx_file, tmp_path):
     np.testing.assert_allclose(found, model(IMAGES), atol=1e-5)
 
 
-@pytest.mark.parametrize("is_trained", [True, False])
+@pytest.mark.parametrize("is_trained", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_a_port_keeps_the_norms_and_biases_that_the_exporter_folded_away(tmp_path, is_trained):
     L = keras.layers
     stack = [L.Conv2D(4, 3, use_bias=False), L.BatchNormalization(), L.ReLU(), L.DepthwiseConv2D(3)]

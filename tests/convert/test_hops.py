@@ -7,12 +7,13 @@ import pytest
 import tensorflow as tf
 from convert.onnx_kit import exported, freeze, stirred
 
-from portproof.convert import exporter, witness
+from portproof.convert import exporter
 from portproof.convert.draft import write_verified
-from portproof.convert.hops import WrongConversion
-from portproof.convert.importer import transcribe
-from portproof.convert.repairs import REPAIRS
 from portproof.errors import UserError
+from portproof.from_onnx import witness
+from portproof.from_onnx.hops import WrongConversion
+from portproof.from_onnx.importer import transcribe
+from portproof.from_onnx.repairs import REPAIRS
 from portproof.project.options import Options
 
 IMAGE = (2, 6, 7, 3)

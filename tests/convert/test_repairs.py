@@ -30,7 +30,10 @@ FUNCTIONS = {
 }
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
+QUICK = ("exact GELU", "TF1 bilinear", "TF2 nearest", "TF2 bicubic", "depth to space", "SAME average")
+
+
+@pytest.mark.parametrize("name", [name if name in QUICK else pytest.param(name, marks=slow) for name in FUNCTIONS])
 def test_an_operation(name):
     function, spelling = FUNCTIONS[name]
     source, error = drafted(function, IMAGE)
@@ -43,12 +46,13 @@ LAYERS = [
     pytest.param(
         lambda L: [L.Conv2DTranspose(3, 1, 2, "same")], IMAGE, "ConvTranspose2d", id="narrow kernel", marks=slow
     ),
-    pytest.param(lambda L: [L.Conv2D(6, 3, groups=2)], IMAGE, "groups=2", id="grouped"),
+    pytest.param(lambda L: [L.Conv2D(6, 3, groups=2)], IMAGE, "groups=2", id="grouped", marks=slow),
     pytest.param(
         lambda L: [L.Conv2D(3, 3), L.BatchNormalization(), L.UpSampling2D(), L.LayerNormalization(), L.Flatten()],
         IMAGE,
         "Conv2d",
         id="norms",
+        marks=slow,
     ),
     pytest.param(lambda L: [L.LSTM(4, return_sequences=True), L.Dense(2)], SEQUENCE, "nn.LSTM", id="LSTM"),
     pytest.param(lambda L: [L.GRU(4)], SEQUENCE, "nn.GRU|for step", id="GRU"),

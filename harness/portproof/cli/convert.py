@@ -24,7 +24,7 @@ def command(thing: str, output: Path, overwrite: bool, json: Path | None, inputs
     With no folder, REFERENCE is module:callable, file.py:callable, a saved model or an .onnx file.
     NEW_FOLDER is written only if the draft agrees with the reference.
     """
-    from portproof.convert.extra import require_onnx
+    from portproof.from_onnx.extra import require_onnx
     from portproof.project.project import Project
     from portproof.report.assemble import failed
     from portproof.report.outputs import Outputs

@@ -1,1 +1,1 @@
-"""Weight export, and the ONNX route."""
+"""Handing over: the weights as a state_dict, and a first draft through ONNX."""

@@ -17,12 +17,12 @@ import onnx
 import torch
 
 from portproof.atomic import replacing
-from portproof.convert import nodes, onnx_reference, witness
 from portproof.convert.folder import FOR_INFERENCE, write_draft
 from portproof.convert.frozen import Frozen, Sample
-from portproof.convert.hops import Departure, WrongConversion
-from portproof.convert.importer import transcribe
 from portproof.errors import UserError
+from portproof.from_onnx import nodes, reference, witness
+from portproof.from_onnx.hops import Departure, WrongConversion
+from portproof.from_onnx.importer import transcribe
 from portproof.project.options import Options
 from portproof.project.project import Project
 from portproof.project.settings import Settings
@@ -69,7 +69,7 @@ def write_verified(
     options: Options,
 ) -> Report:
     options.progress("Importing into PyTorch")
-    inputs = onnx_reference.model_inputs(model, samples[0].inputs)
+    inputs = reference.model_inputs(model, samples[0].inputs)
     listing = transcribe(model, inputs)
     samples = samples if listing.open_batch else samples[:2]
     with replacing(folder) as draft:
@@ -106,11 +106,11 @@ def _error_of_draft(project: Project, samples: list[Sample]) -> float:
 
 
 def _from_onnx(project: Project, options: Options) -> Origin:
-    project, model = onnx_reference.opened(project)
+    project, model = reference.opened(project)
     runtime, paths, samples = witness.Witness(model), nodes.output_paths(model), []
     for index in range(2):
         batch = make_batch(project.input_specs(), options.seed, index)
-        inputs = onnx_reference.model_inputs(model, batch)
+        inputs = reference.model_inputs(model, batch)
         samples.append(Sample(inputs, {paths[name]: value for name, value in runtime.run(inputs).items()}))
     return model, samples, project.input_specs(), "onnxruntime"
 

@@ -19,12 +19,12 @@ import onnx
 import tensorflow as tf
 import tf2onnx
 
-from portproof.convert import witness
 from portproof.convert.frozen import Frozen, Sample
-from portproof.convert.hops import Departure, WrongConversion
-from portproof.convert.nodes import OUTPUT, LayerNames, output_paths
-from portproof.convert.validity import make_valid
 from portproof.errors import UserError
+from portproof.from_onnx import witness
+from portproof.from_onnx.hops import Departure, WrongConversion
+from portproof.from_onnx.nodes import OUTPUT, LayerNames, output_paths
+from portproof.from_onnx.validity import make_valid
 from portproof.trace.file import Trace
 
 OPSET = 17

@@ -12,7 +12,7 @@ from typing import Any
 import onnx
 from safetensors.torch import save
 
-from portproof.convert.listing import Listing, identifier
+from portproof.from_onnx.listing import Listing, identifier
 from portproof.project.project import ONNX_REFERENCE
 
 FOR_INFERENCE = (

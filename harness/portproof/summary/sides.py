@@ -10,6 +10,7 @@ from portproof.errors import UserError
 from portproof.project.options import Options
 from portproof.project.project import Project
 from portproof.project.source import Source
+from portproof.session import imported
 from portproof.summary.table import Summary
 from portproof.trace.launch import start
 
@@ -39,6 +40,9 @@ def of_model(text: str, inputs: Sequence[str], checkpoint: str | None, options: 
 
 def _of_side(project: Project, source: Source, inputs: list[dict], options: Options) -> Summary:
     options.progress(f"Building {source.label}")
+    if source.onnx:
+        project, _ = imported(project, options)
+        source, inputs = project.reference, project.input_specs()
     if source.framework == "torch":
         from portproof.summary.pytorch import summarise
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from portproof.convert.repairs.registry import Site, repairs
+from portproof.from_onnx.repairs.registry import Site, repairs
 
 # Where ONNX keeps each of PyTorch's gates: i, o, f, c against i, f, c, o; and z, r, h against r, z, h.
 _GATES = {"LSTM": (0, 2, 3, 1), "GRU": (1, 0, 2), "RNN": (0,)}

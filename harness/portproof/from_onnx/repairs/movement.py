@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from portproof.convert.repairs.registry import Site, repairs, torch_pads
+from portproof.from_onnx.repairs.registry import Site, repairs, torch_pads
 
 _PAD_MODES = {"reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 

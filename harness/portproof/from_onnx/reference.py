@@ -10,12 +10,12 @@ from typing import Any
 import onnx
 import torch
 
-from portproof.convert import nodes
-from portproof.convert.importer import transcribe
-from portproof.convert.listing import identifier
-from portproof.convert.unfolding import unfold
-from portproof.convert.validity import make_valid
 from portproof.errors import UserError
+from portproof.from_onnx import nodes
+from portproof.from_onnx.importer import transcribe
+from portproof.from_onnx.listing import identifier
+from portproof.from_onnx.unfolding import unfold
+from portproof.from_onnx.validity import make_valid
 from portproof.project.options import Options
 from portproof.project.project import Project
 from portproof.project.settings import DEFAULT_BATCH, InputSpec

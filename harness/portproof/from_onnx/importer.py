@@ -14,13 +14,13 @@ import onnx
 import torch
 from torch import Tensor
 
-from portproof.convert import nodes, witness
-from portproof.convert.hops import Departure, WrongConversion
-from portproof.convert.listing import Listing
-from portproof.convert.repairs import REPAIRS, Site
-from portproof.convert.scribe import Scribe
-from portproof.convert.witness import Arrays
 from portproof.errors import UserError
+from portproof.from_onnx import nodes, witness
+from portproof.from_onnx.hops import Departure, WrongConversion
+from portproof.from_onnx.listing import Listing
+from portproof.from_onnx.repairs import REPAIRS, Site
+from portproof.from_onnx.scribe import Scribe
+from portproof.from_onnx.witness import Arrays
 
 Values = MutableMapping[str, Tensor]
 

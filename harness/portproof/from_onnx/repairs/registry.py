@@ -11,8 +11,8 @@ from onnx2torch.node_converters import get_converter
 from onnx2torch.onnx_graph import OnnxGraph
 from torch import Tensor, nn
 
-from portproof.convert import nodes
-from portproof.convert.scribe import Scribe
+from portproof.from_onnx import nodes
+from portproof.from_onnx.scribe import Scribe
 
 
 @dataclass(frozen=True)

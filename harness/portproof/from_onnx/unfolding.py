@@ -20,7 +20,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
 
-from portproof.convert.witness import Arrays, Witness, largest_error
+from portproof.from_onnx.witness import Arrays, Witness, largest_error
 
 _LINEAR = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _MOVES = ("Transpose", "Reshape", "Identity")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import onnx
 from onnx.helper import make_node
 
-from portproof.convert.nodes import LayerNames, graphs
 from portproof.errors import UserError
+from portproof.from_onnx.nodes import LayerNames, graphs
 from portproof.report.text import some_of
 
 

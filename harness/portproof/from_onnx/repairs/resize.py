@@ -14,8 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from portproof.convert.repairs.registry import Site, repairs
-from portproof.convert.witness import Witness
+from portproof.from_onnx.repairs.registry import Site, repairs
+from portproof.from_onnx.witness import Witness
 
 _IR_VERSION = 9  # one that every supported onnxruntime reads
 

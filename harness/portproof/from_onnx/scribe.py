@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode, resolve_name
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from portproof.convert.listing import Listing, Statement, variable
+from portproof.from_onnx.listing import Listing, Statement, variable
 
 # One pass of a loop: (its number, what it carries) -> (whether to go on, what it carries on, what it adds to stacks).
 Body = Callable[[Tensor, list[Tensor]], tuple[Tensor | None, list[Tensor], list[Tensor]]]

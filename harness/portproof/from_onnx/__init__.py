@@ -1,0 +1,1 @@
+"""An ONNX model as PyTorch source, checked against onnxruntime. It serves `convert`, and .onnx references."""
