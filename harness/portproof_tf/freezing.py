@@ -1,7 +1,7 @@
 """The evaluation pass as one graph with its weights as constants, and what it computes: the start of `convert`."""
 
 import collections
-from typing import Any, Dict, Tuple
+from typing import Any, Dict, List, Tuple
 
 import numpy as np
 import tensorflow as tf
@@ -59,7 +59,7 @@ def _one_sample_more(first: Batch, second: Batch) -> Dict[str, np.ndarray]:
 def _eagerly(side: Any, batch: Batch, shapes: Shapes) -> Tuple[Any, Names, Names]:
     from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
-    paths = []
+    paths: List[str] = []
 
     def forward(*tensors: Any) -> Any:
         outputs = side.forward(dict(zip(batch, tensors)), False)

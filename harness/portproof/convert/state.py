@@ -85,8 +85,8 @@ def _proof(comparison: Comparison, file: Path, must_agree: bool) -> str:
     fresh, aligned = comparison.port.fresh(), comparison.passes.aligned["eval"]
     try:
         fresh.model.load_state_dict(read_weights(file), strict=True)
-    except RuntimeError as error:
-        raise UserError(f"Nothing was written, since a fresh port refuses the weights. {error}") from error
+    except RuntimeError as refusal:
+        raise UserError(f"Nothing was written, since a fresh port refuses the weights. {refusal}") from refusal
     loads = "A fresh port loads the file with strict=True"
     alignment, observed = aligned.alignment, comparison.reference.observed("eval", "built")
     replayed = port_agreement(comparison, aligned, "built")

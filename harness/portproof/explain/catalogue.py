@@ -43,7 +43,7 @@ class Cause:
 
 @cache
 def causes() -> dict[str, Cause]:
-    found = {}
+    found: dict[str, Cause] = {}
     for area in AREAS:
         tables = tomllib.loads((Path(__file__).parent / "causes" / f"{area}.toml").read_text(encoding="utf-8"))
         found |= {name: _cause(name, area, table) for name, table in tables.items()}

@@ -110,7 +110,7 @@ class Listing:
         return "\n".join(lines) + "\n"
 
     def weights(self) -> dict[str, Tensor]:
-        found = {}
+        found: dict[str, Tensor] = {}
         for name, value in self._used().items():
             parts = value.state_dict(prefix=f"{name}.") if isinstance(value, nn.Module) else {name: value}
             found |= {key: tensor.detach().contiguous().clone() for key, tensor in parts.items()}

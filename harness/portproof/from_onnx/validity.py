@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import MutableSequence
+
 import onnx
 from onnx.helper import make_node
 
@@ -43,7 +45,7 @@ def _rewrite_erfc(graph: onnx.GraphProto) -> None:
 def _rewrite_negative_pads(graph: onnx.GraphProto) -> None:
     """A transposed convolution whose kernel is narrower than its stride grows at the end, which is `output_padding`."""
     for node in graph.node:
-        pads = next((item.ints for item in node.attribute if item.name == "pads"), [])
+        pads: MutableSequence[int] = next((item.ints for item in node.attribute if item.name == "pads"), [])
         if node.op_type == "ConvTranspose" and min(pads, default=0) < 0:
             rank = len(pads) // 2
             growth = [max(-before - after, 0) for before, after in zip(pads[:rank], pads[rank:], strict=True)]

@@ -11,7 +11,7 @@ from portproof.report.report import Report
 from portproof.report.text import as_text
 
 
-def annotations(report: Report, workspace: Path) -> Iterator[str]:
+def workflow_commands(report: Report, workspace: Path) -> Iterator[str]:
     if report.problem is not None:
         yield _command("error", report.problem, title=f"portproof could not check {report.name}")
     for finding in report.findings:

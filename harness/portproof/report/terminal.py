@@ -11,7 +11,7 @@ from rich.text import Text
 
 from portproof.graph.place import Place
 from portproof.report import wording
-from portproof.report.annotations import annotations
+from portproof.report.annotations import workflow_commands
 from portproof.report.checklist import checklist, next_action
 from portproof.report.console import PLAIN_WIDTH, Verbatim, columns, lay_out, print_blocks, terminal_width, text, write
 from portproof.report.finding import Finding, LayerRow
@@ -53,7 +53,7 @@ def show(reports: Sequence[Report], verbose: bool = False) -> None:
         print_blocks(_summary(reports))
     if os.environ.get("GITHUB_ACTIONS") == "true":
         workspace = Path(os.environ.get("GITHUB_WORKSPACE", "."))
-        write("".join(f"{line}\n" for report in reports for line in annotations(report, workspace)))
+        write("".join(f"{line}\n" for report in reports for line in workflow_commands(report, workspace)))
 
 
 def show_checklist(report: Report) -> None:

@@ -28,7 +28,7 @@ def dense(site: Site) -> Tensor:
     x, kernel = site.input(0), site.input(1)
     if site.scribe.is_live(kernel) or kernel.dim() != 2 or not kernel.is_floating_point():
         return x @ kernel
-    return site.stock(nn.Linear(*kernel.shape, bias=False, device="meta"), {"weight": kernel.T})(x)
+    return site.stock(nn.Linear(len(kernel), kernel.shape[1], bias=False, device="meta"), {"weight": kernel.T})(x)
 
 
 @repairs(*(f"Reduce{name}" for name in _REDUCTIONS))

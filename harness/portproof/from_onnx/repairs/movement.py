@@ -59,4 +59,4 @@ def gather(site: Site) -> Tensor:
     is_table = not site.scribe.is_live(table) and table.dim() == 2 and table.is_floating_point()
     if not (is_table and site.scribe.is_live(indices) and site.attributes.get("axis", 0) == 0):
         return site.by_onnx2torch()
-    return site.stock(torch.nn.Embedding(*table.shape, device="meta"), {"weight": table})(indices)
+    return site.stock(torch.nn.Embedding(len(table), table.shape[1], device="meta"), {"weight": table})(indices)
