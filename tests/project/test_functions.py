@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -108,7 +109,9 @@ def test_a_failure_shows_the_users_line_and_what_was_printed(make_folder, code, 
         ("import sys\nsys.path.append('author')\nimport deep", "torch"),
         ("from transformers import TFBertModel", "tensorflow"),
         ("from transformers import BertModel", "torch"),
-        ("import onnx2torch", "torch"),
+        pytest.param(
+            "import onnx2torch", "torch", marks=pytest.mark.skipif(not find_spec("onnx2torch"), reason="absent")
+        ),
     ],
 )
 def test_the_framework_is_read_from_the_imports(make_folder, code, framework):
