@@ -92,7 +92,7 @@ class DrySteps(abc.ABC):
         self.start = side.get_weights(name for name, info in side.weights.items() if info.trainable)
         self.patterns = {name: pattern(name, values.shape) for name, values in self.start.items()}
         self.calls = 0
-        self.updates: Dict[str, float] = collections.Counter()
+        self.updates: Dict[str, float] = collections.defaultdict(float)
         self.owners: Dict[str, Tuple[Any, Any]] = collections.OrderedDict()  # optimizer and variable
 
     @abc.abstractmethod
@@ -107,7 +107,7 @@ class DrySteps(abc.ABC):
     def last_rate(self, optimizer: Any) -> float: ...
 
     @abc.abstractmethod
-    def _name(self, variable: Any) -> Optional[str]: ...
+    def _name(self, variable: Any) -> str: ...
 
     @abc.abstractmethod
     def _made_up(self, name: str) -> Any: ...
@@ -196,7 +196,7 @@ class EagerSteps(DrySteps):
         marks = optimizers.numbers_in(source) if optimizers.is_schedule(source) else []
         steps = schedule_steps(marks)
         rates = [self.last_rate(optimizer)] * len(steps)
-        if count is not None and (optimizers.is_schedule(source) or getattr(optimizer, "_initial_decay", 0)):
+        if count is not None and (optimizers.is_schedule(source) or getattr(optimizer, "_initial_decay", False)):
             now = count.numpy()
             for position, step in enumerate(steps):
                 count.assign(step * every + every - 1)
@@ -210,7 +210,7 @@ class EagerSteps(DrySteps):
         if not hasattr(source, "assign"):
             return callable(source)
         seen = self._rates[id(optimizer)]
-        if len(set(seen)) > 1 and not getattr(optimizer, "_initial_decay", 0):
+        if len(set(seen)) > 1 and not getattr(optimizer, "_initial_decay", False):
             return True
         # The first rates of a hand-written schedule may all be alike; it still overwrites what it finds.
         before, count = source.numpy(), len(seen)
@@ -222,8 +222,8 @@ class EagerSteps(DrySteps):
         seen[count:] = [rate / 2 if rate == 2 * seen[count - 1] else rate for rate in seen[count:]]
         return overwritten
 
-    def _name(self, variable: Any) -> Optional[str]:
-        return self._names.get(identity(variable)) if hasattr(variable, "assign") else None
+    def _name(self, variable: Any) -> str:
+        return self._names.get(identity(variable), "") if hasattr(variable, "assign") else ""
 
     def _made_up(self, name: str) -> Any:
         return self._gradient * self.patterns[name]
@@ -279,7 +279,7 @@ class GraphSteps(DrySteps):
             self._last = use.session.run(self._rates)
             arrived, _ = use.session.run((self._arrived, self._train), feed)
         self.calls += 1
-        self.updates.update(self._each_call)
+        self.updates.update((name, count * self.calls) for name, count in self._each_call.items())
         variables = use.variables()
         return arrived, use.session.run({name: variables[name] for name in arrived})
 
@@ -309,7 +309,7 @@ class GraphSteps(DrySteps):
         kept = len(steps) if whole else 1
         return {"steps": steps[:kept], "rates": rates[:kept], "marks": marks, "whole": whole}
 
-    def _name(self, variable: Any) -> Optional[str]:
+    def _name(self, variable: Any) -> str:
         return variable.op.name
 
     def _made_up(self, name: str) -> Any:

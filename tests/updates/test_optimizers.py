@@ -65,6 +65,7 @@ def test_an_l2_term_and_the_equivalent_decay_are_a_note(tmp_path: Path) -> None:
     pair.compare(("0.02", "0.0")).only_error("loss-missing", located=False)
 
 
+@pytest.mark.slow
 def test_a_decay_may_be_written_in_the_step(tmp_path: Path) -> None:
     shrink = "for p in model.parameters(): p.data.mul_(1 - 0.1 * 0.05)"
     reference = keras_reference("keras.optimizers.SGD(0.1, 0.9, weight_decay=0.05)")
@@ -92,6 +93,7 @@ class Lion(optim.Optimizer):
 def build"""
 
 
+@pytest.mark.slow
 def test_an_unknown_optimizer_is_compared_by_its_moves(tmp_path: Path) -> None:
     source = port("Lion(params, 0.01, 0.9)").replace("def build", LION)
     pair = Pair(tmp_path, keras_reference("keras.optimizers.Lion(0.01)"), source)

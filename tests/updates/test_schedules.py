@@ -55,6 +55,7 @@ def test_how_the_scheduler_is_stepped(tmp_path: Path) -> None:
     pair.compare(*first, ("ExponentialLR(optimizer, 0.9)", "LambdaLR(optimizer, lambda n: 0.9 ** (n - 1))")).passes()
 
 
+@pytest.mark.slow
 def test_a_scheduler_stepped_once_an_epoch_and_a_rate_set_by_hand(tmp_path: Path) -> None:
     pair = pair_for(
         tmp_path, "schedules.ExponentialDecay(0.1, 20, 0.5, staircase=True)", "ExponentialLR(optimizer, 0.5)"
@@ -73,6 +74,7 @@ def test_a_scheduler_stepped_once_an_epoch_and_a_rate_set_by_hand(tmp_path: Path
     pair.compare(by_hand, ("// 20", "// 40")).only_error("schedule")
 
 
+@pytest.mark.slow
 def test_warm_up_then_cosine_from_stock_schedulers(tmp_path: Path) -> None:
     schedule = "schedules.CosineDecay(0.01, 900, warmup_target=0.1, warmup_steps=100)"
     parts = "[LinearLR(optimizer, 0.1, total_iters=100), CosineAnnealingLR(optimizer, 900)]"

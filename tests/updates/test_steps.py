@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 import pytest
-from updates.updates_kit import Edit, Pair, keras_reference, port
+from updates.updates_kit import SETTINGS, Edit, Pair, keras_reference, port
 
 CLIP = "for p in model.parameters(): nn.utils.clip_grad_norm_(p, 0.3)"
 RENORM = "model[0].weight.renorm_(2, 0, 0.8)"
@@ -13,7 +13,7 @@ PORT = port("optim.SGD(params, lr=0.1, momentum=0.9)", "ExponentialLR(optimizer,
 OPTIMIZER = "keras.optimizers.SGD(schedules.ExponentialDecay(0.1, 1, 0.95), 0.9, clipnorm=0.3)"
 
 
-@pytest.fixture(scope="module", params=["keras", "torch"])
+@pytest.fixture(scope="module", params=["keras", pytest.param("torch", marks=pytest.mark.slow)])
 def pair(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Pair:
     keras = keras_reference(OPTIMIZER, layer="kernel_constraint=keras.constraints.MaxNorm(0.8)")
     return Pair(tmp_path_factory.mktemp("pair"), keras if request.param == "keras" else PORT, PORT)
@@ -56,6 +56,7 @@ def test_several_mistakes_are_all_found(pair: Pair) -> None:
     assert sorted(finding.cause for finding in result.of("error")) == sorted(causes)
 
 
+@pytest.mark.slow
 def test_clipping_and_constraints_may_be_hooks(pair: Pair) -> None:
     hooks = (
         "optimizer.register_step_pre_hook(lambda *_: [nn.utils.clip_grad_norm_(p, 0.3) for p in params].clear())\n"
@@ -110,6 +111,7 @@ def test_the_references_own_step_is_followed(tmp_path: Path) -> None:
     assert "trainable" in [finding.cause for finding in pair.compare(("params[1:]", "params")).of("error")]
 
 
+@pytest.mark.slow
 def test_gradient_accumulation(tmp_path: Path) -> None:
     source = port("optim.SGD(params, lr=0.1)").replace("    optimizer.zero_grad()\n", "")
     source = source.replace("loss.backward()", "(loss / 3).backward()").replace("pass\n    optimizer.step()", (
@@ -119,3 +121,17 @@ def test_gradient_accumulation(tmp_path: Path) -> None:
     pair = Pair(tmp_path, keras_reference("keras.optimizers.SGD(0.1, gradient_accumulation_steps=3)"), source)
     pair.compare().passes()
     pair.compare(("% 3", "% 2")).only_error("optimizer")
+
+
+def test_a_pytorch_reference(tmp_path: Path) -> None:
+    pair = Pair(tmp_path, PORT, PORT)
+    pair.compare().passes()
+    pair.compare(("0.95", "0.9")).only_error("schedule")
+
+
+def test_training_that_drifts_from_itself_is_not_failed(tmp_path: Path) -> None:
+    steps = SETTINGS + "[train]\nsteps = 30"
+    reference, ours = keras_reference("keras.optimizers.Adam(1.0)"), port("optim.Adam(params, lr=1.0, eps=1e-7)")
+    result = Pair(tmp_path, reference, ours, steps).compare()
+    result.passes()
+    assert len(result.report.to_dict()["curves"]["total"]["port"]) == 31

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
+from portproof.checks.references import TorchReference
 from portproof.checks.updates.clipping import clipping_findings
 from portproof.checks.updates.constraints import constraint_findings
 from portproof.checks.updates.coverage import coverage_findings
@@ -32,28 +34,27 @@ _SWITCH_ON = "Return (model, optimizer) from build() to compare how they learn."
 
 
 def check(comparison: Comparison) -> Outcome:
-    trace = comparison.reference.trace
-    section = trace.section("training") if trace else None
-    lacking = {
-        "port": not optimizers_of(comparison.port),
-        "reference": bool(section and section.get("absent"))
-        if trace
-        else not optimizers_of(comparison.reference.program),
-    }
-    if any(lacking.values()):
-        who = "Neither side has an" if all(lacking.values()) else f"The {max(lacking, key=lacking.__getitem__)} has no"
+    reference = comparison.reference
+    if isinstance(reference, TorchReference):
+        section: dict[str, Any] = {}
+        has_optimizer = bool(optimizers_of(reference.program))
+    else:
+        section = reference.trace.section("training") or {"failure": "The trace was recorded without this check."}
+        has_optimizer = not section.get("absent")
+    has = {"port": bool(optimizers_of(comparison.port)), "reference": has_optimizer}
+    if lacking := [side for side in has if not has[side]]:
+        who = "Neither side has an" if len(lacking) == 2 else f"The {lacking[0]} has no"
         return Outcome(skipped={"updates": f"{who} optimizer. {_SWITCH_ON}"})
-    if trace and section is None:
-        return Outcome(incomplete={"updates": "The trace was recorded without this check. Record it again."})
-    if section and "failure" in section:
+    if "failure" in section:
         return Outcome(incomplete={"updates": section["failure"]})
 
     outcome = Outcome()
     try:
-        reference = (
-            read_training(trace, section) if trace else examine_reference(comparison, comparison.reference.program)
-        )
-        _compare(_sides(comparison, reference), outcome)
+        if isinstance(reference, TorchReference):
+            training = examine_reference(comparison, reference.program)
+        else:
+            training = read_training(reference.trace, section)
+        _compare(_sides(comparison, training), outcome)
     except UserError as error:
         outcome.incomplete["updates"] = str(error)
     return outcome
@@ -106,7 +107,10 @@ def _compare(sides: Sides, outcome: Outcome) -> None:
     order = {
         finding.cause: finding for finding in reversed(order_findings(sides.port.log, sides.port.names, "updates"))
     }
-    findings = [order["zero-grad"]] if "zero-grad" in order else []
+    findings = []
+    if uncleared := order.get("zero-grad"):
+        # The count of steps in the watcher's words means nothing for three dry ones.
+        findings.append(replace(uncleared, message=re.sub(r", in \d+ of \d+ steps", "", uncleared.message)))
     findings += coverage_findings(sides, wiped=any(step.wiped for step in sides.port.log.steps))
     clipping = clipping_findings(sides, order.get("clipping"))
     findings += clipping + constraint_findings(sides)

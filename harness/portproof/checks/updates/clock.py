@@ -141,7 +141,7 @@ def _formula(scheduler: Any, tick: int) -> Sequence[Any]:
         return [math.nan] * len(scheduler.optimizer.param_groups)
     scheduler.last_epoch, scheduler._step_count = tick, tick + 1
     if "_get_closed_form_lr" in vars(kind):
-        return scheduler._get_closed_form_lr()
+        return scheduler._get_closed_form_lr()  # type: ignore[attr-defined]
     for group in scheduler.optimizer.param_groups:
         group["lr"] = math.nan
     return scheduler.get_lr()

@@ -124,7 +124,7 @@ class DrySteps:
         self.after[written] = {name: as_array(self.program.tensor(name)) for name in arrived}
         return arrived, self.after[written]
 
-    def _write(self, arrays: Mapping[str, np.ndarray]) -> None:
+    def _write(self, arrays: Mapping[str, np.ndarray | torch.Tensor]) -> None:
         for name, values in arrays.items():
             self.program.tensor(name).data.copy_(torch.as_tensor(values))
 

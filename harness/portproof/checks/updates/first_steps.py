@@ -43,6 +43,24 @@ class FirstSteps:
     remarks: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class _Parting:
+    """The term whose curves are furthest apart, for how far the port drifts from itself."""
+
+    trainer: Trainer
+    port: Curves
+    term: str
+    gap: float
+    drift: float
+
+    @property
+    def words(self) -> str:
+        return (
+            f'In the first steps the curves of "{self.term}" part by {self.gap:.1e} of its size; '
+            f"with its weights moved by 1e-5, the port drifts from itself by {self.drift:.1e}."
+        )
+
+
 def batches_of(comparison: Comparison, steps: int, run: int) -> list[dict[str, np.ndarray]]:
     """In the reference's layout. Rows from a file come from the fixed batch, since the file may be gone."""
     reference, project = comparison.reference, comparison.project
@@ -84,10 +102,25 @@ def first_steps(sides: Sides, measured: Sequence[Rules], found: Sequence[Finding
     floor = max([_FLOOR, *comparison.settings.tolerance.values()])
     if sides.reference.own_step and any(finding.cause == "framework" for finding in comparison.findings):
         floor = max(floor, 2e-2)  # such a step may read running variances, which differ and can't be corrected
-    finding = _minimises_less(sides, trainer, port)
-    if finding is None and gap > floor:
-        finding = _drift(sides, terms, _corrections(sides, measured), floor)
-    return FirstSteps(curves, None if finding else gap, [finding] if finding else [])
+    if finding := _minimises_less(sides, trainer, port):
+        return FirstSteps(curves, findings=[finding])
+    if gap <= floor:
+        return FirstSteps(curves, gap)
+
+    # A gap counts only if it is far beyond the port's drift from itself, on every series of batches.
+    corrections, partings = _corrections(sides, measured), []
+    for number, run in enumerate(runs):
+        trainer = replace(_trainer(sides, number) if number else trainer, corrections=corrections)
+        corrected = trainer.run() if number or corrections.rules or corrections.frozen else port
+        parting = _parting(trainer, run, corrected, terms, floor)
+        if parting.gap == math.inf:
+            return FirstSteps(curves, findings=[_non_finite(sides, trainer)])
+        if parting.gap <= floor:
+            return FirstSteps(curves, None if number else gap)
+        if parting.gap <= floor + _DRIFTS * parting.drift:
+            return FirstSteps(curves, remarks=[f"{parting.words} The gap therefore shows nothing."])
+        partings.append(parting)
+    return FirstSteps(curves, findings=[_explained(sides, partings[0])])
 
 
 def _trainer(sides: Sides, number: int) -> Trainer:
@@ -158,32 +191,24 @@ def _corrections(sides: Sides, measured: Sequence[Rules]) -> Corrections:
     return Corrections(corrected, second_biases(sides))
 
 
-def _drift(sides: Sides, terms: Mapping[str, str], corrections: Corrections, floor: float) -> Finding | None:
-    """A gap counts only if it is far beyond the port's drift from itself, on every series of batches."""
-    verdicts = []
-    for number, run in enumerate(sides.reference.runs):
-        trainer = replace(_trainer(sides, number), corrections=corrections)
-        port = trainer.run()
-        gaps = {term: _gap(run.curves[term], port[own]) for term, own in terms.items()}
-        drifts = dict.fromkeys(terms, 0.0)
-        for nudge in _NUDGES:
-            gaps = {term: gap for term, gap in gaps.items() if gap > floor + _DRIFTS * drifts[term]}
-            if gaps and math.inf not in gaps.values():
-                nudged = replace(trainer, nudge=nudge).run()
-                drifts = {term: max(drifts[term], _gap(port[terms[term]], nudged[terms[term]])) for term in gaps}
-        gaps = {term: gap for term, gap in gaps.items() if gap > floor + _DRIFTS * drifts[term]}
-        if math.inf in gaps.values():
-            return _non_finite(sides, trainer)
-        if not gaps:
-            return None
-        term = max(gaps, key=gaps.__getitem__)
-        verdicts.append((trainer, port, term, gaps[term], drifts[term]))
+def _parting(trainer: Trainer, run: Run, port: Curves, terms: Mapping[str, str], floor: float) -> _Parting:
+    gaps = {term: _gap(run.curves[term], port[own]) for term, own in terms.items()}
+    drifts = dict.fromkeys(terms, 0.0)
 
-    trainer, port, term, gap, drift = verdicts[0]
-    evidence = (
-        f'Over the first {len(trainer.batches) - 1} steps the curves of "{term}" part by {gap:.1e} of its size, '
-        f"where the port drifts from itself by {drift:.1e}."
-    )
+    def excess(term: str) -> float:
+        return gaps[term] / (floor + _DRIFTS * drifts[term])
+
+    for nudge in _NUDGES:
+        if not 1 < max(map(excess, terms)) < math.inf:
+            break
+        nudged = replace(trainer, nudge=nudge).run()
+        drifts = {term: max(drifts[term], _gap(port[own], nudged[own])) for term, own in terms.items()}
+    term = max(terms, key=excess)
+    return _Parting(trainer, port, term, gaps[term], drifts[term])
+
+
+def _explained(sides: Sides, parting: _Parting) -> Finding:
+    trainer, port = parting.trainer, parting.port
     minimised, in_eval = _watch_step(trainer)
     program = sides.comparison.port
     where = (
@@ -201,7 +226,9 @@ def _drift(sides: Sides, terms: Mapping[str, str], corrections: Corrections, flo
             cause = "loss-scale" if np.ptp(ratios) < 1e-4 * abs(ratios[0]) else "loss-formula"
             confirmed, fix = True, 'In step(), call backward() on the "total" of losses().'
             message = f"step() minimises {minimised[0]:.5g}, which is {ratios[0]:.4g} times the total of losses()."
-    return sides.finding(cause, (), f"{message} {evidence}", fix, confirmed=confirmed, where=where, error=gap)
+    return sides.finding(
+        cause, (), f"{message} {parting.words}", fix, confirmed=confirmed, where=where, error=parting.gap
+    )
 
 
 def _backward_lines(sides: Sides) -> tuple[Place, ...]:

@@ -146,7 +146,7 @@ def around_updates(
         for optimizer in optimizers:
             stack.enter_context(optimizer.register_step_pre_hook(enter))
             handle = stack.enter_context(optimizer.register_step_post_hook(leave))
-            optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)
+            optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)  # type: ignore[attr-defined]
         yield
 
 

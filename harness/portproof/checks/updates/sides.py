@@ -86,7 +86,7 @@ class Sides:
 
         wanted = self.in_port_layout(name, spread)
         known = ~np.isnan(wanted)
-        size = max(np.linalg.norm(wanted[known]), np.linalg.norm(port[known]), 1e-30)
+        size = max(float(np.linalg.norm(wanted[known])), float(np.linalg.norm(port[known])), 1e-30)
         return float(np.nan_to_num(np.linalg.norm(port[known] - wanted[known]) / size, nan=1.0))
 
 
