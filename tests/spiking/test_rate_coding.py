@@ -37,6 +37,7 @@ def test_other_ways_to_run_the_steps(edited, edits, body):
     assert report.verdict == "pass", str(report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("edit", "cause", "said"),
     [

@@ -148,6 +148,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_a_right_spelling_passes(edited, spelling):
     report = edited(FILES, *SPELLINGS[spelling])

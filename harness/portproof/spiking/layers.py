@@ -58,9 +58,9 @@ def pair_sites(aligned: AlignedPass, folded: Folded, ours: Simplified, theirs: S
         node, scale = ours.aligned[site.spikes], 1.0
         while node not in alignment.cuts and (reader := _scaling_reader(aligned, node)):
             node = reader
-        cut = alignment.cuts.get(node)
+        cut = alignment.cuts.get(node) or alignment.cuts.get(ours.aligned[site.current])
         if cut is not None and cut.reference in by_result:
-            if node is not ours.aligned[site.spikes]:
+            if node is not ours.aligned[site.spikes] and node in alignment.cuts:
                 spikes, scaled = (
                     aligned.sweep.value(each).double().norm() for each in (ours.aligned[site.spikes], node)
                 )
@@ -92,7 +92,7 @@ def threshold_link(pair: Pair, port: Program) -> Link | None:
     )
     if ours.size != theirs.size:
         return None
-    return Link(*(Cells.whole(leaf).arranged(torch.flatten) for leaf in (ours, theirs)))
+    return Link(Cells.whole(ours).arranged(torch.flatten), Cells.whole(theirs).arranged(torch.flatten))
 
 
 def reference_run(pairs: list[Pair], firings: Mapping[Site, Firing], weights: Weights, leaf: Replay) -> Replay:

@@ -14,6 +14,7 @@ from portproof.checks.preprocessing.colour import channel_sources
 from portproof.checks.preprocessing.diagnosis import Diagnosis, Surveys, diagnose, surveyed
 from portproof.checks.preprocessing.difference import Difference, by, listed
 from portproof.checks.preprocessing.thumbnails import sample_view
+from portproof.checks.references import TorchReference
 from portproof.project.functions import Functions
 from portproof.report.finding import Finding, Outcome
 from portproof_tf.ownership import short_name
@@ -29,12 +30,14 @@ PICTURED_SAMPLES = 6
 
 
 def check(comparison: Comparison) -> Outcome:
-    functions, trace = comparison.port.functions, comparison.reference.trace
-    section = None if trace is None else trace.section(CHECK)
-    if trace is not None and (section is None or "defined" not in section):
-        reason = (section or {}).get("failure", "The trace was recorded without this check. Record it again.")
-        return Outcome(incomplete={CHECK: reason})
-    theirs = section["defined"] if section else comparison.reference.program.functions.has("preprocess")
+    functions, side = comparison.port.functions, comparison.reference
+    if isinstance(side, TorchReference):
+        theirs = side.program.functions.has("preprocess")
+    else:
+        section = side.trace.section(CHECK) or {"failure": "The trace was recorded without this check."}
+        if "failure" in section:
+            return Outcome(incomplete={CHECK: section["failure"]})
+        theirs = section["defined"]
     if not theirs and not functions.has("preprocess"):
         return Outcome(skipped={CHECK: "Neither side defines preprocess()."})
     if not theirs or not functions.has("preprocess"):
@@ -43,13 +46,12 @@ def check(comparison: Comparison) -> Outcome:
 
     first_input = next(iter(comparison.reference.input_names))
     files = [str(path) for path in comparison.project.sample_files()]
-    if trace is not None:
-        samples = section["samples"]
-        plan, reference = sides.stored_survey(trace)
-    else:
+    if isinstance(side, TorchReference):
         samples = chosen_samples(files)
-        shape = comparison.reference.batch("eval")[first_input].shape
-        plan, reference = sides.live_survey(comparison.reference.program.functions, samples, shape)
+        plan, reference = sides.live_survey(side.program.functions, samples, side.batch("eval")[first_input].shape)
+    else:
+        samples = section["samples"]
+        plan, reference = sides.stored_survey(side.trace)
     batch_axes = comparison.input_axes.get(first_input) or ()
     run, layout = _port_run(functions, reference, plan, tuple(axis - 1 for axis in batch_axes if axis))
     surveys = surveyed(run, reference, plan, samples, comparison.settings.tolerance.get(CHECK, 0.0))

@@ -76,7 +76,7 @@ def _compare_framings(port: Sight, reference: Sight) -> tuple[list[Difference], 
         return [], False
     pairs = itertools.product(fit_framings(port), fit_framings(reference))
     # Where several framings fit (every kernel copies pixels at scale 1), blame as little as possible.
-    ours, theirs = min(pairs, key=lambda pair: len(_aspects(*pair, port.size)))
+    ours, theirs = min(pairs, key=lambda pair: len(_aspects(pair[0], pair[1], port.size)))
     aspects = _aspects(ours, theirs, port.size)
     confirmed = ours.method is not None and theirs.method is not None
     if not confirmed and not aspects:

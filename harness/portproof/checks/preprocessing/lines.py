@@ -156,7 +156,7 @@ def _effects(before: np.ndarray | None, after: np.ndarray) -> frozenset[str]:
         effects.add("orientation")
     resized = sorted(old.shape[:2]) != sorted(new.shape[:2])
     # A crop moves the locator's means a little; a change of range moves them far.
-    moved = np.abs(np.subtract(*([means.min(), means.max()] for means in (old_means, new_means)))).max()
+    moved = max(abs(old_means.min() - new_means.min()), abs(old_means.max() - new_means.max()))
     if moved > (0.2 if resized else 1e-3) * np.abs(old).max():
         effects.add("value-range")
     if resized:
