@@ -14,6 +14,7 @@ from portproof.project.source import Source
 from portproof_tf.surroundings import Surroundings
 
 BUILD = "def build(): return 1\n"
+NEEDS_ONNX = pytest.mark.skipif(not find_spec("onnx2torch"), reason="the onnx extra is not installed")
 
 
 def port_of(folder):
@@ -109,9 +110,7 @@ def test_a_failure_shows_the_users_line_and_what_was_printed(make_folder, code, 
         ("import sys\nsys.path.append('author')\nimport deep", "torch"),
         ("from transformers import TFBertModel", "tensorflow"),
         ("from transformers import BertModel", "torch"),
-        pytest.param(
-            "import onnx2torch", "torch", marks=pytest.mark.skipif(not find_spec("onnx2torch"), reason="absent")
-        ),
+        pytest.param("import onnx2torch", "torch", marks=NEEDS_ONNX),
     ],
 )
 def test_the_framework_is_read_from_the_imports(make_folder, code, framework):
