@@ -22,7 +22,7 @@ from portproof.record.replay import Patches
 Allowed = Callable[[tuple[int, ...]], Sequence[Layout]]  # the layouts in which a port's tensor of this shape may agree
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Diagnosis:
     """Why one segment fails, and the edit that was tried on it."""
 

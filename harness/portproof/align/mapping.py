@@ -24,6 +24,11 @@ class Link:
     role: Literal["same", "second", "fold"] = "same"
     reordered: str = ""  # why the cells are in another order, if that is worth a note
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it takes every cell of the reference's weight."""
+        return self.reference.positions.numel() == self.reference.leaf.size
+
     def both(self, port: torch.Tensor, reference: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The linked cells of two tensors shaped as the two weights are, such as their gradients."""
         return self.port.read(port), self.reference.read(reference)

@@ -290,11 +290,11 @@ def _runs_backwards(side: Structure, unit: Unit) -> bool:
 def _path(side: Structure, unit: Unit) -> list[str]:
     """What a unit's result meets next, with its position at each merge."""
     node, steps = unit.end, []
-    outputs = list(side.graph.outputs.values())
+    outputs = {output: path for path, output in side.graph.outputs.items()}
     while len(steps) < 6 and (readers := side.graph.consumers[node]):
         previous, node = node, readers[0]
         if node.op == "cat" or (node.kind == "matmul" and node not in side.owner):
             steps.append(f"{node.op} {node.inputs.index(previous)}")
         elif node.kind not in ("move", "norm") and node.op not in ("mul", "add", "div", "sub"):
             steps.append(node.kind if node.kind != "elementwise" else node.op)
-    return [*steps, *(f"output {outputs.index(node)}" for _ in range(3) if node in outputs)]
+    return [*steps, *(f"output {outputs[node]}" for _ in range(3) if node in outputs)]

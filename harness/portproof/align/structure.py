@@ -67,8 +67,15 @@ class Structure:
                 for source in nearest[node]:
                     self.downstream[source].append(unit)
                 nearest[node] = (unit,)
-            if node in self.owner:
-                nearest[node] = (self.owner[node],)
+            owner = self.owner.get(node)
+            if isinstance(owner, Cell) and owner in self.upstream:
+                # A cell's input and its first state come in at different steps.
+                new = [source for source in nearest[node] if source not in (owner, *self.upstream[owner])]
+                for source in (source for source in new if owner not in self.upstream.get(source, ())):
+                    self.upstream[owner] += (source,)
+                    self.downstream[source].append(owner)
+            if owner is not None:
+                nearest[node] = (owner,)
 
     def name(self, unit: Unit) -> str:
         weights = [leaf.name for leaf in unit.weights if leaf.name in self.weights]

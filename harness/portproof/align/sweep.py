@@ -80,6 +80,12 @@ class Sweep:
         port, reference = alignment.port.graph, alignment.reference.graph
         self._nodes = [node for node in port.live if node not in port.static]
         self._position = {node: position for position, node in enumerate(self._nodes)}
+        self._first_use = {
+            leaf: self._position[node]
+            for node in reversed(self._nodes)
+            for item in node.inputs
+            for leaf in port.static.get(item, ())
+        }
         theirs = [node for node in reference.live if node not in reference.static and node not in reference.masks]
         self._matcher = Matcher([node for node in theirs if node.op not in VIEWS], probe.value)
         self._replay = Replay(self.leaves, alignment.patches)
@@ -90,8 +96,11 @@ class Sweep:
         self._hints: list[Layout] = []
         self._ranks: dict[tuple[Unit, int], int] = {}
         self._ending: dict[Node, Unit] = {unit.end: unit for unit in alignment.port.units}
+        self._ties: dict[tuple[Unit, int], _Choice] = {}
         self._fixes: dict[Node, int] = {}
         self._given_up: set[Node] = set()
+        # Two faults may each be cleared by the pairing that shows the other, so none is returned to.
+        self._adopted: set[frozenset[object]] = {frozenset()}
 
     def value(self, node: Node) -> torch.Tensor:
         """Of either side's node; the port's as computed from the last cut points."""
@@ -167,6 +176,8 @@ class Sweep:
         for unit in alignment.port.starting_at.get(node, ()):
             if not alignment.is_paired:
                 flow = replace(flow, choices=flow.choices | self._pair(unit))
+                if self._returns_to_first_use():
+                    return None
             if unit.kind != "random" and any(not option.fits for option in alignment.pairer.partners.get(unit, ())):
                 if flow.suspect and not flow.excused:
                     self._flows[node] = flow
@@ -262,10 +273,27 @@ class Sweep:
                 option = options[min(self._ranks.get((unit, piece), 0), len(options) - 1)]
                 self._take(unit, option)
                 rivals = frozenset((each.reference, each.piece) for each in options)
-                choices.add(_Choice(unit, piece, len(options), (option.reference, option.piece), rivals))
+                taken = (option.reference, option.piece)
+                # The last of several tied units has no choice left, but is as much in doubt as the others.
+                rivals = rivals.union(*(each.rivals for each in self._ties.values() if taken in each.rivals))
+                choices.add(choice := _Choice(unit, piece, len(options), taken, rivals))
+                self._ties |= {(unit, piece): choice} if len(rivals) > 1 else {}
                 if option.covers_port:
                     break
         return choices
+
+    def _returns_to_first_use(self) -> bool:
+        """A weight may be read before any unit pairs it, as a codebook is by a distance. Go back there with it."""
+        mapping, here = self.alignment.mapping, len(self._steps) - 1
+        new = mapping.links[self._steps[-1].links :]
+        late = [link.port.leaf for link in new if mapping.of(link.port.leaf)[0] is link and link.role == "same"]
+        start = min((self._first_use.get(leaf, here) for leaf in late), default=here)
+        if start < here:
+            self._undo(start)
+            for link in new:
+                mapping.add(link)
+                self.leaves.forget(link.port.leaf.name)
+        return start < here
 
     def _held_by(self, unit: Unit) -> Node | None:
         """The reference's tensor that a unit reads, if values have shown it."""
@@ -301,6 +329,8 @@ class Sweep:
                 del alignment.patches[node]
             for unit in step.units:
                 alignment.pairer.release(unit)
+                for piece in range(len(unit.pieces)):
+                    self._ties.pop((unit, piece), None)
             for link in alignment.mapping.truncate(step.links):
                 self.leaves.forget(link.port.leaf.name)
             alignment.draws.truncate(step.draws)
@@ -311,7 +341,9 @@ class Sweep:
         """Tied units all match until they merge. Try their other pairings before blaming the port."""
         flow = self._flows.get(noticed) or self._flow_into(noticed)
         earliest = self._flows.get(suspect.end, flow)
-        choices = [choice for choice in earliest.choices if choice.count > 1]
+        doubtful = {choice.taken for choice in earliest.choices}
+        siblings = {choice for choice in self._ties.values() if not doubtful.isdisjoint(choice.rivals)}
+        choices = [choice for choice in earliest.choices | siblings if choice.count > 1]
         choices = sorted(choices, key=lambda choice: (-choice.unit.site.index, choice.piece))[:6]
         if not choices or self._fixes.get(suspect.end, 0) > 1:
             return False
@@ -320,9 +352,13 @@ class Sweep:
         trials = _other_ranks([choice.count for choice in choices])
         for ranks in itertools.islice(trials, TRIALS):
             self._ranks = kept | {(c.unit, c.piece): rank for c, rank in zip(choices, ranks, strict=True)}
-            self._undo(start)
-            if self._clears(suspect, stop):
-                return True
+            chosen = frozenset(item for item in self._ranks.items() if item[1])
+            if chosen not in self._adopted:
+                self._undo(start)
+                if self._clears(suspect, stop):
+                    self._adopted.add(chosen)
+                    self._withdraw(start)
+                    return True
         if next(trials, None) is not None and len({choice.unit for choice in choices if len(choice.rivals) > 1}) > 3:
             self.alignment.undecided += [choice.unit for choice in choices if len(choice.rivals) > 1]
         self._ranks = kept
@@ -330,6 +366,20 @@ class Sweep:
         while len(self._steps) < stop:
             self._visit(None)
         return False
+
+    def _withdraw(self, start: int) -> None:
+        """What was diagnosed under another pairing has to be found again."""
+        alignment = self.alignment
+        stale = [each for each in alignment.diagnoses if self._position.get(each.end, start) >= start]
+        if stale:
+            self._undo(start)
+        for diagnosis in stale:
+            alignment.diagnoses.remove(diagnosis)
+            self._fixes.pop(diagnosis.end, None)
+            self._given_up.discard(diagnosis.end)
+            for node in diagnosis.patches:
+                alignment.patches.pop(node, None)
+                self._undo(self._position.get(node, start))
 
     def _clears(self, suspect: Goal, stop: int) -> bool:
         if suspect.end not in self._position:
@@ -352,8 +402,14 @@ class Sweep:
             self._undo(self._position[suspect.end] + 1)
         if self._fixes.get(suspect.end, 0) >= FIXES_PER_SEGMENT:
             self._apply(suspect, None)
+            return
+        diagnosis = explainer.explain(self.segment(suspect))
+        if not diagnosis.patches and diagnosis.cause == "unexplained" and suspect.end in self._ending:
+            # Results of different sizes may be cropped or picked from later, so the next layer decides.
+            self._undo(self._position[suspect.end])
+            del self._ending[suspect.end]
         else:
-            self._apply(suspect, explainer.explain(self.segment(suspect)))
+            self._apply(suspect, diagnosis)
 
     def _apply(self, suspect: Goal, diagnosis: Diagnosis | None) -> None:
         """The fix stays in force, so that what merely follows from this fault is not reported again."""

@@ -153,7 +153,8 @@ def summed(parts: Sequence[Addend]) -> Node:
 
     total = None
     for part in parts:
-        like = replace(part.weighted_at, shape=part.node.shape)
+        # A total that the user left to us has no line, so the term's own stands in.
+        like = replace(part.weighted_at if part.weighted_at.origin.places else part.node, shape=part.node.shape)
         node = added(operation("mul", aten.mul.Tensor, like, self=part.node, other=part.factor))
         total = node if total is None else added(operation("add", aten.add.Tensor, like, self=total, other=node))
     assert total is not None

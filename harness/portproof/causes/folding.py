@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import linecache
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from portproof.align.alignment import Alignment, Diagnosis
@@ -25,6 +26,12 @@ class Located:
     alignment: Alignment
 
     @property
+    def segment(self) -> object:
+        """Where the failing segment ends. Dropout and modes are told apart from what shows in evaluation mode."""
+        end = self.diagnosis.end
+        return (_spot(end), self.diagnosis.cause in ("dropout", "mode")) if end and end.origin.in_model else None
+
+    @property
     def spots(self) -> set[object]:
         """What identifies this fault in another pass."""
         diagnosis = self.diagnosis
@@ -43,7 +50,8 @@ def _spot(node: Node) -> object:
 def unseen(alignment: Alignment, diagnoses: Iterable[Diagnosis], earlier: Sequence[Located]) -> list[Located]:
     """A later pass runs the same network, and so meets the same faults."""
     known = {spot for each in earlier for spot in each.spots}
-    located = [Located(diagnosis, alignment) for diagnosis in diagnoses]
+    segments = {each.segment for each in earlier} - {None}
+    located = [each for diagnosis in diagnoses if (each := Located(diagnosis, alignment)).segment not in segments]
     modes = {spot for each in earlier for spot in each.spots if each.diagnosis.cause == "mode"}
     same_cause = {(each.diagnosis.cause, each.diagnosis.alike) for each in earlier if each.diagnosis.alike}
     return [
@@ -63,6 +71,8 @@ def interleaved(lists: Iterable[Sequence[Place]]) -> tuple[Place, ...]:
 
 def places_of(node: Node, line: str = "setting") -> tuple[Place, ...]:
     origin = node.origin
+    if origin.made_at:
+        return origin.made_at
     if origin.stock and line == "setting":
         return (*origin.built_at[:2], *origin.places[:1], *origin.built_at[2:], *origin.places[1:])
     if origin.stock or line == "setting":
@@ -82,7 +92,20 @@ def _between(before: Node, after: Node) -> list[Sequence[Place]]:
         shared = [stack.pop() for stack in stacks][:1]
         if not all(stacks):
             return [(*node.origin.built_at[:1], *shared) if node.origin.stock else shared for node in (after, before)]
-    return [stack[::-1] for stack in stacks]
+    return [stacks[0][::-1], [*stacks[1][::-1][:1], *_returns_after(stacks[1]), *stacks[1][::-1][1:]]]
+
+
+def _returns_after(stack: Sequence[Place]) -> Iterator[Place]:
+    """`return y` for `return x + y` runs no operation, and so is on no stack."""
+    for place in reversed(stack):
+        following = (line for line in range(place.line, place.line + 4) if _is_return(place.file, line))
+        if (line := next(following, place.line)) != place.line:
+            yield Place(place.file, line, place.library)
+            return
+
+
+def _is_return(file: str, line: int) -> bool:
+    return linecache.getline(file, line).lstrip().startswith("return ")
 
 
 def where(diagnosis: Diagnosis) -> tuple[Place, ...]:

@@ -14,8 +14,10 @@ from portproof.align.cells import VIEWS, behind_moves
 from portproof.align.layout import Layout
 from portproof.align.segment import Segment, Trial
 from portproof.align.structure import Structure
+from portproof.causes.code import as_code, in_words
 from portproof.graph.node import Node, ancestry
 from portproof.record.replay import Patches, ReplayError
+from portproof.record.vocabulary import PADS
 
 BUDGET = 500  # trials for one segment
 WORK = 4e8  # and the cells that they may compute in all
@@ -42,7 +44,9 @@ class Part:
 
     @property
     def dynamic(self) -> list[Node]:
-        return [node for node in self.nodes if node not in self.side.graph.static and node.op != "layout"]
+        """Without the weights' own preparation; but a penalty on the weights is nothing else."""
+        static = self.side.graph.static if self.inputs else {}
+        return [node for node in self.nodes if node not in static and node.op != "layout"]
 
     @property
     def steps(self) -> list[Node]:
@@ -72,6 +76,14 @@ class Difference:
         return (ours, self.layout.apply(theirs, ours.shape)) if ours.numel() == theirs.numel() else None
 
 
+def as_the_reference(theirs: Part) -> str:
+    if not theirs.dynamic:
+        return "Pass the tensor on unchanged."
+    code = as_code(theirs.dynamic)
+    layout = " (axes in the reference's layout)" if theirs.having("reduce", "softmax", "move") else ""
+    return f"Compute it as the reference does{layout}: {code or in_words(theirs.dynamic)}"
+
+
 def replacing(segment: Segment, site: Site, node: Node) -> dict[Node, Node]:
     if site.reader is None:
         return {site.node: node}
@@ -94,7 +106,8 @@ def smallest_difference(segment: Segment) -> Difference | None:
             stand_in = Node("port", "constant", "constant", shape, value=layout.apply(segment.value(theirs), shape))
             stand_in = stand_in if site.reader else _copy_of(stand_in)
         trial = segment.attempt(replacing(segment, site, stand_in), (site.node, behind_moves(theirs)))
-        if trial is not None and (best is None or trial.is_complete):
+        # A loss has few values and many spellings, so part of one agreeing says little.
+        if trial is not None and (trial.is_complete or (best is None and segment.goal.size > 1)):
             best = (cost, site, theirs, layout, shape, trial)
             if trial.is_complete:
                 break
@@ -192,9 +205,9 @@ def _sites(segment: Segment) -> Iterator[Site]:
         is_step = port.in_loop(node) and now.kind != "recurrent"
         if node.side != "port" or node in port.graph.static or (is_step and node is not segment.end):
             continue
-        if now.kind != "move" and now.is_float:
+        if now.is_float and (now.kind != "move" or len(port.graph.consumers.get(node, ())) > 1):
             yield Site(node, None)
-        if now.kind != "move" or now.op in ("cat", "stack", "result"):
+        if now.kind != "move" or now.op in ("cat", "stack", "result", *PADS):
             for item in now.inputs[:4]:
                 is_own_site = item in inside and segment.now(item).kind != "move" and now.op != "result"
                 if item.is_float and item not in port.graph.static and item.kind != "constant" and not is_own_site:
@@ -208,7 +221,7 @@ def _reference_tensors(segment: Segment) -> dict[Node, set[str | None]]:
     for node in segment.reference:
         if not reference.in_loop(node) and node.op not in VIEWS:
             found.setdefault(node, set())
-            for item in node.inputs[:4] if node.kind != "move" or node.op == "cat" else ():
+            for item in node.inputs[:4] if node.kind != "move" or node.op in ("cat", *PADS) else ():
                 found.setdefault(item, set()).add(node.kind)
     for node in segment.reference_boundary:
         found.setdefault(node, set())

@@ -189,6 +189,8 @@ def dropout(difference: Difference) -> Diagnosis | None:
         return Diagnosis("dropout", "The reference's recurrent layer has dropout that {layers} lacks.", fix)
     does = (_dropout_words(alignment.port, ours), _dropout_words(alignment.reference, theirs))
     blamed = (ours.site, _draw(ours)) if ours else ()
+    if (ours is None or theirs is None) and (only := ours or theirs) and _draw(only).op != "uniform":
+        return lone(difference, "sampling layer", ours is not None, blamed=blamed)
     if alignment.pass_name in ("eval", "resized") and (ours is None or theirs is None):
         problem = (
             "Dropout stays on in evaluation mode in {layers}."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -112,4 +113,5 @@ def _thresholds(segment: Segment, node: Node) -> Iterator[Diagnosis]:
             f"Use F.huber_loss(..., delta={number(delta)}).",
         )
         does = (ours, f"Huber loss with delta {number(delta)}")
-        yield Diagnosis("loss-arguments", problem, fix, *does, (node,), _theirs(segment), patches)
+        cause = "loss-scale" if math.isclose(now.arguments.get("beta", 0), delta, rel_tol=1e-6) else "loss-arguments"
+        yield Diagnosis(cause, problem, fix, *does, (node,), _theirs(segment), patches)

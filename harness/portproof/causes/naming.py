@@ -9,20 +9,20 @@ from dataclasses import replace
 from portproof.align.alignment import Diagnosis
 from portproof.align.cells import VIEWS, behind_moves
 from portproof.align.matching import relative_error
-from portproof.causes import activations, layers, resizing, scaling, spread
+from portproof.causes import activations, layers, masks, resizing, scaling, spread
 from portproof.causes.code import as_code, in_words, spelling
-from portproof.causes.grafting import Difference, Part
+from portproof.causes.grafting import Difference, Part, as_the_reference
 from portproof.causes.norms import epsilons
-from portproof.graph.node import Node
+from portproof.graph.node import Node, ancestry
 from portproof.record.replay import ReplayError
-from portproof.record.vocabulary import PADS, number_in
+from portproof.record.vocabulary import PADS
 
 Rule = Callable[[Difference], Diagnosis | None]
 
 
 def name(difference: Difference, in_loss: bool) -> Diagnosis:
     rules: list[Rule] = [_non_finite, layers.dropout, layers.recurrence, layers.unpaired, layers.statistics]
-    rules += [lambda each: scaling.explain(each, in_loss), _mask]
+    rules += [lambda each: scaling.explain(each, in_loss), masks.explain]
     rules += [_loss] if in_loss else [_movement, _order, _activation, _one_kind, _wiring]
     found = next((diagnosis for rule in rules if (diagnosis := rule(difference))), None) or _unexplained(difference)
     return completed(found, difference)
@@ -38,6 +38,8 @@ def completed(found: Diagnosis, difference: Difference) -> Diagnosis:
     if not blamed:
         reader = difference.site.reader or difference.site.node
         found, blamed = replace(found, line="between"), (*ours.inputs[:1], reader)
+    else:
+        blamed = (*blamed[:2], *_fixed_tensors(ours, blamed), *blamed[2:])
     values = difference.values()
     return replace(
         found,
@@ -45,21 +47,21 @@ def completed(found: Diagnosis, difference: Difference) -> Diagnosis:
         counterparts=found.counterparts or tuple(theirs.steps or theirs.dynamic or [theirs.result]),
         port_does=found.port_does or _doing(ours),
         reference_does=found.reference_does or _doing(theirs),
-        fix=found.fix or _as_the_reference(theirs),
+        fix=found.fix or as_the_reference(theirs),
         evidence={**(spread.pictures(*values) if values else {}), **found.evidence},
     )
 
 
+def _fixed_tensors(ours: Part, blamed: tuple[Node, ...]) -> list[Node]:
+    """A wrong table or mask is mended where it is made."""
+    graph = ours.side.graph
+    held = [item for node in blamed for item in node.inputs if item in graph.static]
+    leaves = ancestry(held, lambda node: node.is_leaf)[1]
+    return [leaf for leaf in leaves if leaf.origin.made_at and not ours.side.is_trainable(leaf)][:1]
+
+
 def _doing(part: Part) -> str:
     return in_words(part.dynamic).replace("nothing", "passes the tensor on")
-
-
-def _as_the_reference(theirs: Part) -> str:
-    if not theirs.dynamic:
-        return "Pass the tensor on unchanged."
-    code = as_code(theirs.dynamic)
-    layout = " (axes in the reference's layout)" if theirs.having("reduce", "softmax", "move") else ""
-    return f"Compute it as the reference does{layout}: {code or in_words(theirs.dynamic)}"
 
 
 def _non_finite(difference: Difference) -> Diagnosis | None:
@@ -78,65 +80,6 @@ def _non_finite(difference: Difference) -> Diagnosis | None:
     return Diagnosis("non-finite", problem, blamed=(first, *broken[:1]), line="call", alike=first.op)
 
 
-def _masks(part: Part) -> list[Node]:
-    """The operations that compute or apply a mask."""
-    masks = part.side.graph.masks
-    choosing = [
-        node
-        for node in part.dynamic
-        if node.op in ("masked_fill", "where")
-        and part.side.graph.static.get(node.inputs[0 if node.op == "where" else 1]) == frozenset()
-    ]
-    applying = [
-        node
-        for node in part.dynamic
-        if node.kind == "elementwise"
-        and any(item in masks and not _compares_values(part, item) for item in node.inputs)
-    ]
-    return [*applying, *choosing]
-
-
-def _compares_values(part: Part, mask: Node) -> bool:
-    """As in where(x > 0, ...): part of a formula, and no mask that came from outside."""
-    while mask.inputs and mask.is_float == mask.inputs[0].is_float or mask.op == "cast":
-        if not mask.inputs:
-            break
-        mask = mask.inputs[0]
-    return any(
-        item.is_float
-        and item.kind != "input"
-        and item in (*part.nodes, *part.inputs)
-        and item not in part.side.graph.masks
-        for item in mask.inputs
-    )
-
-
-def _mask(difference: Difference) -> Diagnosis | None:
-    ours, theirs = _masks(difference.ours), _masks(difference.theirs)
-    segment, reader = difference.segment, difference.site.reader or difference.site.node
-    if not (ours or theirs or difference.site.node in segment.alignment.port.graph.masks):
-        return None
-    tests = [
-        node for node in (*ours, *theirs) if node.op in ("ne", "eq") and number_in(node.arguments["other"]) is not None
-    ]
-    if not reader.origin.in_model and not tests:
-        return None  # labels in a loss are no mask
-    if ours and theirs or not (ours or theirs):
-        problem = "The mask hides other positions than the reference's does in {layers}."
-        hint = (
-            "Check its sense: true means attend in scaled_dot_product_attention, and block in nn.MultiheadAttention. "
-        )
-    else:
-        problem = (
-            "A mask is applied in {layers}, but not in the reference."
-            if ours
-            else "The reference's mask is not applied in {layers}."
-        )
-        hint = ""
-    fix = (hint if reader.origin.in_model else "") + _as_the_reference(difference.theirs)
-    return Diagnosis("mask", problem, fix, blamed=tuple(ours), line="call", alike=problem)
-
-
 def _loss(difference: Difference) -> Diagnosis:
     ours, theirs = difference.ours, difference.theirs
     squashes = [
@@ -152,7 +95,7 @@ def _loss(difference: Difference) -> Diagnosis:
     calls = {node.origin.call for node in ours.steps}
     entropies = {call for call in calls if "entropy" in call or call == "nll_loss"}
     if len(calls) == 1 and entropies and not theirs.having("pow", "square", "tanh"):
-        fix = f"Check weight, pos_weight, label_smoothing and ignore_index of {min(calls)}. {_as_the_reference(theirs)}"
+        fix = f"Check weight, pos_weight, label_smoothing and ignore_index of {min(calls)}. {as_the_reference(theirs)}"
         return Diagnosis(
             "loss-arguments", f"{min(calls)} is called with other settings than the reference's loss.", fix
         )
@@ -174,13 +117,18 @@ def _same_inputs(difference: Difference) -> bool:
 
 def _movement(difference: Difference) -> Diagnosis | None:
     ours, theirs = difference.ours, difference.theirs
-    if ours.steps or theirs.steps or not _same_inputs(difference):
+    moves = [node for node in (*ours.dynamic, *theirs.dynamic) if node.kind == "move" and node.op not in VIEWS]
+    # A bias or an activation may come before a crop on one side, and after it on the other.
+    commutes = (
+        moves and _signature(ours) == _signature(theirs) and all(node.kind == "elementwise" for node in ours.steps)
+    )
+    if ((ours.steps or theirs.steps) and not commutes) or not _same_inputs(difference):
         return None
-    moves = [node for node in (*ours.dynamic, *theirs.dynamic) if node.op not in VIEWS]
+    own = tuple(node for node in moves if node.side == "port")
     after_transposed = any(behind_moves(node).arguments.get("transposed") for node in _with_sources(ours.inputs))
     if any(node.op in PADS for node in moves) or (moves and after_transposed):
-        return Diagnosis("padding", "The tensor is padded or cropped differently in {layers}.", line="call")
-    if any(node.op == "cat" for node in moves) and len(ours.inputs) > 1:
+        return Diagnosis("padding", "The tensor is padded or cropped differently in {layers}.", blamed=own, line="call")
+    if any(node.op == "cat" for node in moves) and len(ours.inputs) > 1 and not _is_reshaped(ours, theirs):
         return Diagnosis("wiring", "Tensors are joined differently from the reference's in {layers}.", line="call")
     if any(node.op in ("slice", "select") for node in moves) and not _same_cells(difference):
         return Diagnosis("wiring", "Another part of the tensor is passed on in {layers}.", line="call")
@@ -191,6 +139,10 @@ def _movement(difference: Difference) -> Diagnosis | None:
     does = [as_code(part.dynamic).removeprefix("out = ") or in_words(part.dynamic) for part in (ours, theirs)]
     problem = "The same values arrive in another order in {layers}."
     return Diagnosis("layout", problem, "", *does, tuple(blamed), line="call", alike=in_words(blamed))
+
+
+def _is_reshaped(ours: Part, theirs: Part) -> bool:
+    return bool(ours.having("reshape") or theirs.having("reshape"))
 
 
 def _with_sources(nodes: list[Node]) -> list[Node]:
@@ -271,6 +223,8 @@ def _one_kind(difference: Difference) -> Diagnosis | None:
     if not ours.steps or not theirs.steps:
         part = ours if ours.steps else theirs
         noun = "normalisation" if is_norm(part) else "pooling" if part.having("pool", "reduce") else ""
+        if noun == "pooling" and (theirs if ours.steps else ours).having("select", "slice", "index", "index_select"):
+            return Diagnosis("pooling", "One side pools where the other picks a position, in {layers}.", line="call")
         return layers.lone(difference, noun, extra=part is ours) if noun and _same_inputs(difference) else None
     if is_norm(ours) or is_norm(theirs) or any(node.origin.call == "local_response_norm" for node in ours.steps):
         epsilon = [[value for _, _, value in epsilons(part.nodes)] for part in (ours, theirs)]
@@ -323,7 +277,7 @@ def _wiring(difference: Difference) -> Diagnosis | None:
         problem = "The wrong tensor is passed on at {layers}."
     named = ", ".join(f"{letter} is the result of {source}" for letter, source in zip("xyzuvw", sources, strict=False))
     fix = (
-        f"{_as_the_reference(theirs)} ({named})."
+        f"{as_the_reference(theirs)} ({named})."
         if theirs.dynamic
         else f"Pass the counterpart of {sources[0]}'s result."
     )

@@ -35,7 +35,8 @@ def explain(difference: Difference, in_loss: bool) -> Diagnosis | None:
         def mend(x: torch.Tensor, order: Any = order, factor: Any = factor, offset: Any = offset) -> torch.Tensor:
             return (x if order is None else x.index_select(axis, torch.tensor(order))) * factor.to(x) + offset.to(x)
 
-        if relative_error(mend(ours), theirs) > _FITS:
+        # In a loss, 1 - x for x is another formula, and no weighting.
+        if relative_error(mend(ours), theirs) > _FITS or (in_loss and ours.numel() > 1 and bool(offset.any())):
             continue
         site = difference.site
         source = site.node if site.reader else difference.segment.now(site.node).changed()
@@ -88,7 +89,9 @@ def _formula(factor: torch.Tensor, offset: torch.Tensor, subject: str = "x") -> 
 def _constants(part: Part) -> list[Node]:
     """The operations with a constant in them, the last first."""
     scaling = part.having("mul", "div", "add", "sub", "rsub", "neg")
-    return [node for node in reversed(scaling) if sum(item not in part.side.graph.static for item in node.inputs) == 1]
+    static = part.side.graph.static
+    varying = {node: [item for item in node.inputs if static.get(item) != frozenset()] for node in scaling}
+    return [node for node in reversed(scaling) if len(varying[node]) == 1]
 
 
 def _constant_words(part: Part) -> str:

@@ -50,7 +50,11 @@ class Search:
                 partial = _tried(proposal, trial)
                 if trial.is_complete:
                     break
-        found = partial or _first_of_two(segment, [proposal for _, proposal in proposals])
+        found = (
+            partial
+            or _on_one_line(segment, [proposal for _, proposal in proposals])
+            or _first_of_two(segment, [proposal for _, proposal in proposals])
+        )
         if found is not None:
             return replace(found, evidence={**_pictures(segment), **found.evidence})
         difference = smallest_difference(segment)
@@ -60,6 +64,8 @@ class Search:
         feeds_loss = not reader.origin.in_model or (
             difference.ours.having("softmax", "sigmoid") and not segment.end.origin.in_model
         )
+        moves = difference.ours.dynamic if not difference.ours.steps else []
+        feeds_loss = feeds_loss and not (moves and all(node.origin.in_model for node in moves))
         return naming.name(difference, segment.alignment.pass_name == "losses" and bool(feeds_loss))
 
 
@@ -70,6 +76,18 @@ def _line(node: Node) -> object:
 
 def _tried(proposal: Diagnosis, trial: Trial) -> Diagnosis:
     return replace(proposal, error=trial.before, error_after_fix=trial.after)
+
+
+def _on_one_line(segment: Segment, proposals: list[Diagnosis]) -> Diagnosis | None:
+    """A function that is called several times in a segment is wrong each time."""
+    groups: dict[object, list[Diagnosis]] = {}
+    for proposal in proposals:
+        groups.setdefault((_line(proposal.blamed[0]), proposal.fix), []).append(proposal)
+    for group in (group for group in groups.values() if len(group) > 1):
+        patches = {node: edit for proposal in group for node, edit in proposal.patches.items()}
+        if (trial := segment.attempt(patches)) is not None:
+            return _tried(replace(group[0], patches=patches), trial)
+    return None
 
 
 def _first_of_two(segment: Segment, proposals: list[Diagnosis]) -> Diagnosis | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 from portproof.align.alignment import Diagnosis
 from portproof.align.segment import Segment
-from portproof.causes.editing import applied, port_nodes, reader_of, reference_nodes
+from portproof.causes.editing import applied, port_nodes, reference_nodes
 from portproof.graph.node import Node
 from portproof.record.vocabulary import PADS
 
@@ -56,15 +56,17 @@ class Window:
 def propose(segment: Segment) -> Iterator[Diagnosis]:
     for node in port_nodes(segment, "convolution", "pool"):
         current = segment.now(node)
-        ours = _read(current, segment.port)
+        ours = _read(current, segment.alignment.port.graph.consumers)
         for other in reference_nodes(segment, current.kind) if ours else ():
-            theirs = _read(other, segment.reference)
+            theirs = _read(other, segment.alignment.reference.graph.consumers)
             theirs = theirs.along(ours) if theirs and ours else None
             if ours and theirs and (current.kind == "pool" or (ours.kernel, ours.kind) == (theirs.kernel, theirs.kind)):
                 if replace(ours, outer=(), pad_calls=()) != replace(theirs, size=ours.size, outer=(), pad_calls=()):
                     edit = applied(lambda *t, o=ours, w=theirs, n=current: _slide(n, o, w, *t), node, *current.inputs)
-                    blamed = (*ours.pad_calls, node) if ours.outer == ours.pads else (node, *ours.pad_calls)
-                    yield replace(_worded(ours, theirs), blamed=blamed, counterparts=(other,), patches={node: edit})
+                    worded = _worded(ours, theirs)
+                    pads_apart = worded.cause == "padding" and ours.outer == ours.pads
+                    blamed = (*ours.pad_calls, node) if pads_apart else (node, *ours.pad_calls)
+                    yield replace(worded, blamed=blamed, counterparts=(other,), patches={node: edit})
 
 
 def _each(value: Any, rank: int) -> tuple[int, ...]:
@@ -72,7 +74,7 @@ def _each(value: Any, rank: int) -> tuple[int, ...]:
     return values * rank if len(values) == 1 else values
 
 
-def _read(node: Node, among: Sequence[Node]) -> Window | None:
+def _read(node: Node, consumers: Mapping[Node, list[Node]]) -> Window | None:
     given, source = node.arguments, node.inputs[0]
     rank = len(node.shape) - 2
     if node.kind == "convolution":
@@ -92,10 +94,9 @@ def _read(node: Node, among: Sequence[Node]) -> Window | None:
     )
     if kind == "transposed":
         own = [(low, high - more) for (low, high), more in zip(own, _each(given["output_padding"], rank), strict=True)]
-        crop = reader_of(node, among)
-        if crop is not None and crop.op == "constant_pad_nd" and node.side == "reference":
-            own = [(low - a, high - b) for (low, high), (a, b) in zip(own, _amounts(crop)[2:], strict=True)]
-        return Window(kind, source.shape[2:], kernel, stride, dilation, tuple(own), "zeros")
+        later, calls = _later_crop(node, consumers)
+        cut = tuple((a + c, b + d) for (a, b), (c, d) in zip(own, later, strict=True))
+        return Window(kind, source.shape[2:], kernel, stride, dilation, cut, "zeros", later, calls)
     if given.get("ceil_mode"):
         spans = zip(own, source.shape[2:], node.shape[2:], kernel, stride, strict=True)
         own = [(low, max(high, (out - 1) * step + k - size - low)) for (low, high), size, out, k, step in spans]
@@ -136,6 +137,24 @@ def _outer_padding(node: Node, rank: int) -> tuple[Pads, str, tuple[Node, ...]]:
     return tuple(pads), fill, tuple(calls)
 
 
+def _later_crop(node: Node, consumers: Mapping[Node, list[Node]]) -> tuple[Pads, tuple[Node, ...]]:
+    """What separate calls cut from a transposed convolution's result."""
+    cuts, calls = [(0, 0)] * len(node.shape), []
+    while len(readers := consumers.get(node, ())) == 1:
+        source, node = node, readers[0]
+        if node.op == "constant_pad_nd" and min(map(min, _amounts(node))) < 0:
+            cuts = [(a - c, b - d) for (a, b), (c, d) in zip(cuts, _amounts(node), strict=True)]
+            calls.append(node)
+        elif node.op == "slice":
+            axis = node.arguments["dim"]
+            start = (node.arguments["start"] or 0) % source.shape[axis]
+            cuts[axis] = (cuts[axis][0] + start, cuts[axis][1] + source.shape[axis] - start - node.shape[axis])
+            calls.append(node)
+        elif node.kind != "elementwise":
+            break
+    return tuple(cuts[2:]), tuple(calls)
+
+
 def _busy_lengths(node: Node) -> list[int]:
     return [length for length in node.shape if length > 1]
 
@@ -151,7 +170,8 @@ def _slide(node: Node, ours: Window, theirs: Window, x: torch.Tensor, *weights: 
         settings = (theirs.stride, [0] * rank, theirs.dilation, ours.kind == "transposed", [0] * rank)
         if ours.kind == "transposed":
             return F.pad(
-                torch.convolution(x, weights[0], None, *settings, node.arguments["groups"]), _flat(theirs.pads, -1)
+                torch.convolution(x, weights[0], None, *settings, node.arguments["groups"]),
+                [a - b for a, b in zip(_flat(ours.outer), pads, strict=True)],
             )
     x = F.pad(x, _flat(ours.outer, -1))
     if theirs.fill in _FILLS.values():

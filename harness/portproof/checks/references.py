@@ -90,6 +90,7 @@ def build_program(project: Project, side: str, seed: int, target_names: tuple[st
             functions = getattr(project, side).load()
         program = Program(functions, seed, target_names)
     program.is_loaded = log.loaded
+    program.made_at = lambda tensor: next((write.places for write in log.history(tensor)), ())
     return program, log
 
 

@@ -27,6 +27,7 @@ class Origin:
     number: int = -1  # tells one call from the next
     places: tuple[Place, ...] = ()  # the stack, innermost first
     built_at: tuple[Place, ...] = ()  # where the module was constructed
+    made_at: tuple[Place, ...] = ()  # of a buffer or a constant: where its values were made
     stock: bool = False  # the module is PyTorch's own, so its settings are in its constructor
     in_model: bool = True  # false for the arithmetic around the network, as in a loss
 

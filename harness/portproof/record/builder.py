@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from portproof.graph.node import Graph, Kind, Node, Origin, Side, ancestry
+from portproof.graph.place import Place
 from portproof.record import vocabulary
 from portproof.record.bindings import Bindings, Window
 from portproof.record.dispatch import written_arguments
@@ -29,6 +30,7 @@ class GraphBuilder:
         self.origin = Origin()
         self.bindings = Bindings(self._merge)
         self.escapes: list[Origin] = []
+        self.built_at: Callable[[torch.Tensor], tuple[Place, ...]] = lambda tensor: ()  # for those made by build()
         self._nodes: list[Node] = []
         self._made_at: dict[int, tuple[torch.Tensor, Origin]] = {}
 
@@ -67,7 +69,7 @@ class GraphBuilder:
         op = op.strip("_") if op.startswith("__") else op.removesuffix("_")
         is_constant = not self.is_live(arguments) or op.startswith(_SHAPE_ONLY)
         if is_constant or (op == "fill" and not self.is_live({"value": arguments["value"]})):
-            return self._run_constant(execute, written)
+            return self._run_constant(execute, written, arguments.get("self"))
         nodes = self.nodes_for(arguments)
         before = Window.of(arguments["self"]) if op == "as_strided" else None
         result = execute()
@@ -106,17 +108,24 @@ class GraphBuilder:
         nodes = [node for node in self._nodes if node in needed]
         return Graph(nodes, outputs, updated, tuple(draw_kinds), tuple(self.escapes))
 
-    def _run_constant(self, execute: Callable[[], Any], written: list[Any]) -> Any:
+    def _run_constant(self, execute: Callable[[], Any], written: list[Any], source: Any) -> Any:
         result = execute()
         for tensor in written:
             if isinstance(tensor, torch.Tensor) and (self.bindings.node(tensor) or self.bindings.was_written(tensor)):
                 self.bindings.write(tensor, self._constant(tensor))
         if isinstance(result, torch.Tensor):
-            self._made_at[id(result)] = (result, self._made_at.get(id(result), (result, self.origin))[1])
+            inherited = self._origin_of(source).made_at if isinstance(source, torch.Tensor) else ()
+            self._made_at.setdefault(
+                id(result), (result, replace(self.origin, made_at=inherited or self.origin.places))
+            )
         return result
 
+    def _origin_of(self, constant: torch.Tensor) -> Origin:
+        known = self._made_at.get(id(constant))
+        return known[1] if known else replace(self.origin, made_at=self.built_at(constant))
+
     def _constant(self, tensor: torch.Tensor) -> Node:
-        origin = self._made_at.get(id(tensor), (tensor, self.origin))[1]
+        origin = self._origin_of(tensor)
         return self.add("constant", tensor, "constant", value=tensor.detach().to("cpu", copy=True), origin=origin)
 
     def _merge(self, tensor: torch.Tensor, old: Node | None, source: Node, cells: torch.Tensor) -> Node:

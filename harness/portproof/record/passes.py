@@ -42,6 +42,7 @@ def record_program(
         program.reset()
         program.find_weights()
     recorder = recorder or Recorder(side)
+    recorder.builder.built_at = program.made_at
     batch = {key: value.clone() for key, value in batch.items()}
     for key, tensor in batch.items():
         recorder.leaf("input", key, tensor)

@@ -31,6 +31,7 @@ class Program:
         self.target_names = tuple(target_names)  # in a batch, but not for the default forward
         self.device = "cpu"
         self.is_loaded: Callable[[torch.Tensor], bool] = lambda tensor: False
+        self.made_at: Callable[[torch.Tensor], tuple[Place, ...]] = lambda tensor: ()
         random.seed(seed)
         np.random.seed(seed % 2**32)
         torch.manual_seed(seed)

@@ -39,7 +39,7 @@ class Recorder:
         self._in_call = False
 
     def leaf(self, kind: Any, name: str, tensor: torch.Tensor) -> Node:
-        node = self.builder.add(kind, tensor, kind, name=name)
+        node = self.builder.add(kind, tensor, kind, name=name, origin=Origin(made_at=self.builder.built_at(tensor)))
         self.builder.bindings.bind(tensor, node)
         return node
 

@@ -11,6 +11,15 @@ from portproof.graph.node import Node, ancestry, map_nodes
 
 Patches = Mapping[Node, Node]  # a node, and the one that is computed in its place
 
+# A recording leaves out the copies that PyTorch makes for these.
+_NEED_CONTIGUOUS = (
+    "native_group_norm",
+    "nll_loss2d_forward",
+    "_weight_norm_interface",
+    "_cdist_forward",
+    "_pdist_forward",
+)
+
 
 class ReplayError(Exception):
     """A node can't be computed, most often because an edit changed a shape that it was recorded with."""
@@ -23,8 +32,9 @@ def compute(node: Node, value: Callable[[Node], torch.Tensor], dtype: torch.dtyp
     asked = arguments.get("dtype")
     if isinstance(asked, torch.dtype) and asked.is_floating_point:
         arguments["dtype"] = dtype
-    if node.op == "native_group_norm":
-        arguments["input"] = arguments["input"].contiguous()
+    if node.op in _NEED_CONTIGUOUS:
+        first = next(iter(arguments))
+        arguments[first] = arguments[first].contiguous()
     try:
         result = node.function(**arguments)
     except (RuntimeError, IndexError, ValueError, TypeError) as problem:

@@ -68,7 +68,7 @@ def untied(alignment: Alignment) -> Iterator[Diagnosis]:
     for unit in alignment.port.units:
         for leaf in filter(alignment.port.is_trainable, unit.weights):
             for link in alignment.mapping.of(leaf):
-                if link.role == "same" and link.reference.positions.numel() == link.reference.leaf.size:
+                if link.role == "same" and link.is_whole:
                     other = seen.setdefault(link.reference.leaf.name, unit)
                     if leaf not in other.weights and alignment.reference.is_trainable(link.reference.leaf):
                         problem = f"The reference shares one weight between {alignment.port.name(other)} and {{layers}}; the port has two."

@@ -90,7 +90,7 @@ class _Update:
             count = stock.inputs[0].size // stock.size
             problem = f"The running variance of {{layers}} is unbiased, and the reference's is not: {1 / max(count - 1, 1):.2%} more at {count} values a channel."
             does = ["stores the variance over n - 1", "stores the variance over n"]
-            fix = "Stock batch norm has no setting for this. It fades as batches grow."
+            fix = "Nothing, in most cases: it fades as batches grow. Only a batch norm of your own can store the other."
             yield self._diagnosis(
                 "framework", problem, fix, does, self.error(momentum), self.error(momentum, biased=True)
             )

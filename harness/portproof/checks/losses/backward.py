@@ -6,6 +6,7 @@ error of a deep network stays that of one linear pass.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -39,6 +40,9 @@ class Backward:
         used = {node.name: node for node in alignment.reference.graph.live if node.kind == "weight"}
         ours = {node.name: node for node in alignment.port.graph.live if node.kind == "weight"}
         links = [link for link in alignment.mapping.links if link.role != "fold"]
+        # Where the port has two weights for one, each gets a part of the gradient; that is reported as wiring.
+        whole = Counter(link.reference.leaf.name for link in links if link.role == "same" and link.is_whole)
+        links = [link for link in links if whole[link.reference.leaf.name] < 2]
         self.links = [link for link in links if link.port.leaf.name in ours and link.reference.leaf.name in used]
         self.leaves = {link: (ours[link.port.leaf.name], used[link.reference.leaf.name]) for link in self.links}
         learnt = [

@@ -137,6 +137,13 @@ def _worded(ours: list[Node], theirs: list[Node], station: Node, reader: Node, c
             counterparts,
             line="call",
         )
+    if any(node.inputs[0].op == "sub" for node in stops):
+        problem = "The reference passes the gradient straight through before {layers}, and the port does not."
+        fix = "Pass on x + (y - x).detach(), where y is what replaces x."
+        does = ("gives x no gradient", "gives x the gradient of y")
+        return Diagnosis(
+            "gradient", problem, fix, *does, (([station, *ours])[-1], reader), counterparts, line="between"
+        )
     if stops:
         stopped = {behind_moves(node) for node in stops}
         held = [

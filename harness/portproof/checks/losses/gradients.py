@@ -87,7 +87,9 @@ def _frozen_on_one_side(comparison: Comparison, backward: Backward) -> Iterator[
         if names:
             layers = tuple(dict.fromkeys(weights[name].layer for name in names))
             does = ("trains them", "keeps them frozen")[:: 1 if learns else -1]
-            lines = [(*port.frozen_at(name)[:2], *port.constructed(name)) for name in names]
+            lines = [
+                (*port.frozen_at(name)[:2], *port.made_at(port.built[name]), *port.constructed(name)) for name in names
+            ]
             yield Finding(
                 "trainable", "error", "gradients",
                 f"The weights of {some_of(layers, 2)} are frozen in the {'reference' if learns else 'port'} only.",
