@@ -60,7 +60,7 @@ def build():
     model = nn.ModuleDict({"painter": Painter(), "vgg": VGG().requires_grad_(False)})
     model.apply(initialise)
     model.vgg.load_state_dict(pretrained())
-    return model, torch.optim.SGD(model.painter.parameters(), lr=1e-3, momentum=0.9)
+    return model, torch.optim.SGD(model.painter.parameters(), lr=1e-6, momentum=0.9)
 
 
 def forward(model, photo):

@@ -48,7 +48,7 @@ def gram(features):
 
 
 def build():
-    return painter, tf.train.MomentumOptimizer(1e-3, momentum=0.9)
+    return painter, tf.train.MomentumOptimizer(1e-6, momentum=0.9)
 
 
 def losses(model, photo, painting):
