@@ -25,7 +25,7 @@ def instance_norm(x):
 
 # What stands between two convolutions in the reference.
 MIDDLES = {
-    "nothing": lambda: [],
+    "nothing": list,
     "leaky": lambda: [layers.LeakyReLU(0.3)],
     "relu6": lambda: [layers.ReLU(6)],
     "hard-sigmoid": lambda: [layers.Lambda(lambda x: tf.clip_by_value(0.2 * x + 0.5, 0, 1))],

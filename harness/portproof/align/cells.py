@@ -41,8 +41,8 @@ class Cells:
     @property
     def key(self) -> tuple[str, int, int]:
         """Equal for two uses of the same part of a weight."""
-        first = self.positions.storage_offset() if self.is_view else int(self.positions.reshape(-1)[0])
-        return self.leaf.name, first, self.positions.numel()
+        first = self.positions.storage_offset() if self.is_view else self.positions.reshape(-1)[0]
+        return self.leaf.name, int(first), self.positions.numel()
 
     def listed(self) -> torch.Tensor:
         return self.view_of(torch.arange(self.leaf.size)) if self.is_view else self.positions

@@ -75,7 +75,8 @@ def paired_paths(port: Graph, reference: Graph, axes: Axes) -> dict[str, str]:
         for path in [path for path in theirs if path not in pairs]:
             free = [other for other in ours if other not in pairs.values()]
             fitting = [other for other in free if output_layouts(theirs[path].shape, ours[other].shape, axes)]
-            pairs |= {path: other for other in (fitting if needs_fit else free)[:1]}
+            if options := fitting if needs_fit else free:
+                pairs[path] = options[0]
     return pairs
 
 

@@ -289,7 +289,8 @@ def _runs_backwards(side: Structure, unit: Unit) -> bool:
 
 def _path(side: Structure, unit: Unit) -> list[str]:
     """What a unit's result meets next, with its position at each merge."""
-    node, steps = unit.end, []
+    node = unit.end
+    steps: list[str] = []
     outputs = {output: path for path, output in side.graph.outputs.items()}
     while len(steps) < 6 and (readers := side.graph.consumers[node]):
         previous, node = node, readers[0]

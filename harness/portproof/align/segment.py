@@ -128,14 +128,13 @@ class Segment:
             theirs = [node for node in self.reference if node.is_float and node.kind != "move" and node.size > 1]
             self._matcher = Matcher([n for n in theirs if n not in self.alignment.reference.graph.masks], self.value)
         stale = self._downstream(patches)
-        for node in reversed(self.port):
-            if node in stale and node in replay.values and node not in grafted and self._is_activation(node):
-                if (cut := self._matcher.find(replay.values[node], self.hints)) and behind_moves(
-                    cut.reference
-                ) not in grafted:
-                    before = self._error_before(node, cut)
-                    if before > 3 * ROUNDING:
-                        return Trial(before, cut.error, False)
+        changed = [node for node in self.port if node in stale and node in replay.values and node not in grafted]
+        for node in filter(self._is_activation, reversed(changed)):
+            cut = self._matcher.find(replay.values[node], self.hints)
+            if cut is not None and behind_moves(cut.reference) not in grafted:
+                before = self._error_before(node, cut)
+                if before > 3 * ROUNDING:
+                    return Trial(before, cut.error, False)
         return None
 
     def _is_activation(self, node: Node) -> bool:

@@ -44,7 +44,7 @@ class Structure:
             while way[-1].kind in ("elementwise", "reduce") and len(way) < 10:
                 varying = [behind_moves(item) for item in way[-1].inputs if item not in self.graph.static]
                 largest = [item for item in dict.fromkeys(varying) if item.size == max(each.size for each in varying)]
-                if len(largest) != 1 or way[-1] in self.owner and way[-1] is not unit.site:
+                if len(largest) != 1 or (way[-1] in self.owner and way[-1] is not unit.site):
                     break
                 way += largest
                 if any(reader.kind == "reduce" for reader in self._readers_past_moves(way[-1])):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -19,12 +19,12 @@ from portproof.align.matching import ROUNDING, Cut, Matcher, closest
 from portproof.align.pairing import Option
 from portproof.align.probe import Probe
 from portproof.align.segment import NEAR_MISS, Segment
+from portproof.align.ties import Choice, Ties, unconfirmed, untried
 from portproof.align.units import Unit
 from portproof.graph.node import Node
 from portproof.record.replay import Replay, ReplayError
 
 PATIENCE = 7  # layers that may differ in a row and yet cancel, as a bias does in the next batch norm
-TRIALS = 60  # other pairings of tied units that are tried at one failure
 FIXES_PER_SEGMENT = 4
 
 
@@ -36,15 +36,6 @@ class Explainer(Protocol):
         """The same diagnosis as for an earlier segment from the same lines, if it holds here."""
 
 
-@dataclass(frozen=True, eq=False)
-class _Choice:
-    unit: Unit
-    piece: int
-    count: int  # of options
-    taken: tuple[Unit, int]
-    rivals: frozenset[tuple[Unit, int]]
-
-
 @dataclass(frozen=True)
 class _Flow:
     """What a tensor inherits from those that it is made of."""
@@ -52,7 +43,7 @@ class _Flow:
     suspect: Goal | None = None  # the first result upstream that differs and has not cancelled yet
     depth: int = 0  # layers since then
     excused: bool = False
-    choices: frozenset[_Choice] = frozenset()  # pairings that no later value has confirmed
+    choices: frozenset[Choice] = frozenset()  # pairings that no later value has confirmed
 
 
 @dataclass
@@ -94,13 +85,10 @@ class Sweep:
         self._flows: dict[Node, _Flow] = {}
         self._broken: set[Node] = set()
         self._hints: list[Layout] = []
-        self._ranks: dict[tuple[Unit, int], int] = {}
+        self._ties = Ties()
         self._ending: dict[Node, Unit] = {unit.end: unit for unit in alignment.port.units}
-        self._ties: dict[tuple[Unit, int], _Choice] = {}
         self._fixes: dict[Node, int] = {}
         self._given_up: set[Node] = set()
-        # Two faults may each be cleared by the pairing that shows the other, so none is returned to.
-        self._adopted: set[frozenset[object]] = {frozenset()}
 
     def value(self, node: Node) -> torch.Tensor:
         """Of either side's node; the port's as computed from the last cut points."""
@@ -201,7 +189,7 @@ class Sweep:
             self._broken.discard(node)
             self._hints = [cut.layout, *(hint for hint in self._hints[:11] if hint != cut.layout)]
             confirms = goal is not None and ending is not None and ending.kind == "linear"
-            flow = _Flow(choices=_unconfirmed(flow.choices, ending) if confirms else flow.choices)
+            flow = _Flow(choices=unconfirmed(flow.choices, ending) if confirms else flow.choices)
         elif value is None or node in self._given_up:
             if flow.suspect and not flow.excused and node not in self._given_up:
                 self._flows[node] = flow
@@ -261,7 +249,7 @@ class Sweep:
             self._steps[-1].resumed = True
         return Cut(theirs, layout, node.shape, float("nan"))
 
-    def _pair(self, unit: Unit) -> set[_Choice]:
+    def _pair(self, unit: Unit) -> set[Choice]:
         alignment = self.alignment
         tracer = Tracer(alignment.port.graph, alignment.reference.graph, self.cuts, self._hints, self.value)
         linker = Linker(alignment.port, alignment.reference, alignment.mapping, tracer)
@@ -270,14 +258,9 @@ class Sweep:
         for piece in range(len(unit.pieces)):
             options = alignment.pairer.options(unit, piece, linker, self._held_by(unit))
             if options:
-                option = options[min(self._ranks.get((unit, piece), 0), len(options) - 1)]
+                option, choice = self._ties.choose(unit, piece, options)
                 self._take(unit, option)
-                rivals = frozenset((each.reference, each.piece) for each in options)
-                taken = (option.reference, option.piece)
-                # The last of several tied units has no choice left, but is as much in doubt as the others.
-                rivals = rivals.union(*(each.rivals for each in self._ties.values() if taken in each.rivals))
-                choices.add(choice := _Choice(unit, piece, len(options), taken, rivals))
-                self._ties |= {(unit, piece): choice} if len(rivals) > 1 else {}
+                choices.add(choice)
                 if option.covers_port:
                     break
         return choices
@@ -329,8 +312,7 @@ class Sweep:
                 del alignment.patches[node]
             for unit in step.units:
                 alignment.pairer.release(unit)
-                for piece in range(len(unit.pieces)):
-                    self._ties.pop((unit, piece), None)
+                self._ties.forget(unit)
             for link in alignment.mapping.truncate(step.links):
                 self.leaves.forget(link.port.leaf.name)
             alignment.draws.truncate(step.draws)
@@ -339,29 +321,20 @@ class Sweep:
 
     def _pair_otherwise(self, suspect: Goal, noticed: Node) -> bool:
         """Tied units all match until they merge. Try their other pairings before blaming the port."""
-        flow = self._flows.get(noticed) or self._flow_into(noticed)
-        earliest = self._flows.get(suspect.end, flow)
-        doubtful = {choice.taken for choice in earliest.choices}
-        siblings = {choice for choice in self._ties.values() if not doubtful.isdisjoint(choice.rivals)}
-        choices = [choice for choice in earliest.choices | siblings if choice.count > 1]
-        choices = sorted(choices, key=lambda choice: (-choice.unit.site.index, choice.piece))[:6]
+        flow = self._flows.get(suspect.end) or self._flows.get(noticed) or self._flow_into(noticed)
+        choices = self._ties.open_for(flow.choices)
         if not choices or self._fixes.get(suspect.end, 0) > 1:
             return False
-        stop, kept = len(self._steps), dict(self._ranks)
-        start = min(self._position[choice.unit.site] for choice in choices)
-        trials = _other_ranks([choice.count for choice in choices])
-        for ranks in itertools.islice(trials, TRIALS):
-            self._ranks = kept | {(c.unit, c.piece): rank for c, rank in zip(choices, ranks, strict=True)}
-            chosen = frozenset(item for item in self._ranks.items() if item[1])
-            if chosen not in self._adopted:
-                self._undo(start)
-                if self._clears(suspect, stop):
-                    self._adopted.add(chosen)
-                    self._withdraw(start)
-                    return True
-        if next(trials, None) is not None and len({choice.unit for choice in choices if len(choice.rivals) > 1}) > 3:
-            self.alignment.undecided += [choice.unit for choice in choices if len(choice.rivals) > 1]
-        self._ranks = kept
+        stop, start = len(self._steps), min(self._position[choice.unit.site] for choice in choices)
+
+        def clears() -> bool:
+            self._undo(start)
+            return self._clears(suspect, stop)
+
+        if self._ties.settle(choices, clears):
+            self._withdraw(start)
+            return True
+        self.alignment.undecided += untried(choices)
         self._undo(start)
         while len(self._steps) < stop:
             self._visit(None)
@@ -370,13 +343,15 @@ class Sweep:
     def _withdraw(self, start: int) -> None:
         """What was diagnosed under another pairing has to be found again."""
         alignment = self.alignment
-        stale = [each for each in alignment.diagnoses if self._position.get(each.end, start) >= start]
+        stale = {
+            each: each.end for each in alignment.diagnoses if each.end and self._position.get(each.end, start) >= start
+        }
         if stale:
             self._undo(start)
-        for diagnosis in stale:
+        for diagnosis, end in stale.items():
             alignment.diagnoses.remove(diagnosis)
-            self._fixes.pop(diagnosis.end, None)
-            self._given_up.discard(diagnosis.end)
+            self._fixes.pop(end, None)
+            self._given_up.discard(end)
             for node in diagnosis.patches:
                 alignment.patches.pop(node, None)
                 self._undo(self._position.get(node, start))
@@ -425,24 +400,3 @@ class Sweep:
         start = min((self._position[node] for node in touched if node in self._position), default=len(self._steps))
         self._undo(start)
         self.alignment.patches.update(patches)
-
-
-def _unconfirmed(choices: frozenset[_Choice], confirmed: Unit | None) -> frozenset[_Choice]:
-    """A layer that agrees confirms the choices before it, once all their rivals have merged."""
-    merged = {choice.taken for choice in choices if choice.unit is not confirmed}
-    contested = {rival for choice in choices if not choice.rivals <= merged for rival in choice.rivals}
-    return frozenset(choice for choice in choices if choice.unit is confirmed or choice.taken in contested)
-
-
-def _other_ranks(counts: Sequence[int]) -> Iterator[tuple[int, ...]]:
-    """Every combination of ranks but the first, those nearest to it first."""
-
-    def adding_to(total: int, rest: Sequence[int]) -> Iterator[tuple[int, ...]]:
-        if not rest:
-            yield from [()] if total == 0 else []
-            return
-        for rank in range(min(total, rest[0] - 1), -1, -1):
-            yield from ((rank, *others) for others in adding_to(total - rank, rest[1:]))
-
-    for total in range(1, sum(counts) - len(counts) + 1):
-        yield from adding_to(total, counts)

@@ -85,16 +85,17 @@ class Terms:
                 else:
                     unsettled.append((left, right))
             elif not left and not right:  # reported, but no part of the total
-                goals.append(self._goal(*([Addend(node, 1.0, node)] for node in nodes), name=f"reported {name}"))
-        for left in list(ours):
-            if (right := next((each for each in theirs if _agree(sweep, [left], [each])), None)) is not None:
-                ours, theirs = _without(ours, [left]), _without(theirs, [right])
-                goals.append(self._goal([left], [right]))
+                left, right = ([Addend(node, 1.0, node)] for node in nodes)
+                goals.append(self._goal(left, right, f"reported {name}"))
+        for addend in list(ours):
+            if equal := [each for each in theirs if _agree(sweep, [addend], [each])][:1]:
+                ours, theirs = _without(ours, [addend]), _without(theirs, equal)
+                goals.append(self._goal([addend], equal))
         # The same sum may be cut into terms in another way.
         rest = [[*side, *(each for pair in unsettled for each in pair[n])] for n, side in enumerate((ours, theirs))]
         if all(rest) and _agree(sweep, *rest):
             self.only_port, self.only_reference = [], []
-            return [*goals, self._goal(*rest)]
+            return [*goals, self._goal(rest[0], rest[1])]
         groups, self.only_port, self.only_reference = self._by_dataflow(sweep, ours, theirs)
         return [*goals, *(self._goal(left, right) for left, right in (*unsettled, *groups))]
 

@@ -27,7 +27,15 @@ def propose_axis(segment: Segment) -> Iterator[Diagnosis]:
                 edit = {node: now.changed(dim=axes[0] if isinstance(given, int) else axes)}
                 theirs = tuple(reference_nodes(segment, now.kind)[-1:])
                 yield Diagnosis(
-                    "axis", problem, f"Use dim={shown[1]}.", *does, (node,), theirs, edit, alike=now.op + shown[1]
+                    "axis",
+                    problem,
+                    f"Use dim={shown[1]}.",
+                    does[0],
+                    does[1],
+                    (node,),
+                    theirs,
+                    edit,
+                    alike=now.op + shown[1],
                 )
 
 
@@ -39,8 +47,11 @@ def propose_order(segment: Segment) -> Iterator[Diagnosis]:
             for order in itertools.islice(itertools.permutations(range(len(parts))), 1, None):
                 names = ["abcd"[position] for position in order]
                 does = [f"joins ({', '.join(each)})" for each in (sorted(names), names)]
-                fix = f"For torch.{now.op}(({', '.join(sorted(names))}), ...) write torch.{now.op}(({', '.join(names)}), ...)."
+                fix = (
+                    f"For torch.{now.op}(({', '.join(sorted(names))}), ...) write "
+                    f"torch.{now.op}(({', '.join(names)}), ...)."
+                )
                 theirs = tuple(other for other in segment.reference if other.op == now.op)[-1:]
                 edit = {node: now.changed(tensors=[parts[position] for position in order])}
                 problem = "Tensors are joined in another order than the reference's in {layers}."
-                yield Diagnosis("wiring", problem, fix, *does, (node,), theirs, edit, line="call")
+                yield Diagnosis("wiring", problem, fix, does[0], does[1], (node,), theirs, edit, line="call")

@@ -55,7 +55,7 @@ def as_code(nodes: Sequence[Node]) -> str:
             return f"({', '.join(map(text, argument))}{',' * (len(argument) == 1)})"
         return number(argument) if isinstance(argument, float) else repr(argument)
 
-    statements = []
+    statements: list[str] = []
     for position, node in enumerate(nodes):
         expression = _expression(node, {key: text(value) for key, value in _stated(node).items()})
         readers = sum(node in later.inputs for later in nodes[position + 1 :])

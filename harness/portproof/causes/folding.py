@@ -132,7 +132,7 @@ def _same_mistake(first: Located, second: Located) -> bool:
     one, other = first.diagnosis, second.diagnosis
     if one.cause != other.cause:
         return False
-    if one.alike and one.alike == other.alike or (one.end is not None and one.end is other.end):
+    if (one.alike and one.alike == other.alike) or (one.end is not None and one.end is other.end):
         return True
     lines = [where(each) for each in (one, other)]
     # Inside a library, the user's one call is the same for every layer.

@@ -80,7 +80,10 @@ def unpaired(difference: Difference) -> Diagnosis | None:
         option = pairer.partners.get(unit, [None])[0]
         linked = {link.reference.leaf.name for leaf in unit.weights for link in alignment.mapping.of(leaf)}
         if option and option.is_linked and linked.isdisjoint(leaf.name for leaf in option.reference.weights):
-            problem = f"The weights of {{layers}} are used where the reference uses {alignment.reference.name(option.reference)}."
+            problem = (
+                f"The weights of {{layers}} are used where the reference uses "
+                f"{alignment.reference.name(option.reference)}."
+            )
             does = ("uses one layer in two places", "has a layer for each")
             return Diagnosis("wiring", problem, "Call the layer that belongs here.", *does, (unit.site,), line="call")
     return _bias(difference)
@@ -111,7 +114,14 @@ def _bias(difference: Difference) -> Diagnosis | None:
             )
             problem = f"The port {does[0]} in {{layers}}; the reference {does[1]}."
             return Diagnosis(
-                "bias", problem, fix, *does, (partner.site,) if partner else (), (unit.end,) * (not is_extra), alike=fix
+                "bias",
+                problem,
+                fix,
+                does[0],
+                does[1],
+                (partner.site,) if partner else (),
+                (unit.end,) * (not is_extra),
+                alike=fix,
             )
     return None
 
@@ -126,9 +136,12 @@ def statistics(difference: Difference) -> Diagnosis | None:
     fix = (
         "Let the layer follow model.train(): do not call .eval() on it, or pass training=self.training."
         if stored[0]
-        else "Keep the layer in evaluation mode here, with track_running_stats=True; if it is frozen, call .eval() on it in train()."
+        else (
+            "Keep the layer in evaluation mode here, with track_running_stats=True; if it is frozen, call "
+            ".eval() on it in train()."
+        )
     )
-    return Diagnosis("mode", "Batch norm is in the wrong mode in {layers}.", fix, *does, alike=fix)
+    return Diagnosis("mode", "Batch norm is in the wrong mode in {layers}.", fix, does[0], does[1], alike=fix)
 
 
 def _uses_batch(part: Part) -> bool:
@@ -227,7 +240,10 @@ def _dropout_fix(side: Structure, unit: Unit) -> str:
         return f"Use F.dropout(x, {shown}, self.training)."
     if draw.size == unit.site.shape[0]:
         return f'Drop whole samples: torchvision.ops.stochastic_depth(x, {shown}, "row", self.training).'
-    return f"Share the mask as the reference does, x * F.dropout(x.new_ones{draw.shape}, {shown}, self.training); nn.Dropout1d and nn.Dropout2d drop whole channels."
+    return (
+        f"Share the mask as the reference does, x * F.dropout(x.new_ones{draw.shape}, {shown}, "
+        "self.training); nn.Dropout1d and nn.Dropout2d drop whole channels."
+    )
 
 
 def recurrence(difference: Difference) -> Diagnosis | None:
@@ -245,7 +261,7 @@ def recurrence(difference: Difference) -> Diagnosis | None:
         does = [f"{'holds' if each else 'updates'} its state on padded steps" for each in masked]
         fix = "Hold the state over padding: h = torch.where(real, new_h, h)." if masked[1] else "Run over every step."
         return Diagnosis(
-            "mask", "Padding is treated differently in {layers}.", fix, *does, (ours[0].site,), line="call"
+            "mask", "Padding is treated differently in {layers}.", fix, does[0], does[1], (ours[0].site,), line="call"
         )
     hints = []
     if len({leaf.name for leaf in theirs[0].weights}) and any(
@@ -258,5 +274,5 @@ def recurrence(difference: Difference) -> Diagnosis | None:
     fix = f"Write the cell as the reference does, in a loop over time{detail}. Check its first state too."
     does = [in_words(nodes[-14:]) for nodes in steps]
     return Diagnosis(
-        "recurrent", "The recurrence differs from the reference's in {layers}.", fix, *does, (ours[0].site,)
+        "recurrent", "The recurrence differs from the reference's in {layers}.", fix, does[0], does[1], (ours[0].site,)
     )

@@ -138,7 +138,7 @@ def _movement(difference: Difference) -> Diagnosis | None:
     blamed.sort(key=lambda node: node.op not in ("reshape", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle"))
     does = [as_code(part.dynamic).removeprefix("out = ") or in_words(part.dynamic) for part in (ours, theirs)]
     problem = "The same values arrive in another order in {layers}."
-    return Diagnosis("layout", problem, "", *does, tuple(blamed), line="call", alike=in_words(blamed))
+    return Diagnosis("layout", problem, "", does[0], does[1], tuple(blamed), line="call", alike=in_words(blamed))
 
 
 def _is_reshaped(ours: Part, theirs: Part) -> bool:
@@ -201,7 +201,9 @@ def _activation(difference: Difference) -> Diagnosis | None:
         if "x" in (used, wanted)
         else {}
     )
-    return Diagnosis("activation", problem, fix if wanted else "", *does, alike=f"{used} {wanted}", evidence=lone)
+    return Diagnosis(
+        "activation", problem, fix if wanted else "", does[0], does[1], alike=f"{used} {wanted}", evidence=lone
+    )
 
 
 def is_norm(part: Part) -> bool:
@@ -219,7 +221,9 @@ def _one_kind(difference: Difference) -> Diagnosis | None:
         does = [resizing.in_words(part.having("resize")[0]) if part.having("resize") else "" for part in (ours, theirs)]
         repeats = theirs.having("expand", "repeat", "cat", "index_select")
         fix = resizing.fix_for(theirs.having("resize")[0]) if does[1] else 'Use mode="nearest".' if repeats else ""
-        return Diagnosis("resize", "The resizing differs from the reference's in {layers}.", fix, *does, alike=fix)
+        return Diagnosis(
+            "resize", "The resizing differs from the reference's in {layers}.", fix, does[0], does[1], alike=fix
+        )
     if not ours.steps or not theirs.steps:
         part = ours if ours.steps else theirs
         noun = "normalisation" if is_norm(part) else "pooling" if part.having("pool", "reduce") else ""
@@ -245,7 +249,8 @@ def _one_kind(difference: Difference) -> Diagnosis | None:
             "layout",
             "The features are split into other heads in {layers}.",
             fix,
-            *does,
+            does[0],
+            does[1],
             tuple(ours.dynamic[:1] + pooling[0]),
         )
     ops = [{node.op.replace("amax", "max").replace("_safe", "") for node in nodes} for nodes in pooling]

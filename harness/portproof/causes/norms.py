@@ -53,7 +53,15 @@ def propose_statistic(segment: Segment) -> Iterator[Diagnosis]:
             edit = {node: now.changed(correction=int(not unbiased))}
             theirs = tuple(reference_nodes(segment, "reduce", "norm")[-1:])
             yield Diagnosis(
-                "norm-statistic", problem, f"Pass unbiased={not unbiased}.", *does, (node,), theirs, edit, alike="n"
+                "norm-statistic",
+                problem,
+                f"Pass unbiased={not unbiased}.",
+                does[0],
+                does[1],
+                (node,),
+                theirs,
+                edit,
+                alike="n",
             )
         elif now.op == "native_group_norm":
             channels, ours = now.arguments["C"], now.arguments["group"]
@@ -63,5 +71,13 @@ def propose_statistic(segment: Segment) -> Iterator[Diagnosis]:
                 theirs = tuple(reference_nodes(segment, "reduce", "norm")[-1:])
                 edit = {node: now.changed(group=groups)}
                 yield Diagnosis(
-                    "norm-statistic", problem, f"Use num_groups={groups}.", *does, (node,), theirs, edit, alike="groups"
+                    "norm-statistic",
+                    problem,
+                    f"Use num_groups={groups}.",
+                    does[0],
+                    does[1],
+                    (node,),
+                    theirs,
+                    edit,
+                    alike="groups",
                 )

@@ -52,13 +52,13 @@ def propose(segment: Segment) -> Iterator[Diagnosis]:
         )
         yield edit("recurrent", words, lambda now: now.changed(reverse=not now.arguments["reverse"]))
         if first.arguments["mask"] is not None:
-            words = ("Padding is skipped in {layers}, but not in the reference.", "Do not pack the sequences.")
-            yield edit("mask", (*words, "skips padded steps", "runs over them"), lambda now: now.changed(mask=None))
+            skipped = ("Padding is skipped in {layers}, but not in the reference.", "Do not pack the sequences.")
+            yield edit("mask", (*skipped, "skips padded steps", "runs over them"), lambda now: now.changed(mask=None))
             continue
-        words = ("The recurrence runs over the padding in {layers}.", _PACK)
+        overrun = ("The recurrence runs over the padding in {layers}.", _PACK)
         for mask in _masks(segment, first):
             does = ("updates its state on padded steps", "holds its state over padded steps")
-            yield edit("mask", (*words, *does), lambda now, mask=mask: now.changed(mask=mask))
+            yield edit("mask", (*overrun, *does), lambda now, mask=mask: now.changed(mask=mask))
 
 
 def _from_zeros(node: Node) -> Node:

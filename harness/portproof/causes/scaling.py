@@ -171,8 +171,11 @@ def _in_loss(difference: Difference, factor: torch.Tensor, offset: torch.Tensor)
             if abs(ratio / count - 1) < 1e-4 or abs(ratio * count - 1) < 1e-4:
                 does = [f"sums over {count:,} cells", f"averages over {count:,} cells"][:: 1 if ratio > 1 else -1]
                 problem = f"The loss {does[0]} where the reference {does[1]}."
-                fix = f"{'Average' if ratio > 1 else 'Sum'} instead, or {'divide' if ratio > 1 else 'multiply'} by {count}."
-                return Diagnosis("loss-scale", problem, fix, *does, (node, *_constants(ours)))
+                fix = (
+                    f"{'Average' if ratio > 1 else 'Sum'} instead, or {'divide' if ratio > 1 else 'multiply'} "
+                    f"by {count}."
+                )
+                return Diagnosis("loss-scale", problem, fix, does[0], does[1], (node, *_constants(ours)))
     formula = _formula(factor, offset, "term")
     blamed = (*_constants(ours), *reversed(ours.having("reduce", "loss")))
     problem = f"A loss term is weighted differently: the reference has {formula}."

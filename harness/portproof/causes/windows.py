@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -26,14 +27,14 @@ class Window:
     """A sliding window with the padding around it, by spatial axis."""
 
     kind: str  # "convolution", "transposed", "max" or "average"
-    size: tuple[int, ...]  # of the input, before padding
+    size: tuple[int, ...] = field(compare=False)  # of the input, before padding
     kernel: tuple[int, ...]
     stride: tuple[int, ...]
     dilation: tuple[int, ...]
     pads: Pads  # for a transposed convolution, what is cut from the full result
     fill: str  # "zeros", "ignored", "reflect" or "replicate"
-    outer: Pads = ()  # the part of `pads` that separate calls add
-    pad_calls: tuple[Node, ...] = ()
+    outer: Pads = field(default=(), compare=False)  # the part of `pads` that separate calls add
+    pad_calls: tuple[Node, ...] = field(default=(), compare=False)
 
     def along(self, other: Window) -> Window | None:
         """On the axes of `other`: a 1-D window may be written as a 2-D one with an idle axis."""
@@ -57,16 +58,17 @@ def propose(segment: Segment) -> Iterator[Diagnosis]:
     for node in port_nodes(segment, "convolution", "pool"):
         current = segment.now(node)
         ours = _read(current, segment.alignment.port.graph.consumers)
-        for other in reference_nodes(segment, current.kind) if ours else ():
+        for other in reference_nodes(segment, current.kind):
             theirs = _read(other, segment.alignment.reference.graph.consumers)
-            theirs = theirs.along(ours) if theirs and ours else None
-            if ours and theirs and (current.kind == "pool" or (ours.kernel, ours.kind) == (theirs.kernel, theirs.kind)):
-                if replace(ours, outer=(), pad_calls=()) != replace(theirs, size=ours.size, outer=(), pad_calls=()):
-                    edit = applied(lambda *t, o=ours, w=theirs, n=current: _slide(n, o, w, *t), node, *current.inputs)
-                    worded = _worded(ours, theirs)
-                    pads_apart = worded.cause == "padding" and ours.outer == ours.pads
-                    blamed = (*ours.pad_calls, node) if pads_apart else (node, *ours.pad_calls)
-                    yield replace(worded, blamed=blamed, counterparts=(other,), patches={node: edit})
+            theirs = theirs.along(ours) if ours and theirs else None
+            if ours is None or theirs is None or ours == theirs:
+                continue
+            if current.kind == "pool" or (ours.kernel, ours.kind) == (theirs.kernel, theirs.kind):
+                edit = applied(functools.partial(_slide, current, ours, theirs), node, *current.inputs)
+                worded = _worded(ours, theirs)
+                pads_apart = worded.cause == "padding" and ours.outer == ours.pads
+                blamed = (*ours.pad_calls, node) if pads_apart else (node, *ours.pad_calls)
+                yield replace(worded, blamed=blamed, counterparts=(other,), patches={node: edit})
 
 
 def _each(value: Any, rank: int) -> tuple[int, ...]:
@@ -148,7 +150,8 @@ def _later_crop(node: Node, consumers: Mapping[Node, list[Node]]) -> tuple[Pads,
         elif node.op == "slice":
             axis = node.arguments["dim"]
             start = (node.arguments["start"] or 0) % source.shape[axis]
-            cuts[axis] = (cuts[axis][0] + start, cuts[axis][1] + source.shape[axis] - start - node.shape[axis])
+            low, high = cuts[axis]
+            cuts[axis] = (low + start, high + source.shape[axis] - start - node.shape[axis])
             calls.append(node)
         elif node.kind != "elementwise":
             break
@@ -211,7 +214,7 @@ def _padding_fix(window: Window) -> str:
     flat = tuple(_flat(tuple(window.pads[axis] for axis in window._busy())))
     if window.kind == "transposed":
         crop = ", ".join(f"{low or ''}:{-high or ''}" for low, high in window.pads)
-        return f"Use padding=0 and output_padding=0, then " + (
+        return "Use padding=0 and output_padding=0, then " + (
             f"crop with y[..., {crop}]." if min(flat) >= 0 else f"call F.pad(y, {tuple(-n for n in flat)})."
         )
     is_symmetric = all(low == high for low, high in window.pads)
@@ -239,18 +242,20 @@ def _worded(ours: Window, theirs: Window) -> Diagnosis:
         ]
         call = f"F.{'max' if theirs.kind == 'max' else 'avg'}_pool{len(theirs._busy()) or 2}d"
         fix = f"Use {call}(x, {_one(theirs.kernel)}, stride={_one(theirs.stride)}).{pad_too}"
-        return Diagnosis("pooling", "The pooling differs from the reference's in {layers}.", fix, *does, alike="kind")
+        return Diagnosis(
+            "pooling", "The pooling differs from the reference's in {layers}.", fix, does[0], does[1], alike="kind"
+        )
     if (ours.stride, ours.dilation) != (theirs.stride, theirs.dilation):
         name = "stride" if ours.stride != theirs.stride else "dilation"
         does = [f"has {name} {_one(getattr(window, name))}" for window in (ours, theirs)]
         fix = f"Use {name}={_one(getattr(theirs, name))}.{pad_too}"
-        return Diagnosis("stride", f"The {noun}'s {name} differs in {{layers}}.", fix, *does, alike=name)
+        return Diagnosis("stride", f"The {noun}'s {name} differs in {{layers}}.", fix, does[0], does[1], alike=name)
     if ours.kind == "average" and ours.pads == theirs.pads and {ours.fill, theirs.fill} == {"zeros", "ignored"}:
         does = [
             f"{'counts' if w.fill == 'zeros' else 'leaves out'} the padding in each average" for w in (ours, theirs)
         ]
         fix = _padding_fix(theirs)
-        return Diagnosis("pooling", "Averages at the borders differ in {layers}.", fix, *does, alike="count")
+        return Diagnosis("pooling", "Averages at the borders differ in {layers}.", fix, does[0], does[1], alike="count")
     problem = f"The {noun} pads differently from the reference in {{layers}}."
     alike = f"{ours.kind} {ours.fill} {theirs.fill} {max(theirs.stride) > 1}"
     return Diagnosis(

@@ -61,7 +61,8 @@ def judge(comparison: Comparison, aligned: AlignedPass, check: str, outcome: Out
     unexamined = [alignment.port.name(unit) for unit in alignment.port.units if unit.end in alignment.excused]
     if alignment.excused and not comparison.fails([*known, *findings]):
         outcome.incomplete[check] = (
-            f"In {mode}, shapes differ from {some_of(unexamined, 1) if unexamined else 'the last layer'} on, so that part could not be compared."
+            f"In {mode}, shapes differ from {some_of(unexamined, 1) if unexamined else 'the last layer'} "
+            "on, so that part could not be compared."
         )
 
 

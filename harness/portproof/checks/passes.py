@@ -133,7 +133,8 @@ class Passes:
                 known = sorted({weight.layer for weight in side.weights.values()})
                 for layer in (layer for layer in layers if layer not in known):
                     raise UserError(
-                        f'[pairs] in port.toml: the {label} has no layer with weights named "{layer}".{suggest(layer, known)} '
+                        f'[pairs] in port.toml: the {label} has no layer with weights named "{layer}".'
+                        f"{suggest(layer, known)} "
                         'Write "reference layer" = "port layer"; `portproof summary` lists the names.'
                     )
             for layer in port_layers:

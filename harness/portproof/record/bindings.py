@@ -21,7 +21,9 @@ class Window:
 
     @staticmethod
     def of(tensor: torch.Tensor) -> Window:
-        return Window(tensor.untyped_storage()._cdata, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
+        return Window(
+            tensor.untyped_storage()._cdata, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+        )
 
     @property
     def extent(self) -> int:

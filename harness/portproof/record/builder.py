@@ -146,7 +146,7 @@ class GraphBuilder:
     def _single(
         self, op: str, function: Any, nodes: dict[str, Any], result: torch.Tensor, before: Window | None
     ) -> Node:
-        source = nodes.get("self")
+        source: Any = nodes.get("self")
         if op in _COPIES or op == "_to_copy":
             return self._as_type(source, result)
         if op == "copy":

@@ -101,7 +101,7 @@ class Program:
     @contextlib.contextmanager
     def on(self, device: str) -> Iterator[None]:
         """Run on a device, at full float32 precision. Afterwards the weights are back on the CPU, as built."""
-        switches = (torch.backends.cuda.matmul, torch.backends.cudnn) if device != "cpu" else ()
+        switches: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn] if device != "cpu" else []
         before = [switch.allow_tf32 for switch in switches]
         try:
             if device != "cpu":

@@ -71,7 +71,10 @@ def untied(alignment: Alignment) -> Iterator[Diagnosis]:
                 if link.role == "same" and link.is_whole:
                     other = seen.setdefault(link.reference.leaf.name, unit)
                     if leaf not in other.weights and alignment.reference.is_trainable(link.reference.leaf):
-                        problem = f"The reference shares one weight between {alignment.port.name(other)} and {{layers}}; the port has two."
+                        problem = (
+                            f"The reference shares one weight between {alignment.port.name(other)} and "
+                            f"{{layers}}; the port has two."
+                        )
                         does = ("has a weight for each use", f"uses {link.reference.leaf.name} for both")
                         theirs = (alignment.pairer.partners[unit][0].reference.site,)
                         yield Diagnosis(

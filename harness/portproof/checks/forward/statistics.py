@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 
@@ -18,7 +18,7 @@ from portproof.record.vocabulary import number_in
 _TOLERANCE = 2e-3  # of the change; the stored value itself is rounded to float32
 
 
-def differences(sweep: Sweep, statistics: dict[str, str]) -> Iterator[Diagnosis]:
+def differences(sweep: Sweep, statistics: Mapping[str, str]) -> Iterator[Diagnosis]:
     """`statistics` names the port's stored means and variances. A "framework" diagnosis is only a warning."""
     alignment = sweep.alignment
     blamed = {node for diagnosis in alignment.diagnoses if diagnosis.cause == "mode" for node in diagnosis.blamed}
@@ -88,7 +88,10 @@ class _Update:
             )
         if stock is not None and self.error(momentum) > _TOLERANCE >= self.error(momentum, biased=True):
             count = stock.inputs[0].size // stock.size
-            problem = f"The running variance of {{layers}} is unbiased, and the reference's is not: {1 / max(count - 1, 1):.2%} more at {count} values a channel."
+            problem = (
+                f"The running variance of {{layers}} is unbiased, and the reference's is not: "
+                f"{1 / max(count - 1, 1):.2%} more at {count} values a channel."
+            )
             does = ["stores the variance over n - 1", "stores the variance over n"]
             fix = "Nothing, in most cases: it fades as batches grow. Only a batch norm of your own can store the other."
             yield self._diagnosis(

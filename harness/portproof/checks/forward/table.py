@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Literal
 
 from portproof.align.matching import relative_error
 from portproof.align.units import Unit

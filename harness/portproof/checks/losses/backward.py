@@ -83,7 +83,7 @@ class Backward:
         ]
 
     def mismatches(self, port: list[Gradients], tolerance: float, patches: Patches | None = None) -> Iterator[Mismatch]:
-        """Over the weights that both sides train. Those inside a grafted part are the reference's there, and are left out."""
+        """Over the weights that both sides train. A grafted part reads the reference's, so those are left out."""
         alignment = self.sweep.alignment
         grafted = set(
             ancestry([*alignment.patches.values(), *(patches or {}).values()], lambda node: node.index >= 0)[1]

@@ -32,9 +32,8 @@ def check(comparison: Comparison) -> Outcome:
     lone = list(_lone_terms(comparison, aligned.sweep, terms))
     judge(comparison, aligned, "losses", outcome, whole=not lone)
     outcome.findings += lone
-    if aligned.alignment.excused and "losses" not in outcome.incomplete:
-        if any(aligned.sweep.is_excused(goal.end) for goal in aligned.alignment.goals):
-            outcome.incomplete["losses"] = "The network's output has another shape, so the loss could not be compared."
+    if any(aligned.sweep.is_excused(goal.end) for goal in aligned.alignment.goals):
+        outcome.incomplete.setdefault("losses", "The network's output has another shape, so its loss was not compared.")
     shares = gradients.check(comparison, aligned, outcome) if "gradients" in comparison.options.checks else {}
     outcome.losses = _rows(aligned.sweep, terms, shares)
     return outcome

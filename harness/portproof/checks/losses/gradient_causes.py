@@ -154,7 +154,7 @@ def _worded(ours: list[Node], theirs: list[Node], station: Node, reader: Node, c
             for node in (*ours, reader)
             if not set(held).isdisjoint(map(behind_moves, node.inputs)) and node.kind != "move"
         ]
-        blamed = (held[-1], readers[-1]) if held and readers else (station, reader)
+        around = (held[-1], readers[-1]) if held and readers else (station, reader)
         problem = "The reference stops the gradient at {layers}, and the port lets it through."
         does = ("lets the gradient through", "calls stop_gradient")
         return Diagnosis(
@@ -162,7 +162,7 @@ def _worded(ours: list[Node], theirs: list[Node], station: Node, reader: Node, c
             problem,
             "Call .detach() on that tensor.",
             *does,
-            blamed,
+            around,
             counterparts,
             line="between",
             alike="detach",
@@ -200,7 +200,10 @@ def _unexplained(backward: Backward, mismatches: list[Mismatch]) -> Diagnosis:
     sites = tuple(unit.site for unit in port.using.get(name, ()))[:1]
     if not bool(worst.ours.isfinite().all()):
         return _non_finite(backward, sites)
-    problem = f"The gradient of {name} differs from the reference's, as do those of {len({each.link.port.leaf.name for each in mismatches}) - 1} weights before it."
+    problem = (
+        f"The gradient of {name} differs from the reference's, as do those of "
+        f"{len({each.link.port.leaf.name for each in mismatches}) - 1} weights before it."
+    )
     return Diagnosis(
         "gradient",
         problem,

@@ -93,8 +93,11 @@ def _frozen_on_one_side(comparison: Comparison, backward: Backward) -> Iterator[
             yield Finding(
                 "trainable", "error", "gradients",
                 f"The weights of {some_of(layers, 2)} are frozen in the {'reference' if learns else 'port'} only.",
-                "Call .requires_grad_(False) on them." if learns else "Let them learn: do not set requires_grad to False.",
-                True, layers, tuple(dict.fromkeys(names.values())), folding.interleaved(dict.fromkeys(lines)), *does,
+                (
+                    "Call .requires_grad_(False) on them." if learns else "Let them learn: do not set "
+                    "requires_grad to False."
+                ),
+                True, layers, tuple(dict.fromkeys(names.values())), folding.interleaved(dict.fromkeys(lines)), does[0], does[1],
             )  # fmt: skip
 
 
@@ -130,7 +133,10 @@ def _end_to_end(comparison: Comparison, aligned: AlignedPass) -> Iterator[Findin
         yield Finding(
             "gradient", "error", "gradients",
             f"The real backward pass gives other gradients than the reference's for {some_of(names, 2)}.",
-            "Look for a gradient hook (register_hook, register_full_backward_hook), or a weight read with .item() or .numpy().",
+            (
+                "Look for a gradient hook (register_hook, register_full_backward_hook), or a weight read "
+                "with .item() or .numpy()."
+            ),
             True, tuple(names), tuple(wrong), folding.interleaved([comparison.port.constructed(names[-1])]),
             error=max(errors[name] for name in wrong),
         )  # fmt: skip
