@@ -142,8 +142,9 @@ def _outer_padding(node: Node, rank: int) -> tuple[Pads, str, tuple[Node, ...]]:
 def _later_crop(node: Node, consumers: Mapping[Node, list[Node]]) -> tuple[Pads, tuple[Node, ...]]:
     """What separate calls cut from a transposed convolution's result."""
     cuts, calls = [(0, 0)] * len(node.shape), []
-    while len(readers := consumers.get(node, ())) == 1:
-        source, node = node, readers[0]
+    while len(readers := consumers.get(node, [])) == 1:
+        source = node
+        node = readers[0]
         if node.op == "constant_pad_nd" and min(map(min, _amounts(node))) < 0:
             cuts = [(a - c, b - d) for (a, b), (c, d) in zip(cuts, _amounts(node), strict=True)]
             calls.append(node)

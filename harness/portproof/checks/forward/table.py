@@ -54,7 +54,7 @@ def _shape(unit: Unit, aligned: AlignedPass) -> tuple[int, ...]:
 
 def _missing(aligned: AlignedPass, unit: Unit) -> LayerRow:
     is_learnt = any(map(aligned.alignment.reference.is_trainable, unit.weights))
-    status = (
+    status: Literal["missing", "unchecked", "agrees"] = (
         "missing"
         if is_learnt and aligned.alignment.diagnoses
         else "unchecked"

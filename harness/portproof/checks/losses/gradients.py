@@ -97,7 +97,8 @@ def _frozen_on_one_side(comparison: Comparison, backward: Backward) -> Iterator[
                     "Call .requires_grad_(False) on them." if learns else "Let them learn: do not set "
                     "requires_grad to False."
                 ),
-                True, layers, tuple(dict.fromkeys(names.values())), folding.interleaved(dict.fromkeys(lines)), does[0], does[1],
+                True, layers, tuple(dict.fromkeys(names.values())), folding.interleaved(dict.fromkeys(lines)),
+                does[0], does[1],
             )  # fmt: skip
 
 
