@@ -156,7 +156,8 @@ def test_an_lstm_draft_runs_with_pytorch_alone(make_folder, portproof_command, t
 
 @pytest.mark.slow
 def test_a_frozen_tensorflow_1_graph_with_bilinear_resizing(tf115_python, portproof_command, tmp_path):
-    subprocess.run([tf115_python, "-c", FREEZE], cwd=tmp_path, capture_output=True, check=True)
+    # Importing TensorFlow 2 here set TF2_BEHAVIOR, which TensorFlow 1 would obey.
+    subprocess.run([tf115_python, "-c", FREEZE], cwd=tmp_path, env={}, capture_output=True, check=True)
     done = portproof_command("convert", "frozen.pb", "-o", "draft", cwd=tmp_path)
     assert done.returncode == 0, done.stdout
     assert run_alone(tmp_path / "draft", "6, 6, 3") == "5 9 9 4"

@@ -50,6 +50,7 @@ def environment(python: str) -> dict[str, str]:
     variables.update(CUDA_VISIBLE_DEVICES="-1", KERAS_BACKEND="tensorflow", PYTHONHASHSEED="0")
     if python != sys.executable:
         variables.pop("PYTHONHOME", None)
+        variables.pop("TF2_BEHAVIOR", None)  # importing TensorFlow 2 here sets it, and 1.15 would obey it
     if sys.platform == "linux" and sys.getfilesystemencoding() == "utf-8":
         variables["LC_ALL"] = "C.UTF-8"  # Python 3.6 would otherwise take paths for ASCII in a bare container
     if paths := variables.get("PYTHONPATH"):  # the worker runs in another directory
