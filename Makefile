@@ -10,7 +10,8 @@ BIN := .venv/bin
 READY := .venv/ready-$(firstword $(shell cksum requirements.txt))
 OLDEST := .envs/oldest/ready-$(firstword $(shell cksum requirements-oldest.txt))
 CORE_TESTS := tests/cli tests/project
-PYTEST := PATH="$$PATH:$(CURDIR)/.envs/actionlint/bin" $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile
+# One thread a job: the jobs fill the cores already.
+PYTEST := OMP_NUM_THREADS=1 PATH="$$PATH:$(CURDIR)/.envs/actionlint/bin" $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile
 
 .PHONY: compare demo test test-all test-oldest lint format bench tf1 browser actionlint setup
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 from dataclasses import replace
 
+import torch
+
 from portproof.checks.comparison import Comparison
 from portproof.checks.forward.check import coverage
 from portproof.checks.references import Reference, TorchReference, build_program
@@ -17,6 +19,8 @@ from portproof.report.finding import CHECKS, Outcome
 from portproof.report.report import Report
 from portproof.trace.launch import Pending
 
+# Below this many weights more threads gain nothing, and on a busy machine their waiting makes a run ten times slower.
+SMALL_MODEL = 500_000
 _MODEL = ("architecture", "weights", "forward")
 # In order: a module with check(comparison), the checks that it answers for, those that need it, and its progress text.
 _STAGES = (
@@ -42,6 +46,8 @@ def prepare(project: Project, options: Options, pending: Pending | None) -> Comp
     options.progress("Recording the reference")
     reference: Reference = TracedReference(pending.result()) if pending else TorchReference(project, options.seed)
     port.target_names = reference.target_names
+    if sum(value.numel() for value in port.built.values()) < SMALL_MODEL:
+        torch.set_num_threads(1)
     return Comparison(project, options, reference, port, log)
 
 

@@ -99,6 +99,7 @@ def _process_kept() -> Iterator[None]:
     import torch
 
     python_state, numpy_state, dtype = random.getstate(), np.random.get_state(), torch.get_default_dtype()
+    threads = torch.get_num_threads()
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     try:
         with torch.random.fork_rng(gpus), torch.inference_mode(False), torch.enable_grad():
@@ -107,6 +108,7 @@ def _process_kept() -> Iterator[None]:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
         torch.set_default_dtype(dtype)
+        torch.set_num_threads(threads)
 
 
 def _require_device(name: str) -> None:

@@ -47,13 +47,19 @@ def _spot(node: Node) -> object:
     return node.side, origin.layer, origin.call, origin.places[:1]
 
 
-def unseen(alignment: Alignment, diagnoses: Iterable[Diagnosis], earlier: Sequence[Located]) -> list[Located]:
-    """A later pass runs the same network, and so meets the same faults."""
+def unseen(
+    alignment: Alignment, diagnoses: Iterable[Diagnosis], earlier: Sequence[Located], fails: bool
+) -> list[Located]:
+    """A later pass runs the same network, and so meets the same faults, if not always in the same guise.
+
+    Unless the port `fails` already, only the very same operation counts as seen: an accepted finding hides nothing.
+    """
+    alike = earlier if fails else ()
     known = {spot for each in earlier for spot in each.spots}
-    segments = {each.segment for each in earlier} - {None}
+    segments = {each.segment for each in alike} - {None}
     located = [each for diagnosis in diagnoses if (each := Located(diagnosis, alignment)).segment not in segments]
     modes = {spot for each in earlier for spot in each.spots if each.diagnosis.cause == "mode"}
-    same_cause = {(each.diagnosis.cause, each.diagnosis.alike) for each in earlier if each.diagnosis.alike}
+    same_cause = {(each.diagnosis.cause, each.diagnosis.alike) for each in alike if each.diagnosis.alike}
     return [
         each
         for each in located

@@ -19,14 +19,14 @@ def judge(comparison: Comparison, aligned: AlignedPass, check: str, outcome: Out
     """Add what this pass shows that no earlier one did. `whole` is false if the two ends are known to differ."""
     alignment = aligned.alignment
     name, mode = alignment.pass_name, _MODES[alignment.pass_name]
-    findings, located = _findings(comparison, aligned, check)
+    known = [*comparison.findings, *outcome.findings]
+    findings, located = _findings(comparison, aligned, check, known)
     if alignment.diagnoses and (twin := end_to_end.twin_agreement(comparison, aligned)) and not twin.holds:
         outcome.incomplete[check] = (
             f"portproof's copy of the reference's graph is off by {twin.error:.1e} in {mode}, so its layers can't be "
             "judged. This is a gap in portproof, not a fault of the port; please report it."
         )
         return
-    known = [*comparison.findings, *outcome.findings]
     can_pass = (
         whole
         and not alignment.excused
@@ -45,7 +45,7 @@ def judge(comparison: Comparison, aligned: AlignedPass, check: str, outcome: Out
             count = len(alignment.diagnoses)
             if aligned.is_replayable and (observed := comparison.reference.observed(name, which)):
                 comparison.passes.sweep_again(aligned, end_to_end.observed_probe(comparison, aligned, which, observed))
-            findings, located = _findings(comparison, aligned, check)
+            findings, located = _findings(comparison, aligned, check, known)
             findings += [_disagreement(comparison, agreement, mode, which, check)] * (len(alignment.diagnoses) == count)
             break
     if sets and alignment.diagnoses and not comparison.fails(findings):
@@ -66,7 +66,9 @@ def judge(comparison: Comparison, aligned: AlignedPass, check: str, outcome: Out
         )
 
 
-def _findings(comparison: Comparison, aligned: AlignedPass, check: str) -> tuple[list[Finding], list[Located]]:
+def _findings(
+    comparison: Comparison, aligned: AlignedPass, check: str, known: list[Finding]
+) -> tuple[list[Finding], list[Located]]:
     alignment = aligned.alignment
     diagnoses: list[Diagnosis] = [
         *architecture.misfits(alignment),
@@ -75,7 +77,7 @@ def _findings(comparison: Comparison, aligned: AlignedPass, check: str) -> tuple
     ]
     if alignment.pass_name != "losses":
         diagnoses += architecture.missing_outputs(alignment, comparison.input_axes)
-    located = folding.unseen(alignment, diagnoses, comparison.located)
+    located = folding.unseen(alignment, diagnoses, comparison.located, comparison.fails(known))
     return folding.findings(located, check), located
 
 

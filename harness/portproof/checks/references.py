@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
+from unittest import mock
 
 import numpy as np
 import torch
@@ -85,8 +87,10 @@ Reference = TracedReference | TorchReference
 
 def build_program(project: Project, side: str, seed: int, target_names: tuple[str, ...]) -> tuple[Program, BuildLog]:
     """Import and build one PyTorch side, with every write to its weights logged."""
+    # Otherwise transformers imports TensorFlow here too, which takes longer than all the checks.
+    environment = {} if project.reference.live is not None else {"USE_TF": "0"}
     with watching() as log:
-        with setting.building():
+        with mock.patch.dict(os.environ, environment), setting.building():
             functions = getattr(project, side).load()
         program = Program(functions, seed, target_names)
     program.is_loaded = log.loaded

@@ -106,10 +106,18 @@ def report_on(name: str, load: Callable[[], Project], **given: Any) -> Report:
     from portproof.report.assemble import failed
     from portproof.session import verify
 
+    stages = ["Starting"]
     try:
         with progress(name) as show:
-            options = options_from(progress=show, **given)
-            return verify(load(), options)
+
+            def note(stage: str) -> None:
+                stages.append(stage)
+                show(stage)
+
+            return verify(load(), options_from(progress=note, **given))
+    except KeyboardInterrupt:
+        click.echo(f"Stopped at: {stages[-1]}.", err=True)
+        raise
     except Exception as error:
         return failed(name, problem_text(error))
 

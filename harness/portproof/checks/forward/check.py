@@ -45,7 +45,7 @@ def _training_mode(comparison: Comparison, first: AlignedPass, outcome: Outcome)
     try:
         aligned = comparison.passes.align("train")
     except UserError as problem:
-        outcome.incomplete["forward"] = f"The port fails in training mode. {problem}"
+        outcome.incomplete["forward"] = f"Training mode could not be compared. {problem}"
         return
     judge(comparison, aligned, "forward", outcome)
     roles = {leaf.name: role for unit in first.alignment.port.units for leaf, role in unit.leaves.items()}
@@ -62,13 +62,14 @@ def _second_size(comparison: Comparison, outcome: Outcome) -> None:
     except UserError:
         outcome.remarks.append("The reference also takes inputs of another size, and the port does not.")
         return
-    found = Outcome()
-    judge(comparison, aligned, "forward", found, whole=not comparison.fails(outcome.findings))
+    count = len(outcome.findings)
+    judge(comparison, aligned, "forward", outcome)
     shapes = ", ".join(
         str(comparison.reference.batch("resized")[name].shape) for name in comparison.reference.input_names
     )
-    outcome.findings += [
-        replace(each, message=f"{each.message} It shows with inputs of shape {shapes}.") for each in found.findings
+    outcome.findings[count:] = [
+        replace(each, message=f"{each.message} It shows with inputs of shape {shapes}.")
+        for each in outcome.findings[count:]
     ]
 
 
