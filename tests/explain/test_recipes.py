@@ -16,8 +16,17 @@ from portproof.explain.catalogue import Example, causes
 
 EXAMPLES = {f"{c.name}-{n}": example for c in causes().values() for n, example in enumerate(c.examples, start=1)}
 MODULES = {
-    "tf": tf, "keras": keras, "tf_keras": tf_keras, "np": np, "copy": copy, "cv2": cv2, "Image": Image,
-    "torch": torch, "nn": torch.nn, "F": torch.nn.functional, "torchvision": torchvision,
+    "tf": tf,
+    "keras": keras,
+    "tf_keras": tf_keras,
+    "np": np,
+    "copy": copy,
+    "cv2": cv2,
+    "Image": Image,
+    "torch": torch,
+    "nn": torch.nn,
+    "F": torch.nn.functional,
+    "torchvision": torchvision,
 }
 
 
