@@ -142,6 +142,13 @@ def test_two_faults_in_one_segment_are_both_found():
     }
 
 
+def test_a_wrong_activation_just_before_a_wrong_convolution():
+    wrong = port(nn.ReLU())
+    wrong.last = nn.Conv2d(4, 2, 3, stride=2, padding=3)
+    found = errors(compare(reference("leaky"), wrong, SHAPE))
+    assert sorted(finding.cause for finding in found) == ["activation", "stride"]
+
+
 def test_one_fault_on_a_residual_stream_is_reported_once():
     x = keras.Input(SHAPE[1:])
     y = layers.AveragePooling2D(2)(layers.Conv2D(4, 1)(x))

@@ -192,3 +192,12 @@ def test_weights_frozen_on_one_side():
 
     finding = only_error(compare(squared, lambda o, y, m: {"fit": fit(o, y)}, VALUES, port=build), "trainable")
     assert finding.port == ("hidden",) and "requires_grad_" in finding.where[0].source
+
+
+def test_a_padding_row_that_only_the_reference_trains():
+    reference = side(
+        lambda: stack((4,), layers.Embedding(3, 3), dtype="int32"), lambda model, x, y: squared(model(x), y, model)
+    )
+    port = side(lambda: nn.Embedding(3, 3, padding_idx=0), lambda model, x, y: {"fit": fit(model(x), y)})
+    report = portproof.compare(reference, port, {"x": LABELS}, targets={"y": VALUES}, checks="losses,gradients")
+    assert "padding_idx" in only_error(report, "gradient").fix

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -65,6 +66,18 @@ class Segment:
             return leaves(node)
 
         return Replay(given, {**self.alignment.patches, **patches}, dtype)
+
+    @contextlib.contextmanager
+    def mended(self, patches: Patches) -> Iterator[Segment]:
+        """The same segment with an edit in force, for looking for a second fault behind it."""
+        before = dict(self.alignment.patches)
+        self.alignment.patches.update(patches)
+        try:
+            arguments = (self.end, self.goal, self.hints, self.layouts, self.tolerance, self._witness)
+            yield Segment(self.alignment, self.leaves, self.cuts, *arguments)
+        finally:
+            self.alignment.patches.clear()
+            self.alignment.patches.update(before)
 
     def now(self, node: Node) -> Node:
         return self.alignment.now(node)

@@ -36,7 +36,8 @@ def completed(found: Diagnosis, difference: Difference) -> Diagnosis:
         found = replace(found, patches=difference.patches, error=trial.before, error_after_fix=trial.after)
     blamed = found.blamed or tuple(ours.steps or [node for node in ours.dynamic if not node.origin.stock])
     if not blamed:
-        reader = difference.site.reader or difference.site.node
+        site = difference.site
+        reader = site.reader or next(iter(ours.side.graph.consumers.get(site.node, ())), site.node)
         found, blamed = replace(found, line="between"), (*ours.inputs[:1], reader)
     else:
         blamed = (*blamed[:2], *_fixed_tensors(ours, blamed), *blamed[2:])

@@ -19,6 +19,7 @@ from portproof.graph.node import Node
 from portproof.record.vocabulary import number_in
 
 _FITS = 2e-5
+_SUM = 2  # ATen's code for reduction="sum"
 
 
 def explain(difference: Difference, in_loss: bool) -> Diagnosis | None:
@@ -167,8 +168,9 @@ def _in_loss(difference: Difference, factor: torch.Tensor, offset: torch.Tensor)
             *shape,
             node.inputs[0].size // max(shape[0], 1) if shape else 1,
         }
+        sums = node.op == "sum" or node.arguments.get("reduction") == _SUM
         for count in sorted(counts - {0, 1}, reverse=True):
-            if abs(ratio / count - 1) < 1e-4 or abs(ratio * count - 1) < 1e-4:
+            if abs((ratio / count if sums else ratio * count) - 1) < 1e-4:
                 does = [f"sums over {count:,} cells", f"averages over {count:,} cells"][:: 1 if ratio > 1 else -1]
                 problem = f"The loss {does[0]} where the reference {does[1]}."
                 fix = (

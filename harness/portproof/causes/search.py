@@ -26,6 +26,7 @@ CAUSES: tuple[Cause, ...] = (
 )
 LOSS_CAUSES: tuple[Cause, ...] = (loss_calls.propose_logits, loss_calls.propose_broadcast, loss_calls.propose_arguments)
 MAX_PAIRS = 60
+MAX_BEFORE_GRAFT = 3
 
 
 class Search:
@@ -60,6 +61,8 @@ class Search:
         difference = smallest_difference(segment)
         if difference is None:
             return _beyond_repair(segment)
+        if (behind := _with_a_graft(difference, [proposal for _, proposal in proposals])) is not None:
+            return behind
         reader = difference.site.reader or difference.site.node
         feeds_loss = not reader.origin.in_model or (
             difference.ours.having("softmax", "sigmoid") and not segment.end.origin.in_model
@@ -97,6 +100,17 @@ def _first_of_two(segment: Segment, proposals: list[Diagnosis]) -> Diagnosis | N
         both = _together(segment, first.patches, second.patches)
         if both is not None and (trial := segment.attempt(both)) is not None and trial.is_complete:
             return _tried(first, trial)
+    return None
+
+
+def _with_a_graft(difference: Difference, proposals: list[Diagnosis]) -> Diagnosis | None:
+    """Two faults again, one of which has no setting: an edit counts if it leaves less for a graft to replace."""
+    inside = [proposal for proposal in proposals if proposal.blamed[0] in difference.ours.nodes]
+    for proposal in inside[:MAX_BEFORE_GRAFT] if len(difference.ours.steps) > 1 else ():
+        with difference.segment.mended(proposal.patches) as segment:
+            rest = smallest_difference(segment)
+        if rest and rest.trial.is_complete and proposal.patches.keys().isdisjoint(rest.ours.nodes):
+            return _tried(proposal, Trial(difference.trial.before, rest.trial.after, True))
     return None
 
 

@@ -28,7 +28,11 @@ def explain(backward: Backward, mismatches: list[Mismatch], tolerance: float) ->
     before, left = max(each.error for each in mismatches), mismatches
     for _ in range(MAX_ROUNDS):
         stations = backward.differing_stations(backward.port(patches), tolerance)
-        for proposal in (*_restored(backward, patches), *_grafted(backward, stations[:1], patches)):
+        for proposal in (
+            *_restored(backward, patches),
+            *_padding_rows(backward, patches),
+            *_grafted(backward, stations[:1], patches),
+        ):
             tried = {**patches, **proposal.patches}
             try:
                 gradients = backward.port(tried)
@@ -82,6 +86,16 @@ def _restored(backward: Backward, patches: Patches) -> Iterator[Diagnosis]:
         yield Diagnosis(
             "gradient", problem, f"Remove the {how}.", *does, (nodes[0],), (), edits, line="call", evidence=evidence
         )
+
+
+def _padding_rows(backward: Backward, patches: Patches) -> Iterator[Diagnosis]:
+    for node in backward.sweep.alignment.port.graph.live:
+        if node.op == "embedding" and node.arguments["padding_idx"] >= 0 and node not in patches:
+            row = node.arguments["padding_idx"]
+            problem = f"Row {row} of {{layers}} gets no gradient; the reference's does."
+            fix = "Leave padding_idx out: it freezes the row, and masks nothing."
+            edit = {node: node.changed(padding_idx=-1)}
+            yield Diagnosis("gradient", problem, fix, f"has padding_idx={row}", "trains every row", (node,), (), edit)
 
 
 def _grafted(backward: Backward, stations: list[Node], patches: Patches) -> Iterator[Diagnosis]:
