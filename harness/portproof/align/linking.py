@@ -17,7 +17,7 @@ from portproof.align.loops import Cell, Gates
 from portproof.align.mapping import Link, WeightMapping, links_between
 from portproof.align.structure import Structure
 from portproof.align.units import Unit, feature_axis
-from portproof.graph.node import Node
+from portproof.graph.node import Node, ancestry
 
 Rows = torch.Tensor | slice
 Way = Callable[[], list[Link]]  # links are made only for the way that is taken
@@ -148,7 +148,7 @@ class Linker:
             return None
         if ours.kind == "weight" and ours.size in ours.shape and len(port.operand.shape) > 2:
             return None  # one number a channel
-        labels = self.tracer.labels(port.operand, reference.operand)
+        labels = self.tracer.labels(_data(port, port.operand), _data(reference, reference.operand))
         if labels is None or min(int(labels.port.min()), int(labels.reference.min())) < 0:
             return None
         try:
@@ -206,6 +206,14 @@ class Linker:
         for ours in others:
             links += gate_by_gate(ours, reference.biases[0], factor=0.0, role="second")
         return links
+
+
+def _data(unit: Unit, operand: Node) -> Node:
+    """The tensor that a unit's weights lie over. In TensorFlow's norms the operand is only its statistic."""
+    if operand.size == unit.end.size:
+        return operand
+    read = ancestry([unit.end], lambda node: node.index < unit.site.index)[1]
+    return next((node for node in read if node.shape == unit.end.shape), operand)
 
 
 def _laid(theirs: Node, ours: Node, rank: int, tracer: Tracer | None = None) -> Cells:

@@ -86,7 +86,7 @@ class _Check:
         alignment, comparison = self.alignment, self.comparison
         diagnoses = [*architecture.misfits(alignment), *alignment.diagnoses, *architecture.untied(alignment)]
         diagnoses += architecture.missing_outputs(alignment, comparison.input_axes)
-        found = folding.findings(folding.unseen(alignment, diagnoses, []), "forward")
+        found = folding.findings([folding.Located(each, alignment) for each in diagnoses], "forward")
         found = [findings.in_time_terms(each, self.stepper.steps, self.stepper.unit) for each in found]
         found += [findings.scrambled_steps(*nodes, not alignment.excused) for nodes in self.folded.scrambled[:1]]
         found += findings.miscounted_biases(self.folded.miscounted, self.stepper.steps, not alignment.excused)
