@@ -137,6 +137,8 @@ class Segment:
             error = math.inf
         if error <= self.tolerance:
             return Trial(self.error(is_precise=False)[0], error, True) if self._holds_elsewhere(patches) else None
+        if self.goal.size == 1:
+            return None  # a loss has many spellings, so that one tensor inside it agrees says little
         if self._matcher is None:
             theirs = [node for node in self.reference if node.is_float and node.kind != "move" and node.size > 1]
             self._matcher = Matcher([n for n in theirs if n not in self.alignment.reference.graph.masks], self.value)

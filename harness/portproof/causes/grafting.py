@@ -106,8 +106,7 @@ def smallest_difference(segment: Segment) -> Difference | None:
             stand_in = Node("port", "constant", "constant", shape, value=layout.apply(segment.value(theirs), shape))
             stand_in = stand_in if site.reader else _copy_of(stand_in)
         trial = segment.attempt(replacing(segment, site, stand_in), (site.node, behind_moves(theirs)))
-        # A loss has few values and many spellings, so part of one agreeing says little.
-        if trial is not None and (trial.is_complete or (best is None and segment.goal.size > 1)):
+        if trial is not None and (trial.is_complete or best is None):
             best = (cost, site, theirs, layout, shape, trial)
             if trial.is_complete:
                 break
