@@ -151,7 +151,7 @@ def test_after_each_edit_the_new_value_is_recorded(folder):
         assert not np.allclose(output(), first)
     with changed(folder / "data.npy"):
         assert not np.allclose(output(), first)
-    with changed(data, b""), pytest.raises(UserError, match=r"checkpoint .*(damaged|read)"):
+    with changed(data, b""), pytest.raises(UserError, match="Can't read the checkpoint"):
         output()
     np.testing.assert_array_equal(output(), first)
 
