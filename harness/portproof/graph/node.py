@@ -131,7 +131,6 @@ class Graph:
     nodes: list[Node]
     outputs: dict[str, Node]
     updated: dict[str, Node]  # the new values of the weights that the pass wrote
-    draw_kinds: tuple[str, ...] = ()  # of every random call in order, used or not; a draw's name is its position
     escapes: tuple[Origin, ...] = ()  # where float data left PyTorch, so that a replay can't follow it
 
     @cached_property

@@ -103,10 +103,10 @@ class GraphBuilder:
         if node is not None and ancestry([node], lambda item: item.kind == "weight")[1]:
             self.escapes.append(self.origin)
 
-    def finish(self, outputs: dict[str, Node], updated: dict[str, Node], draw_kinds: list[str]) -> Graph:
+    def finish(self, outputs: dict[str, Node], updated: dict[str, Node]) -> Graph:
         needed = set(ancestry([*outputs.values(), *updated.values()])[0])
         nodes = [node for node in self._nodes if node in needed]
-        return Graph(nodes, outputs, updated, tuple(draw_kinds), tuple(self.escapes))
+        return Graph(nodes, outputs, updated, tuple(self.escapes))
 
     def _run_constant(self, execute: Callable[[], Any], written: list[Any], source: Any) -> Any:
         result = execute()

@@ -33,7 +33,7 @@ class Recorder:
         self.builder = GraphBuilder(side)
         self.context = Origin(in_model=False)  # the layer now running
         self.follows_stack = True  # false for the twin, which states its own origins
-        self._draw_kinds: list[str] = []
+        self._draws = itertools.count()  # a draw is named by its position among all random calls, used or not
         self._calls = itertools.count()
         self._paused = False
         self._in_call = False
@@ -47,7 +47,7 @@ class Recorder:
         results = {path: self.builder.node(tensor) for path, tensor in outputs.items()}
         latest = {name: self.builder.node(tensor) for name, tensor in updated.items()}
         written = {name: node for name, node in latest.items() if node.kind != "weight"}
-        return self.builder.finish(results, written, self._draw_kinds)
+        return self.builder.finish(results, written)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -98,8 +98,7 @@ class Recorder:
             return self.builder.run(function, arguments, lambda: function(*args, **kwargs))
         result = function(*args, **kwargs)
         draw = result.clone()
-        node = self.draw(str(len(self._draw_kinds)), form[0], draw)
-        self._draw_kinds.append(form[0])
+        node = self.draw(str(next(self._draws)), form[0], draw)
         with _Operations(self):
             shaped = form[1](draw)
         bind = self.builder.bindings.write if written_arguments(function) else self.builder.bindings.bind
