@@ -76,7 +76,9 @@ def counter(optimizer: Any) -> Optional[Any]:
     """The variable in which a Keras optimizer counts its calls."""
     if is_tf_train(optimizer):
         return None
-    return optimizer.iterations if _is_legacy(optimizer) else optimizer._iterations
+    if _is_legacy(optimizer) or not hasattr(optimizer, "_iterations"):  # early Keras 3 has only the public one
+        return optimizer.iterations
+    return optimizer._iterations
 
 
 def calls_per_update(optimizer: Any) -> int:
@@ -131,7 +133,9 @@ def decays(optimizer: Any, variable: Any) -> bool:
 def _config(optimizer: Any) -> Dict[str, Any]:
     """With a plain rate, since a user's own schedule seldom has a get_config."""
     holder, key = (optimizer._hyper, "learning_rate") if _is_legacy(optimizer) else (vars(optimizer), "_learning_rate")
-    source, holder[key] = holder[key], 0.1
+    # The get_config of early Keras 3 fails on a bare number.
+    wants_tensor = hasattr(optimizer, "_get_current_learning_rate") and tf.executing_eagerly()
+    source, holder[key] = holder[key], tf.constant(0.1) if wants_tensor else 0.1
     try:
         config = optimizer.get_config()
     finally:

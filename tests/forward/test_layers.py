@@ -130,6 +130,8 @@ RIGHT = {
 
 @pytest.mark.parametrize("name", RIGHT)
 def test_a_right_port_passes_with_every_weight_paired(name):
+    if name == "causal-1d" and not hasattr(layers, "RMSNormalization"):
+        pytest.skip("this Keras has no RMSNormalization")
     shape, reference, port = RIGHT[name]
     report = compare(stack(shape, *reference()), port(), shape)
     assert_passes(report)

@@ -87,7 +87,7 @@ def _patterns(comparison: Comparison) -> Arrays:
             values = mapping.value(name, lambda other: torch.as_tensor(pattern(other, shapes[other].shape))).numpy()
         if not values.all():
             values = np.where(values == 0, NEGLIGIBLE * pattern(name, weight.shape), values).reshape(weight.shape)
-        patterns[name] = np.array(values, dtype=np.float32, order="C", copy=None)
+        patterns[name] = np.asarray(values, dtype=np.float32, order="C")
     return patterns
 
 
