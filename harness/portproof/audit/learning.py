@@ -136,7 +136,7 @@ class Learning(Observer):
             names = tuple(name for name, tensor in still.items() if id(tensor) in idle)
             passes = [event for event in log.backwards if event.reached & idle]
             if names and len(passes) >= _FEWEST_PASSES:
-                made = scene.build.made(optimizer)
+                made_at = made.places if (made := scene.build.made(optimizer)) else ()
                 yield Finding(
                     "not-optimized",
                     "error",
@@ -145,9 +145,11 @@ class Learning(Observer):
                     fix="Call its step() after the backward pass.",
                     confirmed=True,
                     port=names,
-                    where=(*passes[0].places[:1], *(made.places[:1] if made else ()), *log.steps[0].places[:1])
-                    if log.steps
-                    else (*passes[0].places[:1], *(made.places if made else ())),
+                    where=(
+                        *passes[0].places[:1],
+                        *made_at[:1],
+                        *(log.steps[0].places[:1] if log.steps else made_at[1:]),
+                    ),
                 )
 
     def _cut_off(self, setup: Setup) -> Iterator[Finding]:

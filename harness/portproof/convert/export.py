@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from portproof.atomic import refuse_unwritable
 from portproof.errors import UserError
+from portproof.report.finding import MODEL_CHECKS
 from portproof.session import imported, started
 
 if TYPE_CHECKING:
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
     from portproof.report.report import Report
 
 SUFFIXES = (".safetensors", ".pt", ".pth")
-_CHECKS = ("architecture", "weights", "forward")
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,9 @@ def export(project: Project, target: Target, options: Options) -> Report:
     project = project.trusting_model_code() if options.trust_model_code else project
     # `require` is for the gate.
     project = replace(project, settings=project.settings.model_copy(update={"require": ()}))
-    options = replace(options, checks=_CHECKS, left_out="Only the model's checks decide whether its weights fit.")
+    options = replace(options, checks=MODEL_CHECKS, left_out="Only the model's checks decide whether its weights fit.")
     # The losses are recorded too, for the weights that only they use.
-    with started(project, replace(options, checks=(*_CHECKS, "losses"))) as pending:
+    with started(project, replace(options, checks=(*MODEL_CHECKS, "losses"))) as pending:
         from portproof import pipeline
         from portproof.convert.state import write_proved
 

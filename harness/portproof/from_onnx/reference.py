@@ -21,10 +21,9 @@ from portproof.project.project import Project
 from portproof.project.settings import DEFAULT_BATCH, InputSpec
 from portproof.project.source import Source
 from portproof.record.program import Program
+from portproof.report.finding import MODEL_CHECKS
 from portproof_tf.batches import make_batch
 
-# `init` is what compares the values of weights that both sides load.
-_CHECKS = ("architecture", "weights", "forward", "init")
 _LEFT_OUT = "An ONNX reference holds only the forward pass of inference. Compare with the TensorFlow code for the rest."
 _FOLDED = "Its batch norms are folded, so weights that the port loads can't be compared with its own."
 
@@ -51,7 +50,8 @@ def imported(project: Project, options: Options) -> tuple[Project, Options]:
     functions = types.ModuleType("reference")
     vars(functions).update(build=build)
     source = Source(project.reference.label, project.folder, live=functions, stated_framework="torch", onnx=True)
-    possible = _CHECKS[:-1] if is_folded else _CHECKS
+    # `init` is what compares the values of weights that both sides load.
+    possible = MODEL_CHECKS if is_folded else (*MODEL_CHECKS, "init")
     checks = tuple(check for check in options.checks if check in possible)
     left_out = " ".join([options.left_out] * (checks != possible) + [_LEFT_OUT] + [_FOLDED] * is_folded)
     return replace(project, reference=source), replace(options, checks=checks, left_out=left_out)

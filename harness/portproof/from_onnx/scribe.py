@@ -6,11 +6,11 @@ on shapes, is simply computed, and appears as a literal or a weight where a live
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -54,7 +54,6 @@ class Scribe(TorchFunctionMode):
         self._stored: WeakIdKeyDictionary = WeakIdKeyDictionary()
         self._numbers = itertools.count()
         self._depth = 0
-        self._paused = False
 
     def is_live(self, value: Any) -> bool:
         return isinstance(value, Tensor) and value in self._variables
@@ -73,13 +72,9 @@ class Scribe(TorchFunctionMode):
         with self.paused():
             self._write(f"return {self._source(outputs)}")
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        before, self._paused = self._paused, True
-        try:
-            yield
-        finally:
-            self._paused = before
+    def paused(self) -> AbstractContextManager[None]:
+        """Calls inside the block are not written."""
+        return torch._C.DisableTorchFunction()
 
     def keep_whole(self, module: nn.Module) -> None:
         """Write calls of this stock module as such, and not the functions inside it."""
@@ -142,7 +137,7 @@ class Scribe(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._paused or not any(map(self.is_live, tree_leaves((args, kwargs)))):
+        if not any(map(self.is_live, tree_leaves((args, kwargs)))):
             return func(*args, **kwargs)
         path = resolve_name(func) or f"torch.{func.__name__}"
         name = path.rpartition(".")[2]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from portproof.report.finding import MODEL_CHECKS
 from portproof.report.report import Report, Side
 from portproof.report.text import as_line, place_text
 
@@ -101,10 +102,10 @@ def _first_steps(report: Report) -> _Standing:
     if status != "done":
         return "unchecked", advice if status == "unchecked" else "Mend the updates first."
     # The steps are replayed with the fixes of earlier findings applied, so they say little of the port as it is.
-    if _of_checks(report, "architecture", "weights", "forward", "losses", "gradients")[0] != "done":
+    if _of_checks(report, *MODEL_CHECKS, "losses", "gradients")[0] != "done":
         return "unchecked", "Complete the steps above first."
     if not any(sides.get("reference") and sides.get("port") for sides in report.curves.values()):
-        return "unchecked", "No steps were compared. Give both sides losses(), and keep [train] steps above 0."
+        return "unchecked", "No steps were compared. Give both sides losses()."
     return "done", ""
 
 

@@ -10,17 +10,8 @@ from portproof.graph.place import Place
 Severity = Literal["error", "warning", "note"]
 Status = Literal["pass", "warn", "fail", "skipped", "incomplete"]
 
-CHECKS = (
-    "architecture",
-    "weights",
-    "forward",
-    "losses",
-    "gradients",
-    "updates",
-    "init",
-    "preprocessing",
-    "state",
-)
+MODEL_CHECKS = ("architecture", "weights", "forward")  # one sweep answers for all three
+CHECKS = (*MODEL_CHECKS, "losses", "gradients", "updates", "init", "preprocessing", "state")
 
 
 @dataclass(frozen=True)

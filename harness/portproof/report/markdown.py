@@ -88,7 +88,7 @@ def _layers(layers: Sequence[LayerRow]) -> str:
         rows += [[f"*{run.summary}*", "", "", "", "", ""]] if run.folded else map(_layer, run.rows)
     table = _table(["reference", "output", "port", "output", "error", "status"], rows[:_MOST_ROWS])
     rest = len(rows) - _MOST_ROWS
-    return f"{table}\n\n{counted(rest, 'more row')} are in the HTML and JSON reports." if rest > 0 else table
+    return f"{table}\n\nThe HTML and JSON reports have {counted(rest, 'more row')}." if rest > 0 else table
 
 
 def _layer(row: LayerRow) -> list[str]:

@@ -7,7 +7,6 @@ hold no values, so their cost doesn't grow with the size of the model.
 from __future__ import annotations
 
 import enum
-import functools
 import itertools
 import os
 import sys
@@ -19,9 +18,9 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from portproof.graph.place import Place
+from portproof.record.dispatch import QuickDispatchMode, named_arguments, written_arguments
 from portproof.record.places import user_places
 from portproof.watch.tensors import checksum, storage_of, tensors_in
 
@@ -143,11 +142,8 @@ class Writes:
             return
         if operation.is_view or name == "_unsafe_view" or torch.Tag.inplace_view in operation.tags or name == "set_":
             return
-        written = [
-            tensor
-            for index, key in _written_arguments(operation)
-            for tensor in tensors_in(args[index] if index < len(args) else kwargs.get(key))
-        ]
+        named = named_arguments(operation, args, kwargs)
+        written = [tensor for key in written_arguments(operation) for tensor in tensors_in(named.get(key))]
         is_random = torch.Tag.nondeterministic_seeded in operation.tags
         shape_only = name.endswith("_like") or name.startswith("new_")
         replaces = name in _OVERWRITE or is_random or "out" in kwargs
@@ -200,7 +196,7 @@ class Writes:
         self.note(tensor, action, origin, memory.last, replaces, source)
 
 
-class WriteMode(TorchDispatchMode):
+class WriteMode(QuickDispatchMode):
     """Shows `Writes` every operation."""
 
     supports_higher_order_operators = True
@@ -208,10 +204,6 @@ class WriteMode(TorchDispatchMode):
     def __init__(self, writes: Writes) -> None:
         super().__init__()
         self._writes = writes
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # skipping it would import it, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -254,12 +246,6 @@ def _whole(storage: Any) -> torch.Tensor:
 
 def _without_out(kwargs: dict[str, Any]) -> Iterator[Any]:
     return (value for key, value in kwargs.items() if key != "out")
-
-
-@functools.cache
-def _written_arguments(operation: Any) -> tuple[tuple[int, str], ...]:
-    arguments = enumerate(operation._schema.arguments)
-    return tuple((index, item.name) for index, item in arguments if item.alias_info and item.alias_info.is_write)
 
 
 def _inspect_stack() -> tuple[str, weakref.ref[torch.nn.Module] | None]:
