@@ -104,3 +104,46 @@ def test_time_folded_into_the_batch(edited):
     (finding,) = errors(edited(FOLDED, ("view(T, len(image), -1).mean(0)", "view(len(image), T, -1).mean(1)")))
     assert finding.cause == "layout"
     assert "view(len(image)" in finding.where[0].source
+
+
+def steps(count):
+    return ("STEPS = 128", f"STEPS = {count}"), ("steps = 128", f"steps = {count}"), NO_TOLERANCE
+
+
+POOLED_FIRST = [
+    ("nn.Conv2d(1, 8", "nn.MaxPool2d(2), nn.Conv2d(1, 8"),
+    ("layer.Conv2d(1, 8", "layer.MaxPool2d(2), layer.Conv2d(1, 8"),
+    ("12, 12", "24, 24"),
+]
+DRAWN_ONCE = ("image.unsqueeze(0).repeat(STEPS, 1, 1, 1, 1))", "image).unsqueeze(0).repeat(STEPS, 1, 1, 1, 1)")
+
+
+@pytest.mark.parametrize(
+    ("edits", "cause"),
+    [([("range = [0, 1]", "range = [-0.5, 1]")], "value-range"), (POOLED_FIRST, "pooling"), ([DRAWN_ONCE], "wiring")],
+)
+def test_an_encoders_noise_hides_no_error_that_stays(edited, edits, cause):
+    report = edited(FILES, *steps(16), *edits)
+    assert [finding.cause for finding in errors(report)] == [cause], str(report)
+
+
+def test_a_membrane_that_cannot_go_below_zero_fires_too_much(edited):
+    random = ("image.repeat(T, 1, 1, 1)", "(torch.rand(T * 3, 1, 12, 12) < image.repeat(T, 1, 1, 1)).float()")
+    assert edited(FOLDED, random).checks["forward"] == "pass"
+    finding, *_ = errors(edited(FOLDED, random, ("membrane + current", "(membrane + current).clamp(min=0)")))
+    assert finding.cause == "activation" and "clamp" in finding.where[0].source
+
+
+# So that the neurons' error is a small part of the output.
+LARGE_BIAS = (
+    "        nn.Linear(8 * 3 * 3, 10),\n    )",
+    "        nn.Linear(8 * 3 * 3, 10),\n    ).apply(lambda m: isinstance(m, nn.Linear) and nn.init.ones_(m.bias))",
+)
+
+
+def test_a_large_error_or_too_few_steps_to_show_a_trend_needs_a_tolerance(edited):
+    (finding,) = errors(edited(FILES, *steps(4)))
+    assert "[tolerance] forward" in finding.fix
+    few = ("T = 32", "T = 3"), ("steps = 32", "steps = 3"), LARGE_BIAS
+    assert edited(FOLDED, *few).checks["forward"] == "incomplete"
+    assert edited(FOLDED, *few, ("[time]", "[tolerance]\nforward = 0.3\n[time]")).verdict == "pass"

@@ -22,9 +22,9 @@ from portproof.checks.forward.end_to_end import FLOOR
 from portproof.checks.passes import AlignedPass
 from portproof.checks.references import tensors
 from portproof.errors import UserError
-from portproof.graph.node import Node, ancestry
-from portproof.record.replay import Replay, ReplayError
-from portproof.report.finding import Finding, LayerRow, Outcome
+from portproof.graph.node import Node
+from portproof.record.replay import Replay
+from portproof.report.finding import MODEL_CHECKS, Finding, LayerRow, Outcome
 from portproof.report.text import some_of
 from portproof.spiking import findings, layers
 from portproof.spiking.firing import Run, Stepper
@@ -33,12 +33,11 @@ from portproof.spiking.neurons import OtherSteps
 from portproof.spiking.passes import FoldedPasses, NoNeurons
 from portproof.spiking.recording import NEURON
 from portproof.spiking.terms import Unfoldable
+from portproof.spiking.totals import FOLD_LIMIT, Totals
 from portproof.spiking.transfer import Bench, Flaw, Target, flaw_in_network
 
-MODEL = ("architecture", "weights", "forward")
-FOLD_LIMIT = 1e-4
 SHRINKS = 0.8  # from T/4 to T steps a rate's error falls to a quarter, and a random encoder's to a half
-USELESS = 0.5  # with no tolerance given, the error at which a rate code fails although it shrinks
+USELESS = 0.2  # with no tolerance given, the error at which a rate code fails although it shrinks
 
 
 def check(comparison: Comparison) -> Outcome:
@@ -53,11 +52,13 @@ def check(comparison: Comparison) -> Outcome:
             "[time] is set, but no module of the port acts as a spiking neuron. Give each layer of neurons an "
             "nn.Module that takes the current and returns spikes of the same shape."
         )
-        return Outcome(incomplete=dict.fromkeys(MODEL, reason))
+        return Outcome(incomplete=dict.fromkeys(MODEL_CHECKS, reason))
     except Unfoldable as problem:
         places = problem.node.origin.places
         at = f" at {places[0].file.rpartition('/')[2]}:{places[0].line}" if places else ""
-        outcome = Outcome(incomplete=dict.fromkeys(MODEL, f"The sum over time can't be followed{at}: {problem}."))
+        outcome = Outcome(
+            incomplete=dict.fromkeys(MODEL_CHECKS, f"The sum over time can't be followed{at}: {problem}.")
+        )
         if problem.node.op == NEURON:
             outcome.findings.append(findings.steps_left_out(str(problem), problem.outputs, comparison.port))
         return outcome
@@ -103,7 +104,8 @@ class _Check:
         flaws = dict(bench.flaws())
         flaws |= self._flaws_in_network(run, flaws, is_sound=not found)
         names = {site: pair.name for site, pair in self.pairs.items()}
-        spiking = [*findings.neuron_findings(flaws, names, self.port), *self._unfolded(run, found, outcome)]
+        spiking = [*findings.neuron_findings(flaws, names, self.port)]
+        spiking += Totals(self.folded, bench.stepper).findings(run, found, outcome)
         error = self._output_error(run, reference)
         if spiking and error <= self.tolerance and not any(each.check == "state" for each in spiking):
             outcome.remarks.append(f"Within the tolerance, at {error:.1e}: {spiking[0].message}")
@@ -156,37 +158,6 @@ class _Check:
                 flaws[site] = flaw
         return flaws
 
-    def _unfolded(self, run: Run, found: list[Finding], outcome: Outcome) -> Iterator[Finding]:
-        """Hold the folded graph, fed with the real spikes, to the real currents and outputs."""
-        spikes = {site.spikes: run.firings[site].output.reshape(site.spikes.shape) for site in self.folded.sites}
-
-        def given(node: Node) -> torch.Tensor | None:
-            if node.kind == "weight":
-                return self.port.tensor(node.name).detach()
-            return self.alignment.inputs[node.name] if node.kind == "input" else spikes.get(node)
-
-        replay = Replay(given)
-        real = {site.current: run.firings[site].current for site in self.folded.sites}
-        real |= {node: run.outputs[path] for path, node in self.folded.graph.outputs.items()}
-        blamed = {place for finding in found for place in finding.where}
-        nonlinear: dict[Node, float] = {}
-        for node, value in real.items():
-            way = set(ancestry([node], spikes.__contains__)[0])
-            if not way.isdisjoint(self.folded.encoded):
-                continue  # random spikes equal their rate only on average
-            try:
-                error = relative_error(value.double().flatten(), replay.value(node).double().flatten())
-            except ReplayError:
-                error = math.inf
-            suspects = [each for each in self.folded.nonlinear if each in way]
-            if error > FOLD_LIMIT and suspects:
-                nonlinear |= {each: error for each in suspects if blamed.isdisjoint(each.origin.places[:1])}
-            elif error > FOLD_LIMIT and not found:
-                layer = node.origin.layer or "the output"
-                outcome.incomplete["forward"] = f"The steps before {layer} could not be folded into one sum over time."
-        if nonlinear:
-            yield findings.nonlinear_on_spikes(list(nonlinear), min(max(nonlinear.values()), 1e9))
-
     def _output_error(self, run: Run, reference: Replay) -> float:
         ours, theirs = self.alignment.port.graph, self.alignment.reference.graph
         paths = inputs.paired_paths(ours, theirs, self.comparison.input_axes)
@@ -219,11 +190,18 @@ class _Check:
         trend = ", ".join(f"{distance:.1e} after {after} steps" for after, distance in by_steps.items())
         said = f"The rate code is approximate: the output is off by {error:.1e}."
         said += f" The layers' mean L1 is {trend}." * bool(trend)
-        shrinks = len(by_steps) < 3 or by_steps[steps] <= SHRINKS * by_steps[steps // 4]
+        has_trend = len(by_steps) >= 3
+        shrinks = has_trend and by_steps[steps] <= SHRINKS * by_steps[steps // 4]
         if error <= self.tolerance or (shrinks and not self.tolerance and error <= USELESS):
             outcome.remarks.append(said)
-        elif shrinks:
-            fix = "The error shrinks as it should: run more steps, or allow for it with `[tolerance] forward`."
+        elif not has_trend and not self.tolerance and error <= USELESS:
+            outcome.incomplete["forward"] = (
+                f"{said} To see whether that shrinks takes 4 steps or more, and neurons that stand for an activation "
+                "of the reference. State the error that you allow as `[tolerance] forward`."
+            )
+        elif shrinks or not has_trend:
+            fix = "The error shrinks as it should. " * shrinks
+            fix += "Run more steps, or allow for it with `[tolerance] forward`."
             yield findings.too_far(said, fix, "activation", shown, self.port)
         else:
             silent = [site.module for site, firing in run.firings.items() if not firing.spikes.any()]

@@ -141,6 +141,21 @@ def nonlinear_on_spikes(nodes: list[Node], error: float) -> Finding:
     )
 
 
+def drawn_once(error: float, port: Program) -> Finding:
+    message = "The encoder's random spikes are the same at every step, so they never average to their rate."
+    fix = "Draw anew at each step: repeat the input over time first, and encode that."
+    return too_far(message, fix, "wiring", min(error, 1e9), port)
+
+
+def biased_encoder(low: float, high: float, error: float, port: Program) -> Finding:
+    message = (
+        f"The encoder's random spikes do not average to the values that it is given, which run from {low:.3g} to "
+        f"{high:.3g}. More steps don't help."
+    )
+    fix = "A rate lies between 0 and 1. Scale the input to that on both sides, and give its `range` in port.toml."
+    return too_far(message, fix, "value-range", error, port)
+
+
 def too_far(message: str, fix: str, cause: str, error: float | None, port: Program) -> Finding:
     return Finding(cause, "error", "forward", message, fix, confirmed=True, where=(_forward_place(port),), error=error)
 

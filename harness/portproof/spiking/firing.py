@@ -24,6 +24,7 @@ class Firing:
     current: torch.Tensor
     output: torch.Tensor
     spikes: torch.Tensor  # how many each cell fired, of either sign
+    peak: torch.Tensor  # the highest that `current` has been
     steps: int = 0
     largest: float = 0.0  # of one spike
     inhibits: bool = False  # some spike was negative
@@ -44,11 +45,12 @@ class Stepper:
     steps: int
     unit: float  # what one step weighs in the totals
     warmed: bool = False  # start as a second sample does, after a forward and a reset
+    seed: int = 0  # of a random encoder
 
     def run(self, drive: Drive | None = None, remembering: bool = False) -> Run:
         """With `remembering`, each neuron starts a step as it ended the last, whatever was done to it between."""
         by_call = {(site.module, call): site for site in self.sites for call in site.calls}
-        firings = {site: Firing(*torch.zeros(3, site.current.size, dtype=torch.float64)) for site in self.sites}
+        firings = {site: Firing(*torch.zeros(4, site.current.size, dtype=torch.float64)) for site in self.sites}
         ended: dict[str, slots.Snapshot] = {}
 
         def around(name: str, call: int, current: torch.Tensor, fire: Fire) -> Any:
@@ -73,7 +75,7 @@ class Stepper:
             if self.warmed:
                 self.program.forward(self._fresh_batch())
                 self.program.reset()
-            torch.manual_seed(0)
+            torch.manual_seed(self.seed)
             with intercepting(self.program.model, {site.module for site in self.sites}, around):
                 outputs = self.program.forward(self._fresh_batch())
             return Run(firings, {path: output.detach().cpu().clone() for path, output in outputs.items()})
@@ -86,6 +88,7 @@ class Stepper:
 
     def _count(self, firing: Firing, current: torch.Tensor, spikes: torch.Tensor) -> None:
         firing.current += current.double() * self.unit
+        firing.peak.clamp_(min=firing.current)
         firing.output += spikes.double() * self.unit
         firing.spikes += spikes != 0
         firing.steps += 1

@@ -183,9 +183,9 @@ class _Folder:
         node, stride = group[0].node, group[0].stride
         count = len(group) * (1 if stride is None else self.steps)
         mean_weight = sum(term.weight for term in group) / len(group)
-        is_linear = node.op == NEURON or _is_linear(node, self.graph)
+        linear = node.op == NEURON or is_linear(node, self.graph)
         # Spikes are taken in the reference's units. Other values that repeat are taken once.
-        takes_unit = count > 1 and (is_linear or (node in self._spiking and node.op != "batch_norm"))
+        takes_unit = count > 1 and (linear or (node in self._spiking and node.op != "batch_norm"))
         natural = self.unit if takes_unit and node not in self.graph.static else 1 / count
         if not mean_weight:
             raise Unfoldable(node, "its steps cancel one another")
@@ -193,7 +193,7 @@ class _Folder:
         key = ("group", *((term.node, stride, round(term.weight, 12)) for term in members))
         if key not in self._done:
             self._done[key] = self._operation(members, count)
-            if count > 1 and not is_linear and node in self._spiking and node.op != "batch_norm":
+            if count > 1 and not linear and node in self._spiking and node.op != "batch_norm":
                 self.nonlinear.append(self._done[key])
         return self._done[key], mean_weight / natural
 
@@ -384,7 +384,7 @@ def _inner(source: Node) -> int:
     return math.prod(source.shape[2:])
 
 
-def _is_linear(node: Node, graph: Graph) -> bool:
+def is_linear(node: Node, graph: Graph) -> bool:
     """In the operands that change from step to step."""
     varying = [source for source in node.inputs if source not in graph.static]
     if node.kind in ("matmul", "convolution") or node.op == "mul":

@@ -299,6 +299,16 @@ def flaw_in_network(target: Target, firing: Firing, unit: float) -> Flaw | None:
     wanted = target.nearest(firing.current, firing.output)
     error = relative_error(firing.output, wanted)
     if not target.is_quantised:
+        # However the current comes, spikes are paid for with charge. One may come from the starting membrane.
+        if float((firing.output - firing.peak).max()) > firing.largest * unit * 1.001:
+            return Flaw(
+                "activation",
+                "fire more than their input ever adds up to, so they lose negative charge. More steps don't help.",
+                "Let the membrane fall below zero: don't clamp it, or the current that goes into it.",
+                error,
+                confirmed=True,
+                words="clamp|relu|clip|maximum",
+            )
         ceiling = firing.largest * firing.steps * unit
         lost = relative_error(wanted.clamp(max=ceiling), wanted) if ceiling else 0.0
         if lost <= CLIPPED:
