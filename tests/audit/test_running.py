@@ -62,6 +62,7 @@ def test_a_missing_script_is_named(tmp_path):
         "with open('best.pt', 'wb') as file:\n    torch.save(model.state_dict(), file)",
         "torch.save(model.state_dict(), 'draft')\nos.replace('draft', 'best.pt')",
         "os.remove('best.pt')\ntorch.save(model.state_dict(), 'best.pt')",
+        "os.rename('best.pt', 'older.pt')\ntorch.save(model.state_dict(), 'best.pt')",
         "torch.save(model.state_dict(), 'last.pt')\nassert os.path.exists('last.pt')",
     ],
 )
@@ -70,6 +71,22 @@ def test_checkpoints_are_as_they_were_afterwards(tmp_path, monkeypatch, save):
     assert run(tmp_path, monkeypatch, TRAIN + save).verdict == "pass"
     assert (tmp_path / "best.pt").read_bytes() == b"a week of training"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["best.pt", "train.py"]
+
+
+@pytest.mark.parametrize("first", ["", "open('run/deep/best.pt', 'wb').close()\n"])
+def test_checkpoints_in_a_removed_folder_are_put_back(tmp_path, monkeypatch, first):
+    (tmp_path / "run" / "deep").mkdir(parents=True)
+    (tmp_path / "run" / "deep" / "best.pt").write_bytes(b"a week of training")
+    assert run(tmp_path, monkeypatch, f"{first}import shutil\nshutil.rmtree('run')\n{TRAIN}").verdict == "pass"
+    assert (tmp_path / "run" / "deep" / "best.pt").read_bytes() == b"a week of training"
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["best.pt", "deep", "run", "train.py"]
+
+
+def test_the_copy_that_a_killed_audit_left_is_not_overwritten(tmp_path, monkeypatch):
+    (tmp_path / "best.pt").write_bytes(b"twenty steps")
+    (tmp_path / "best.pt.before-audit").write_bytes(b"a week of training")
+    run(tmp_path, monkeypatch, TRAIN + "open('best.pt', 'wb').close()")
+    assert {path.read_bytes() for path in tmp_path.glob("best*")} == {b"twenty steps", b"a week of training"}
 
 
 def test_the_timeline_lists_the_set_up_in_order():
