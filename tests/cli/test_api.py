@@ -73,5 +73,6 @@ def test_what_cannot_run_is_a_report_and_never_a_pass():
     assert isinstance(report, portproof.Report) and report.exit_status == 2
     with pytest.raises(AssertionError, match="past the limit"):
         portproof.assert_parity(torch_model(), torch_model(), (2**20, 2**10))
+    assert "no bfloat16" in portproof.compare(torch_model(), torch_model(), torch.ones(4, 6).bfloat16()).problem
     with pytest.raises(TypeError):
         portproof.compare(torch_model())

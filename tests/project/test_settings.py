@@ -58,10 +58,13 @@ def load(tmp_path):
         CLEAN.replace("[2, 8, 8, 3]", "(None, 8, 8, 3)"),
         CLEAN.replace('["losses"]', '"losses"'),
         CLEAN.replace("[[accept]]", "[accept]"),
+        CLEAN.replace('[reference]\ncheckpoint = "new/model.ckpt"', 'reference.checkpoint = "new\\model.ckpt"'),
+        CLEAN.replace('[reference]\ncheckpoint = "new/model.ckpt"', 'reference = {checkpoint = "new\\model.ckpt"}'),
+        CLEAN.replace('["images/test/*.jpg"]', '[  # see [1]\n  "images\\test\\*.jpg",\n]'),
     ],
 )
 def test_other_spellings_give_the_clean_files_settings(load, content):
-    assert load(content).settings == load(CLEAN).settings
+    assert load(content).settings.model_dump() == load(CLEAN).settings.model_dump()
 
 
 @pytest.mark.parametrize(
@@ -85,6 +88,7 @@ def test_other_spellings_give_the_clean_files_settings(load, content):
         ("range = [0, 255]", "port_axes = [0, 3, 1]", "each of 0 to 3 once"),
         ("range = [0, 255]", 'samples = ["a"]', "belongs at the top"),
         ("range = [0, 255]", "[tolerance]\nforward = -1", "tolerance.forward: should be greater than 0"),
+        ("range = [0, 255]", "[tolerance]\nforward = true", "tolerance.forward: should be a number, not true"),
         ('reason = "Für die Inferenz."', "", "`reason` is missing"),
     ],
 )
@@ -105,6 +109,13 @@ def test_samples_are_found_whatever_their_case_and_accents(load, tmp_path):
         (folder / name).touch()
     assert [file.name for file in load('samples = ["mes été/*.jpg"]').sample_files()] == ["a [1].jpg", "b.JPG"]
     assert [file.name for file in load('samples = ["**/*.png"]').sample_files()] == ["c.png"]
+
+
+def test_a_name_may_start_with_a_tilde(load, tmp_path):
+    np.save(tmp_path / "~draft.npy", np.ones(2))
+    project = load('samples = "~draft*"\n[inputs.x]\nfile = "~draft.npy"')
+    assert project.sample_files() == [tmp_path / "~draft.npy"]
+    assert make_batch(project.input_specs(), seed=0)["x"].tolist() == [1, 1]
 
 
 def test_a_file_in_fortran_order_and_another_byte_order_is_read_as_it_is(load, tmp_path):

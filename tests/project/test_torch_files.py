@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -55,6 +56,17 @@ def test_pickled_code_does_not_run(build_with, tmp_path):
     with pytest.raises(UserError, match="does not run pickled code"):
         build_with("w.pt", lambda path: torch.save({"weight": Toucher(tmp_path / "ran")}, path))
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_formats_that_an_older_pytorch_loads_unchecked_are_refused(build_with):
+    def archive(path):
+        with tarfile.open(path, "w") as file:
+            file.add(path.with_name("port.py"), "pickle")
+
+    for write in (archive, torch.jit.script(nn.Linear(3, 2)).save):
+        with pytest.raises(UserError, match="does not run pickled code"):
+            build_with("w.pt", write)
 
 
 def test_other_files_are_refused(build_with):

@@ -4,6 +4,7 @@ from report.sample_reports import finding, full_report, report_of
 from portproof.graph.place import Place
 from portproof.project.options import Options
 from portproof.project.settings import Settings
+from portproof.project.toml import read_settings
 from portproof.report.assemble import assemble, assemble_audit, failed
 from portproof.report.finding import CHECKS, Outcome
 
@@ -65,12 +66,18 @@ def test_a_missing_layer_is_accepted_by_the_references_name():
     assert report_of(missing, settings=accepting("rescal*", cause="missing-layer")).verdict == "pass"
 
 
-def test_an_unused_accept_is_a_warning_on_its_line(tmp_path):
-    (tmp_path / "port.toml").write_text("[[accept]]\n\n[[accept]]\n")
-    settings = Settings(**accepting("*", "tail"))
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_an_unused_accept_is_a_warning_on_its_line(tmp_path, encoding):
+    entries = (f'[[accept]]\ncause = "padding"\nat = "{at}"\nreason = "Known."\n' for at in ("*", "tail"))
+    (tmp_path / "port.toml").write_text("".join(entries), encoding)
+    settings = read_settings(tmp_path / "port.toml")
     unused, _ = assemble("p", tmp_path, [Outcome([PADDING])], settings, Options()).findings
     assert (unused.cause, unused.severity) == ("unused-accept", "warning")
-    assert (unused.where[0].file, unused.where[0].line) == ("port.toml", 3)
+    assert unused.where == (Place("port.toml", 5, source="[[accept]]"),)
+
+
+def test_a_mistyped_cause_gets_a_suggestion():
+    assert "Did you mean padding" in report_of(settings=accepting("*", cause="pading")).findings[0].fix
 
 
 def test_an_accept_for_a_check_that_did_not_run_is_not_unused():

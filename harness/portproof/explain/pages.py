@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterator
 
-from portproof.explain.catalogue import AREAS, Cause, Example, causes
+from portproof.explain.catalogue import AREAS, Cause, Example, causes, in_area
 
 _CONVENTION = (
     "In the examples, `x` and `w` hold the same values on both sides, each in its own layout, and `F` is "
@@ -19,7 +19,7 @@ def listing(width: int = 80) -> str:
     lines = []
     for area in AREAS:
         lines.append(area)
-        for cause in _in_area(area):
+        for cause in in_area(area).values():
             summary = cause.summary + ("" if cause.severity == "error" else f" ({cause.severity})")
             lines.append(_labelled(f"  {cause.name}", summary, column, width))
         lines.append("")
@@ -42,21 +42,17 @@ def markdown() -> str:
         "Every finding names one of these causes. `portproof explain CAUSE` prints the same text.",
         "\n".join(
             ["| area | causes |", "| --- | --- |"]
-            + [f"| {area} | {' '.join(f'[`{c.name}`](#{c.name})' for c in _in_area(area))} |" for area in AREAS]
+            + [f"| {area} | {' '.join(f'[`{c.name}`](#{c.name})' for c in in_area(area).values())} |" for area in AREAS]
         ),
         _CONVENTION,
     ]
     for area in AREAS:
         parts.append(f"## {area.capitalize()}")
-        for cause in _in_area(area):
+        for cause in in_area(area).values():
             parts += [f"### {cause.name}", f"{cause.severity.capitalize()}: {cause.summary}."]
             parts.append("\n".join(f"- **{label}.** {prose}" for label, prose in _prose(cause)))
             parts += [f"Example: {example.title}.\n\n```python\n{_code(example)}\n```" for example in cause.examples]
     return "\n\n".join(parts)
-
-
-def _in_area(area: str) -> list[Cause]:
-    return [cause for cause in causes().values() if cause.area == area]
 
 
 def _prose(cause: Cause) -> Iterator[tuple[str, str]]:

@@ -86,6 +86,8 @@ def _table(value: Any, file: Path) -> Mapping[str, Any]:
         return {"shape": list(value)}
     import numpy as np
 
+    if "bfloat16" in str(getattr(value, "dtype", "")):
+        raise UserError("NumPy has no bfloat16. Give the input as float32, and cast it in forward().")
     array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
     if array.dtype.kind not in "biuf":
         raise UserError(f"An input must be an array, a tensor or a shape, not {type(value).__name__}.")

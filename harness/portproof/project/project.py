@@ -31,7 +31,7 @@ class Project:
     @classmethod
     def from_folder(cls, path: str | os.PathLike[str]) -> Project:
         """Either Python file may be absent: `record` needs no port, and a stored trace no reference."""
-        folder = Path(os.path.abspath(Path(path).expanduser()))
+        folder = Path(os.path.abspath(os.path.expanduser(path)))
         if not folder.is_dir():
             problem = "is a file, not a port's folder" if folder.exists() else "does not exist"
             raise UserError(
@@ -110,7 +110,7 @@ class Project:
         """The files that these globs name, whatever their letter case: by pattern, then by name."""
         found: list[Path] = []
         for pattern in patterns:
-            path = self.folder / Path(pattern).expanduser()
+            path = self.folder / os.path.expanduser(pattern)
             if path.is_dir():
                 path = path / "**" / "*"
             root = self.folder if path.is_relative_to(self.folder) else Path(path.anchor)

@@ -16,6 +16,7 @@ from pydantic import (
     model_validator,
 )
 
+from portproof.graph.place import Place
 from portproof.project.options import check_name
 from portproof.project.spelling import suggest
 
@@ -82,6 +83,14 @@ def _lowered(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def _not_a_switch(value: Any) -> Any:
+    if isinstance(value, bool):  # pydantic would take it for 0 or 1
+        raise ValueError(f"should be a number, not {str(value).lower()}.")
+    return value
+
+
+Count = Annotated[int, BeforeValidator(_not_a_switch)]
+Tolerance = Annotated[float, Field(gt=0), BeforeValidator(_not_a_switch)]
 Dtype = Annotated[str, BeforeValidator(_dtype)]
 Check = Annotated[str, BeforeValidator(check_name)]
 Shape = Annotated[tuple[int, ...], BeforeValidator(_shape), AfterValidator(check_size)]
@@ -165,19 +174,25 @@ class PortSettings(_Table):
 
 
 class TrainSettings(_Table):
-    steps: int = Field(default=5, ge=1, le=1000)
+    steps: Count = Field(default=5, ge=1, le=1000)
 
 
 class TimeSettings(_Table):
-    steps: int = Field(ge=1, le=100_000)
+    steps: Count = Field(ge=1, le=100_000)
     reduce: Annotated[Literal["mean", "sum"], BeforeValidator(_lowered)] = "mean"
-    axis: int | None = None
+    axis: Count | None = None
 
 
 class Accept(_Table):
     cause: Annotated[str, BeforeValidator(_lowered), AfterValidator(lambda cause: cause.replace("_", "-"))]
     at: str = "*"
     reason: str = Field(min_length=1)
+    _where: tuple[Place, ...] = ()
+
+    @property
+    def where(self) -> tuple[Place, ...]:
+        """Its line, if it was read from a file."""
+        return self._where
 
 
 class Settings(_Table):
@@ -189,7 +204,7 @@ class Settings(_Table):
     targets: dict[str, InputSpec] = {}
     train: TrainSettings = TrainSettings()
     time: TimeSettings | None = None
-    tolerance: dict[Check, Annotated[float, Field(gt=0)]] = {}
+    tolerance: dict[Check, Tolerance] = {}
     pairs: dict[str, Annotated[tuple[str, ...], BeforeValidator(_listed)]] = {}
     accept: tuple[Accept, ...] = ()
 

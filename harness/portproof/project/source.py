@@ -45,7 +45,7 @@ class Source:
     @classmethod
     def parse(cls, text: str, folder: Path) -> Source:
         """`module:callable`, `file.py:callable` (either with literal arguments), `file.py` or a saved model."""
-        path = Path(os.path.abspath(folder / Path(text).expanduser()))
+        path = Path(os.path.abspath(folder / os.path.expanduser(text)))
         if (match := _CALLABLE.fullmatch(text)) and not path.exists():
             owner, attribute = match["owner"], match["attribute"]
             arguments = _literal_arguments(match["call"], text) if match["call"] else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import os
 import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
@@ -23,7 +24,7 @@ def folded(name: str) -> str:
 
 def locate(folder: Path, relative: str) -> Path:
     """The path as written if that exists; else the only one that a case-blind file system would take for it."""
-    path = folder / Path(relative).expanduser()
+    path = folder / os.path.expanduser(relative)
     if path.exists():
         return path
     found = Path(path.anchor)

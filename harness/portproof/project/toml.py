@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from portproof.errors import UserError
+from portproof.graph.place import Place
 from portproof.project.settings import Settings
 
 _BYTE_ORDER_MARKS = (
@@ -19,7 +20,12 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-_PATH_VALUE = re.compile(r"""(?im)^[ \t]*(?:samples|depends|file|python|checkpoint|weights)\s*=\s*(?:\[[^\]]*\]|.*)""")
+_STRING = r"""(?:"[^"\n]*"|'[^'\n]*')"""
+_PATH_VALUE = re.compile(
+    r"""(?i)\b(?:samples|depends|file|python|checkpoint|weights)["']?[ \t]*=[ \t]*"""
+    rf"""(?:{_STRING}|\[(?:{_STRING}|#.*+|[\s,])*+)"""
+)
+_ACCEPT_HEADER = re.compile(r"\s*\[+\s*accept\s*]", re.IGNORECASE)
 _SHAPE_VALUE = re.compile(r"(?i)(\b(?:shape|range|port_axes)\s*=\s*)[\[(]([^\])#]*)[\])]")
 
 
@@ -32,7 +38,12 @@ def read_settings(file: Path) -> Settings:
         table = tomllib.loads(_as_meant(text))
     except tomllib.TOMLDecodeError as error:
         raise UserError(_syntax_problem(error, text, file.name)) from error
-    return settings_from(table, file.name, text)
+    settings = settings_from(table, file.name, text)
+    lines = enumerate(text.split("\n"), start=1)
+    headers = [Place(str(file), number, source=line) for number, line in lines if _ACCEPT_HEADER.match(line)]
+    for entry, place in zip(settings.accept, headers, strict=False):
+        entry._where = (place,)
+    return settings
 
 
 def settings_from(table: dict[str, Any], origin: str, text: str = "") -> Settings:

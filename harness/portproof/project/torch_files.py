@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import pickle
+import tarfile
 import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -26,6 +27,9 @@ def read_weights(path: Path) -> dict[str, torch.Tensor]:
             from safetensors.torch import load_file
 
             return load_file(path)
+        # Before PyTorch 2.6, weights_only does not hold for these two formats.
+        if _is_program(path) or tarfile.is_tarfile(path):
+            raise pickle.UnpicklingError(path)
         stored = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise UserError(
@@ -105,8 +109,6 @@ def copy_of(live: Any) -> Any:
 
 
 def holds_only_weights(path: Path) -> bool:
-    if _is_program(path):
-        return False
     try:
         read_weights(path)
     except UserError as error:

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import linecache
-import re
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from portproof.explain.catalogue import causes
-from portproof.graph.place import Place
+from portproof.explain.catalogue import causes, no_such_cause
 from portproof.report.finding import Finding
 from portproof.report.text import some_of
 
@@ -34,29 +30,29 @@ def partly_accepted(findings: Sequence[Finding], settings: Settings) -> Iterator
             yield f"[[accept]] for {finding.cause} does not cover {some_of(rest, 3)}, so the finding stands."
 
 
-def unused_accepts(
-    findings: Sequence[Finding], settings: Settings, folder: Path | None, ran: Sequence[str]
-) -> Iterator[Finding]:
+def unused_accepts(findings: Sequence[Finding], settings: Settings, ran: Sequence[str]) -> Iterator[Finding]:
     """A warning for each entry that matches nothing, though the check that finds its cause ran."""
-    if not settings.accept:
-        return
-    places = _entry_places(folder)
-    for index, entry in enumerate(settings.accept):
+    for entry in settings.accept:
         check = causes().get(entry.cause, causes()["unused-accept"]).check
         if check not in ran or any(_covered(finding, entry) for finding in findings):
             continue
-        elsewhere = [name for finding in findings if finding.cause == entry.cause for name in _names(finding)]
         yield Finding(
             cause="unused-accept",
             severity="warning",
             check=check,
             message=f"The [[accept]] for {entry.cause} at {entry.at or '*'} matches no finding.",
-            fix=f"Correct `at`: {entry.cause} is found at {some_of(elsewhere, 3)}."
-            if elsewhere
-            else "Remove the entry, so that it can't hide a later mistake.",
+            fix=_remedy(entry, findings),
             confirmed=True,
-            where=tuple(places[index : index + 1]),
+            where=entry.where,
         )
+
+
+def _remedy(entry: Accept, findings: Sequence[Finding]) -> str:
+    if entry.cause not in causes():
+        return no_such_cause(entry.cause)
+    if elsewhere := [name for finding in findings if finding.cause == entry.cause for name in _names(finding)]:
+        return f"Correct `at`: {entry.cause} is found at {some_of(elsewhere, 3)}."
+    return "Remove the entry, so that it can't hide a later mistake."
 
 
 def _names(finding: Finding) -> tuple[str, ...]:
@@ -73,12 +69,3 @@ def _covered(finding: Finding, entry: Accept) -> list[str]:
 def _left_over(finding: Finding, entries: Sequence[Accept]) -> list[str]:
     covered = {name for entry in entries for name in _covered(finding, entry)}
     return [name for name in _names(finding) if name not in covered]
-
-
-def _entry_places(folder: Path | None) -> list[Place]:
-    if folder is None:
-        return []
-    file = str(folder / "port.toml")
-    linecache.checkcache(file)
-    lines = enumerate(linecache.getlines(file), start=1)
-    return [Place(file, number) for number, line in lines if re.match(r"\s*\[\[\s*accept\s*]]", line, re.IGNORECASE)]

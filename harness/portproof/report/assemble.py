@@ -17,8 +17,6 @@ if TYPE_CHECKING:
     from portproof.project.options import Options
     from portproof.project.settings import Settings
 
-__all__ = ["accepted_reason", "assemble", "assemble_audit", "failed"]
-
 
 def assemble(name: str, folder: Path | None, outcomes: list[Outcome], settings: Settings, options: Options) -> Report:
     """A check in `options.checks` of which no outcome says anything has passed."""
@@ -38,7 +36,7 @@ def assemble(name: str, folder: Path | None, outcomes: list[Outcome], settings: 
     whole.remarks += partly_accepted(whole.findings, settings)
     if not options.partial:
         ran = [check for check in CHECKS if check not in whole.skipped and check not in whole.incomplete]
-        whole.findings += list(unused_accepts(whole.findings, settings, folder, ran))
+        whole.findings += list(unused_accepts(whole.findings, settings, ran))
     report = _report(name, folder, whole, CHECKS, options.strict)
     return replace(report, tolerance=dict(settings.tolerance), partial=options.partial)
 
