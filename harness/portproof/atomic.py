@@ -34,9 +34,14 @@ def replacing(path: Path) -> Iterator[Path]:
         (scratch / "new").mkdir()
         draft = scratch / "new" / target.name
         yield draft
-        if draft.is_dir() and target.is_dir():  # rename() replaces only empty folders
-            target.rename(scratch / "old")
-        draft.replace(target)
+        old = scratch / "old"
+        try:
+            if draft.is_dir() and target.is_dir():  # rename() replaces only empty folders
+                target.rename(old)
+            draft.replace(target)
+        finally:
+            if old.exists() and not target.exists():
+                old.rename(target)
 
 
 def write_text(path: Path, text: str) -> None:

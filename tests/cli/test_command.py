@@ -13,6 +13,7 @@ import torch
 
 from portproof import pipeline
 from portproof.cli import COMMANDS, run
+from portproof.project.project import Project
 
 NET = "from torch import nn\n\n\ndef build():\n    return nn.Sequential(nn.Linear(3, 4), nn.{}(), nn.Linear(4, 2))\n"
 INPUT = "[inputs.x]\nshape = [2, 3]\n"
@@ -99,6 +100,13 @@ def test_a_read_only_folder_is_not_written_to(pair):
     assert sorted(folder.rglob("*")) == before
 
 
+@pytest.mark.parametrize("command", ["compare", "export", "convert"])
+def test_an_input_beside_a_folder_is_refused_not_ignored(pair, tmp_path, capsys, command):
+    output = ["-o", str(tmp_path / "out.pt")] * (command != "compare")
+    assert run([command, str(pair("net")), "--input", "x=4,3", *output]) == 2
+    assert "A folder has port.toml" in capsys.readouterr().err
+
+
 def test_a_mistyped_command_gets_a_suggestion(capsys):
     assert run(["compair", "."]) == 2
     assert "Did you mean `compare`?" in capsys.readouterr().err
@@ -120,6 +128,13 @@ def test_init_keeps_what_is_there(tmp_path, capsys):
     assert run(["init", str(tmp_path), "--input", "tokens=2,9:int32:0..50"]) == 0
     assert (tmp_path / "port.py").read_text() == "mine" and "Kept" in capsys.readouterr().out
     assert '[inputs.tokens]\nshape = [2, 9]\ndtype = "int32"\nrange = [0, 50]' in (tmp_path / "port.toml").read_text()
+
+
+def test_init_writes_valid_files_and_a_valid_command_for_any_names(tmp_path, capsys):
+    folder = tmp_path / "mon port"
+    assert run(["init", str(folder), "--input", "entrée=2,3", "--input", "lambda=2"]) == 0
+    assert list(Project.from_folder(folder).settings.inputs) == ["entrée", "lambda_"]
+    assert f"`portproof compare '{folder}'`" in capsys.readouterr().out
 
 
 def test_init_with_both_sides_passes_at_once(make_folder, tmp_path, monkeypatch):

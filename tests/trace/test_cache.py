@@ -195,6 +195,13 @@ def test_a_damaged_entry_is_a_miss(folder, copied_cache, name):
     assert not is_cached(folder)
 
 
+@pytest.mark.slow
+def test_a_cache_that_cannot_be_written_only_costs_time(folder, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("PORTPROOF_CACHE", str(tmp_path / "file" / "cache"))
+    assert start(Project.from_folder(folder), Options()).result().array("built/v") == 5
+
+
 def test_the_command_shows_and_clears(folder, copied_cache, capsys):
     assert run(["cache"]) == 0
     assert f"reference.py in {folder}" in capsys.readouterr().out

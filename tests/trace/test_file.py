@@ -60,10 +60,21 @@ def test_any_changed_byte_is_refused(position, mask):
 
 
 @quick
-@given(POSITIONS, st.integers(0, 40), st.binary(max_size=40))
+@given(POSITIONS | st.just(len(WHOLE)), st.integers(0, 40), st.binary(max_size=40))
 def test_any_splice_is_refused(position, removed, inserted):
     damaged = WHOLE[:position] + inserted + WHOLE[position + removed :]
     if damaged != WHOLE:
+        with pytest.raises(UserError):
+            opened(damaged)
+
+
+@quick
+@given(POSITIONS, POSITIONS)
+def test_any_join_of_two_traces_is_refused(end, start):
+    """As an interrupted copy over an older trace leaves."""
+    other = written(section={"a": [3, 4.5]}, x=np.arange(12.0) + 1)
+    damaged = other[:end] + WHOLE[start:]
+    if damaged not in (WHOLE, other):
         with pytest.raises(UserError):
             opened(damaged)
 

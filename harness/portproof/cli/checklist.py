@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from portproof.cli.shared import PATH, device_option, reference_options, report_on, trace_option
+from portproof.cli.shared import PATH, device_option, publish, reference_options, report_on, trace_option
 
 
 @click.command("checklist", short_help="Show where a port stands, and what to do next.")
@@ -27,11 +27,8 @@ def command(folder: Path, json: Path | None, **given: Any) -> int:
     """
     from portproof.project.project import Project
     from portproof.report.outputs import Outputs
-    from portproof.report.terminal import show_checklist
 
     outputs = Outputs(json=json)
     outputs.check()
     report = report_on(Path(os.path.abspath(folder)).name, partial(Project.from_folder, folder), **given)
-    show_checklist(report)
-    outputs.write([report])
-    return report.exit_status
+    return publish([report], outputs, as_checklist=True)

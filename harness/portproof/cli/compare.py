@@ -13,6 +13,7 @@ import click
 from portproof.cli.shared import (
     PATH,
     device_option,
+    input_option,
     names_a_side,
     publish,
     reference_options,
@@ -33,7 +34,7 @@ _VIEWS = ("json", "html", "markdown", "junit", "tensorboard")
 @trace_option
 @reference_options
 @device_option
-@click.option("--input", "inputs", multiple=True, metavar="NAME=SHAPE[:DTYPE]", help="An input, with no folder.")
+@input_option
 @click.option("--checkpoint", metavar="PATH", help="Restored into the reference, with no folder.")
 @click.option("--port-weights", metavar="FILE", help="Loaded into the port, with no folder.")
 def command(

@@ -7,7 +7,16 @@ from typing import Any
 
 import click
 
-from portproof.cli.shared import PATH, names_a_side, options_from, problem_text, progress, publish, reference_options
+from portproof.cli.shared import (
+    PATH,
+    input_option,
+    names_a_side,
+    options_from,
+    problem_text,
+    progress,
+    publish,
+    reference_options,
+)
 from portproof.errors import UserError
 
 
@@ -16,7 +25,7 @@ from portproof.errors import UserError
 @click.option("-o", "--output", type=PATH, required=True, metavar="NEW_FOLDER", help="Where to write the draft.")
 @click.option("--overwrite", is_flag=True, help="Replace an earlier draft there, with any edits to it.")
 @click.option("--json", type=PATH, metavar="FILE", help="Write the report as JSON.")
-@click.option("--input", "inputs", multiple=True, metavar="NAME=SHAPE[:DTYPE]", help="An input, with no folder.")
+@input_option
 @reference_options
 def command(thing: str, output: Path, overwrite: bool, json: Path | None, inputs: tuple[str, ...], **given: Any) -> int:
     """Take FOLDER's reference through ONNX, and write it as PyTorch source with its weights. For inference only.
@@ -30,6 +39,8 @@ def command(thing: str, output: Path, overwrite: bool, json: Path | None, inputs
     from portproof.report.outputs import Outputs
     from portproof.report.text import as_line
 
+    if inputs and not names_a_side(thing):
+        raise click.UsageError("--input goes with REFERENCE. A folder has port.toml.")
     outputs = Outputs(json=json)
     outputs.check()
     try:
@@ -45,7 +56,7 @@ def command(thing: str, output: Path, overwrite: bool, json: Path | None, inputs
             report = convert(project.trusting_model_code() if options.trust_model_code else project, output, options)
     except Exception as error:
         report = failed(output.name, problem_text(error))
-    status = publish([report], outputs, verbose=False)
+    status = publish([report], outputs)
     click.echo(f"\nWrote {as_line(str(output))}: start with port.py." if report else "\nNothing was written.")
     return status
 

@@ -9,6 +9,7 @@ import click
 
 from portproof.cli.shared import (
     PATH,
+    input_option,
     names_a_side,
     options_from,
     problem_text,
@@ -26,7 +27,7 @@ from portproof.cli.shared import (
 @click.option("--force", is_flag=True, help="Write the weights even if the port diverges.")
 @click.option("--overwrite", is_flag=True, help="Replace files that exist.")
 @click.option("--json", type=PATH, metavar="FILE", help="Write the report as JSON.")
-@click.option("--input", "inputs", multiple=True, metavar="NAME=SHAPE[:DTYPE]", help="An input, with no folder.")
+@input_option
 @trace_option
 @reference_options
 def command(
@@ -50,6 +51,8 @@ def command(
 
     if len(things) > 2 or (len(things) == 2) != any(map(names_a_side, things)):
         raise click.UsageError("Name one folder, or a reference and a port.")
+    if inputs and len(things) == 1:
+        raise click.UsageError("--input goes with REFERENCE PORT. A folder has port.toml.")
     outputs, target = Outputs(json=json), Target(output, mapping, force, overwrite)
     outputs.check()
     try:
@@ -59,4 +62,4 @@ def command(
             report = export(project, target, options_from(progress=show, **given))
     except Exception as error:
         report = failed(things[-1], problem_text(error))
-    return publish([report], outputs, verbose=False)
+    return publish([report], outputs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -46,4 +47,4 @@ def command(folder: Path, reference: str | None, port: str | None, inputs: tuple
             write_text(folder / name, text)
         click.echo(f"{'Kept' if kept else 'Wrote'} {as_line(str(folder / name))}")
     todo = "Put your models in the two build() functions" if reference is None else "Write build() in port.py"
-    click.echo(f"{'Run' if port else todo + ', then run'} `portproof compare {as_line(str(folder))}`.")
+    click.echo(f"{'Run' if port else todo + ', then run'} `portproof compare {as_line(shlex.quote(str(folder)))}`.")

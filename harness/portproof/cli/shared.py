@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from portproof.report.report import Report
 
 PATH = click.Path(path_type=Path, readable=False)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
@@ -56,6 +58,9 @@ reference_options = _together(
     click.option("--trust-model-code", is_flag=True, help="Allow loading that runs code stored in a model file."),
 )
 trace_option = click.option("--trace", type=PATH, metavar="FILE", help="Use this stored trace; needs no TensorFlow.")
+input_option = click.option(
+    "--input", "inputs", multiple=True, metavar="NAME=SHAPE[:DTYPE]", help="An input, with no folder."
+)
 device_option = click.option("--device", metavar="DEVICE", help="Where the port runs, such as cuda [cpu].")
 
 
@@ -93,6 +98,10 @@ def problem_text(error: Exception) -> str:
         return str(error)
     if isinstance(error, MemoryError):
         return "Out of memory. Reduce the batch or the input size, or run fewer checks with --checks."
+    if isinstance(error, OSError) and error.errno in _NO_ROOM:
+        return f"Can't write {error.filename or 'a file'}: {error.strerror}. Free some space, or set TMPDIR."
+    if isinstance(error, PermissionError) and error.filename:
+        return f"Can't use {error.filename}: {error.strerror}. Check its permissions and those of its folders."
     import traceback
 
     return (
@@ -122,16 +131,19 @@ def report_on(name: str, load: Callable[[], Project], **given: Any) -> Report:
         return failed(name, problem_text(error))
 
 
-def publish(reports: Sequence[Report], outputs: Outputs, verbose: bool) -> int:
+def publish(reports: Sequence[Report], outputs: Outputs, verbose: bool = False, as_checklist: bool = False) -> int:
     """Write the files and print the reports, so that a failure of either leaves the other. Returns the status."""
     from portproof.report.report import exit_status
-    from portproof.report.terminal import show
+    from portproof.report.terminal import show, show_checklist
 
     try:
         outputs.write(reports)
     finally:
         try:
-            show(reports, verbose)
+            if as_checklist:
+                show_checklist(reports[0])
+            else:
+                show(reports, verbose)
         except BrokenPipeError:  # as under `| head`
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return exit_status(reports)

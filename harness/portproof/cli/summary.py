@@ -7,13 +7,13 @@ from typing import Any
 
 import click
 
-from portproof.cli.shared import PATH, options_from, progress, reference_options
+from portproof.cli.shared import PATH, input_option, options_from, progress, reference_options
 from portproof.errors import UserError
 
 
 @click.command("summary", short_help="List the layers and variables of a port, a model or a checkpoint.")
 @click.argument("thing")
-@click.option("--input", "inputs", multiple=True, metavar="NAME=SHAPE[:DTYPE]", help="An input, with no folder.")
+@input_option
 @click.option("--checkpoint", metavar="PATH", help="Restored into the model, with no folder.")
 @click.option("--json", type=PATH, metavar="FILE", help="Write the summaries as JSON too.")
 @reference_options

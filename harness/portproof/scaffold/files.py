@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import keyword
 import re
 import textwrap
 from collections.abc import Mapping, Sequence
@@ -104,7 +105,7 @@ def texts(
 
 def identifier(name: str) -> str:
     """An input's name as a function's parameter."""
-    return re.sub(r"\W|^(?=\d)", "_", name)
+    return re.sub(r"\W|^(?=\d)", "_", name) + "_" * keyword.iskeyword(name)
 
 
 def _python(title: str, code: Code, inputs: str, call: str, loss: str) -> str:
@@ -128,15 +129,16 @@ def _reference_table(settings: Mapping[str, str]) -> str:
         "python": '"old-env/bin/python"  # the author\'s own environment; default: this one',
         "checkpoint": '"model.ckpt"      # restored once the variables exist',
     }
-    lines = [f"{key} = {_toml(value)}" for key, value in settings.items()]
+    lines = [f"{key} = {quoted(value)}" for key, value in settings.items()]
     lines += [f"# {key} = {text}" for key, text in examples.items() if key not in settings]
     return "\n".join(["[reference]", *lines, ""])
 
 
 def _input_table(spec: Mapping[str, Any]) -> str:
+    header = f"[inputs.{spec['name'] if spec['name'].isascii() else quoted(spec['name'])}]"
     if spec.get("file"):
-        return f"[inputs.{spec['name']}]\nfile = {_toml(spec['file'])}\n"
-    lines = [f"[inputs.{spec['name']}]", f"shape = {list(spec['shape'])}", f"dtype = {_toml(spec['dtype'])}"]
+        return f"{header}\nfile = {quoted(spec['file'])}\n"
+    lines = [header, f"shape = {list(spec['shape'])}", f"dtype = {quoted(spec['dtype'])}"]
     if spec.get("range"):
         lines.append(f"range = {[int(bound) if bound == int(bound) else bound for bound in spec['range']]}")
     else:
@@ -144,5 +146,6 @@ def _input_table(spec: Mapping[str, Any]) -> str:
     return "\n".join([*lines, ""])
 
 
-def _toml(text: str) -> str:
+def quoted(text: str) -> str:
+    """As a string of TOML or of Python."""
     return json.dumps(text, ensure_ascii=False)

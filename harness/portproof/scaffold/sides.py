@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +12,7 @@ from portproof.project.options import Options
 from portproof.project.project import Project
 from portproof.project.source import Source
 from portproof.scaffold import files
-from portproof.scaffold.files import Code
+from portproof.scaffold.files import Code, quoted
 from portproof.trace.job import relative
 from portproof.trace.launch import start
 from portproof.trace.process import interpreter
@@ -56,7 +55,7 @@ def _calling(source: Source, folder: Path) -> Code:
     imports = f"import {module}"
     top = module.partition(".")[0]
     if home != folder and ((home / top).is_dir() or (home / f"{top}.py").is_file()):
-        imports = f"import sys\n\nsys.path.insert(0, {_quoted(relative(home, folder))})\n\n{imports}"
+        imports = f"import sys\n\nsys.path.insert(0, {quoted(relative(home, folder))})\n\n{imports}"
     args, kwargs = source.arguments or ([], {})
     arguments = ", ".join([*map(repr, args), *(f"{name}={value!r}" for name, value in kwargs.items())])
     return Code(imports, f"return {module}.{source.attribute}({arguments})")
@@ -66,21 +65,21 @@ def _loading(path: Path, summary: dict[str, Any], folder: Path, settings: dict[s
     """The code for each way in which portproof_tf.saved loads a model. A checkpoint is added to `settings`."""
     how = summary["loading"]
     path = path.parent if path.name == "saved_model.pb" else path
-    file = _quoted(relative(path, folder))
+    file = quoted(relative(path, folder))
     if how["by"] == "keras":
         imports = "import keras" if how["package"] == "keras" else f"import {how['package']} as keras"
         arguments = "".join(f", {name}=False" for name, value in how["settings"].items() if not value)
         return Code(imports, f"return keras.models.load_model({file}{arguments})")
     names = [files.identifier(spec["name"]) for spec in summary["inputs"]]
     parameters = ", ".join(names)
-    fed = ", ".join(f"{_quoted(key)}: {name}" for key, name in zip(how["inputs"], names, strict=True))
+    fed = ", ".join(f"{quoted(key)}: {name}" for key, name in zip(how["inputs"], names, strict=True))
     if how["by"] == "signature":
-        result = f"model.signatures[{_quoted(how['signature'])}](**{{{fed}}})"
-        result += f"[{_quoted(how['outputs'][0])}]" if len(how["outputs"]) == 1 else ""
+        result = f"model.signatures[{quoted(how['signature'])}](**{{{fed}}})"
+        result += f"[{quoted(how['outputs'][0])}]" if len(how["outputs"]) == 1 else ""
         forward = f"def forward(model, {parameters}):\n    return {result}"
         return Code("import tensorflow as tf", f"return tf.saved_model.load({file})", forward)
-    fed += "".join(f", {_quoted(switch)}: tf.constant(False)" for switch in how.get("switches", ()))
-    outputs = ", ".join(f"tf.get_default_graph().get_tensor_by_name({_quoted(name)})" for name in how["outputs"])
+    fed += "".join(f", {quoted(switch)}: tf.constant(False)" for switch in how.get("switches", ()))
+    outputs = ", ".join(f"tf.get_default_graph().get_tensor_by_name({quoted(name)})" for name in how["outputs"])
     code = Code("import tensorflow.compat.v1 as tf\n\ntf.disable_eager_execution()", "")
     if how["by"] == "frozen":
         loading = [
@@ -92,7 +91,3 @@ def _loading(path: Path, summary: dict[str, Any], folder: Path, settings: dict[s
         loading = [f"tf.saved_model.loader.load(tf.get_default_session(), {how['tags']}, {file}, input_map={{{fed}}})"]
     body = "".join(f"    {line}\n" for line in [*loading, f"return {outputs}"])
     return replace(code, build=f"\ndef network({parameters}):\n{body}\nreturn network")
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
