@@ -9,7 +9,10 @@ BIN := .venv/bin
 # Named after the pins' content, so that neither a checkout nor a clock triggers an install.
 READY := .venv/ready-$(firstword $(shell cksum requirements.txt))
 OLDEST := .envs/oldest/ready-$(firstword $(shell cksum requirements-oldest.txt))
-CORE_TESTS := tests/cli tests/project
+# These import nothing that requirements-oldest.txt lacks.
+CORE_TESTS := tests/cli tests/project tests/losses tests/init tests/state tests/watch tests/audit/test_running.py \
+	$(addprefix tests/forward/,test_layers.py test_causes.py test_verdicts.py) \
+	$(addprefix tests/updates/,test_steps.py test_optimizers.py test_schedules.py)
 # One thread a job: the jobs fill the cores already.
 PYTEST := OMP_NUM_THREADS=1 PATH="$$PATH:$(CURDIR)/.envs/actionlint/bin" $(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile
 
@@ -32,7 +35,7 @@ test-all: $(READY) browser actionlint tf1 test-oldest
 
 ## A core set of tests, on the oldest PyTorch and TensorFlow 2 that pyproject.toml allows.
 test-oldest: $(OLDEST)
-	.envs/oldest/bin/python -m pytest -q -m 'not slow' $(CORE_TESTS)
+	OMP_NUM_THREADS=1 .envs/oldest/bin/python -m pytest -q -m 'not slow' $(CORE_TESTS) $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
