@@ -32,9 +32,19 @@ STACK = {
 import keras
 
 
+class Stack(keras.Model):  # Keras can't build a Sequential of 1,000 layers: it recurses once a layer
+    def __init__(self):
+        super().__init__()
+        self.blocks = [keras.layers.Dense({width}, activation="tanh") for _ in range({layers})]
+
+    def call(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+
 def build():
-    layers = [keras.layers.Dense({width}, activation="tanh") for _ in range({layers})]
-    return keras.Sequential([keras.Input(({width},)), *layers])
+    return Stack()
 """,
     "port.py": """\
 from torch import nn

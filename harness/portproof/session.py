@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import os
 import random
 import sys
 from collections.abc import Iterator
@@ -18,6 +19,9 @@ from portproof.report.report import Report
 from portproof.trace.launch import Pending, start
 from portproof_tf import stand_ins
 from portproof_tf.surroundings import Surroundings
+
+# Graphs are many small objects and no garbage. By default, the collector spends a fifth of a run on them.
+_SELDOM = (50_000, 20, 100)
 
 
 class _ReferenceFailed(UserError):
@@ -99,7 +103,8 @@ def _process_kept() -> Iterator[None]:
     import torch
 
     python_state, numpy_state, dtype = random.getstate(), np.random.get_state(), torch.get_default_dtype()
-    threads = torch.get_num_threads()
+    threads, thresholds = torch.get_num_threads(), gc.get_threshold()
+    gc.set_threshold(*_SELDOM)
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     try:
         with torch.random.fork_rng(gpus), torch.inference_mode(False), torch.enable_grad():
@@ -109,6 +114,7 @@ def _process_kept() -> Iterator[None]:
         np.random.set_state(numpy_state)
         torch.set_default_dtype(dtype)
         torch.set_num_threads(threads)
+        gc.set_threshold(*thresholds)
 
 
 def _require_device(name: str) -> None:
@@ -125,6 +131,8 @@ def _import_torch() -> None:
     """The import makes no garbage, and looking for some takes a fifth of its time."""
     if "torch" in sys.modules or not gc.isenabled():
         return
+    # By default a waiting thread spins for long, which makes a run several times slower on a busy machine.
+    os.environ.setdefault("GOMP_SPINCOUNT", "5000")
     gc.disable()
     try:
         import torch  # noqa: F401

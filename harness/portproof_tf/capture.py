@@ -10,6 +10,7 @@ import tensorflow as tf
 from portproof_tf import compiled, taps
 from portproof_tf.batches import make_batch
 from portproof_tf.errors import UserError
+from portproof_tf.memory import Room
 from portproof_tf.nodes import as_array
 from portproof_tf.operations import DRAWS, tap_key
 from portproof_tf.origins import is_plain
@@ -31,6 +32,7 @@ def record(side: Side, job: Mapping[str, Any], writer: TraceWriter) -> None:
     failed: Dict[str, str] = {}
     with _unoptimised(side):
         passes = _trace_passes(side, set(job["checks"]), absent, failed)
+        Room().require_weights("The reference", side.weight_count())
         doubles = _plan_probes(side, passes, writer)
         for name, (traced, batch) in passes.items():
             store_graph(writer, name, traced.exported, side)

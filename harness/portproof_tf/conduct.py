@@ -97,14 +97,14 @@ def share_of(whole: np.ndarray, part: np.ndarray, size: int, count: int) -> Opti
 
 
 def observe(calls: Calls, batch: Arrays) -> Conduct:
-    first, again = calls([batch])[0], calls([batch])[0]
     history = calls(history_batches(batch))
-    is_random = differ(first, again)
+    first, changes = history[0], differ(history[0], history[-1])
+    is_random = changes and differ(first, calls([batch])[0])
     try:
         alone = calls([first_samples(batch, 1)])[0]
         shares = {path: share_of(first[path], alone[path], batch_size(batch), 1) for path in first}
         takes_one = all(share is not None for share in shares.values())
     except UserError:
         takes_one = False
-    keeps_state = not is_random and differ(history[0], history[-1])
+    keeps_state = changes and not is_random
     return Conduct(history if keeps_state else [], None if is_random else mixes(calls, batch, first), takes_one)

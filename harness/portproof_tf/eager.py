@@ -216,7 +216,7 @@ class EagerSide(Side):
             fetched["outputs"] = collections.OrderedDict((p, fetched["outputs"][p]) for p in traced.exported.paths)
             return fetched
 
-        traced.run = run
+        traced.fetch = run
         return traced
 
     def _captured(self, graph: Any) -> Iterator[Tuple[str, Tuple[str, Dict[str, Any]]]]:

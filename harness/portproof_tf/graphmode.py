@@ -162,7 +162,7 @@ class GraphSide(Side):
             fetched["outputs"] = collections.OrderedDict((p, as_array(fetched["outputs"][p])) for p in exported.paths)
             return fetched
 
-        traced.run = run
+        traced.fetch = run
         return traced
 
     def _holds(self, name: str, variable: Any) -> bool:

@@ -122,8 +122,7 @@ def loud_kernels(exported: Exported, loudness: Dict[str, Any], limit: float) -> 
         if any(name in after_loud for name, _ in node.inputs):
             after_loud.add(node.name)
         elif node.name in loudness:
-            half_squares, size = loudness[node.name]
-            level = (2 * float(half_squares) / max(int(size), 1)) ** 0.5
+            level = float(loudness[node.name]) ** 0.5
             if limit < level < float("inf"):
                 found[node.name] = level
                 after_loud.add(node.name)

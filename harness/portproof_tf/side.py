@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from portproof_tf import compiled, taps
 from portproof_tf.batches import make_batch
+from portproof_tf.bundles import Bundle
 from portproof_tf.calling import Functions
 from portproof_tf.checkpoints import Checkpoint
 from portproof_tf.constants import ConstantWeights
@@ -36,9 +37,17 @@ class Pass:
     def __init__(self, exported: Exported) -> None:
         self.exported = exported
         self.uses = weight_uses(exported)
-        self.fetches: Fetches = {"outputs": {}, "gradients": {}, "loudness": {}, "taps": {}}
+        self.fetches: Fetches = {"outputs": {}, "taps": {}}
+        self.gradients = Bundle()  # by weight
+        self.loudness = Bundle()  # by product of a kernel, the mean square
         self.gradient_failure: Optional[str] = None
-        self.run: Any = None
+        self.fetch: Any = None  # runs the graph on a batch, and gives arrays in the form of `fetches`
+
+    def run(self, batch: Batch) -> Fetches:
+        fetched: Fetches = self.fetch(batch)
+        fetched["gradients"] = self.gradients.unpack(fetched["gradients"])
+        fetched["loudness"] = self.loudness.unpack(fetched["loudness"])
+        return fetched
 
 
 class Side(abc.ABC):
@@ -97,6 +106,9 @@ class Side(abc.ABC):
         for name in values:
             if name not in self.constants.values:
                 self._write(name, values[name])
+
+    def weight_count(self) -> int:
+        return sum(int(np.prod(info.shape, dtype=np.int64)) for info in self.weights.values())
 
     def probe_weights(self) -> Mapping[str, np.ndarray]:
         """The weights whose probe value is not their built one, each made when it is looked up."""
@@ -207,13 +219,15 @@ class Side(abc.ABC):
                 tap = taps.add(operation)
                 node.note.update(tap.note)
                 traced.fetches["taps"][node.name] = tap.done
-        for node in {use.node for uses in traced.uses.values() for use in uses if use.is_kernel}:
+        products = {use.node for uses in traced.uses.values() for use in uses if use.is_kernel}
+        for node in sorted(products, key=lambda node: node.name):
             operation = _fetchable(graph, node)
             result = None if operation is None else operation.outputs[0]
             if result is not None and result.dtype in (tf.float32, tf.float64):
-                traced.fetches["loudness"][node.name] = (tf.nn.l2_loss(result), tf.size(result))
+                traced.loudness.add(node.name, tf.reduce_mean(tf.square(result)))
         if trainable and {"gradients", "updates"} & set(self.job["checks"]):
             self._add_gradients(traced, outputs["total"], trainable)
+        traced.fetches.update(loudness=traced.loudness.fetches(), gradients=traced.gradients.fetches())
         return traced
 
     def _add_gradients(self, traced: Pass, total: Any, trainable: Dict[str, Any]) -> None:
@@ -225,7 +239,7 @@ class Side(abc.ABC):
             return
         for name, gradient in zip(trainable, gradients):
             if gradient is not None:
-                traced.fetches["gradients"][name] = tf.convert_to_tensor(gradient)
+                traced.gradients.add(name, tf.convert_to_tensor(gradient), tuple(trainable[name].shape.as_list()))
 
 
 def _fetchable(graph: Any, node: Any) -> Optional[Any]:

@@ -6,6 +6,7 @@ from typing import Any, Dict, List, Mapping
 
 from portproof_tf import training_optimizers as optimizers
 from portproof_tf.errors import UserError
+from portproof_tf.memory import Room
 from portproof_tf.tracefile import TraceWriter
 from portproof_tf.training_curves import first_steps
 from portproof_tf.training_probes import SMALL_MODEL, around_optimizer, examine_step, rule_rates, run_batches
@@ -20,6 +21,7 @@ def record(side: Any, job: Mapping[str, Any], writer: TraceWriter) -> None:
         return
     if side.graph_mode and not has_step and side.losses_source is None:
         raise UserError("In graph mode the optimizer needs something to minimise. Define losses() or step().")
+    Room().require_training(side.weight_count())
     with side.preserved():
         side.set_weights(side.probe_weights())
         with side.preserved(), contextlib.ExitStack() as stack:
@@ -46,7 +48,7 @@ def _learning(side: Any) -> List[str]:
         traced = side.traced("losses", side.batch())
         if traced.gradient_failure:
             raise UserError(traced.gradient_failure)
-        return list(traced.fetches["gradients"])
+        return list(traced.gradients.shapes)
     return [name for name, info in side.weights.items() if info.trainable]
 
 

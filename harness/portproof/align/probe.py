@@ -34,6 +34,13 @@ def probe_value(name: str, built: torch.Tensor, seed: int) -> torch.Tensor:
     return (noise - 0.5) * 0.6
 
 
+def near(name: str, built: torch.Tensor, seed: int) -> torch.Tensor:
+    """A value that keeps the signs of the built one, and yet has no zero and no one in it."""
+    return built.float().where(built != 0, 0.05) * (
+        0.75 + torch.rand(built.shape, generator=generator_for(name, seed)) / 2
+    )
+
+
 @dataclass(frozen=True)
 class Givens:
     """The reference's leaves."""
@@ -79,6 +86,15 @@ class Probe:
     def value(self, node: Node) -> torch.Tensor:
         self._calibrate()
         return self._replay.value(node)
+
+    def first_nan(self) -> Node | None:
+        """Where the NaN comes from, if one reaches an output."""
+
+        def has_nan(node: Node) -> bool:
+            return node.is_float and bool(self.value(node).isnan().any())
+
+        graph = self._reference.graph
+        return next(filter(has_nan, graph.live)) if any(map(has_nan, graph.outputs.values())) else None
 
     def _calibrate(self) -> None:
         if self._calibrated or self.level is None:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from portproof.align.alignment import Diagnosis
 from portproof.align.cells import VIEWS, behind_moves
 from portproof.align.matching import relative_error
-from portproof.causes import activations, layers, masks, resizing, scaling, spread
+from portproof.causes import activations, kernels, layers, masks, resizing, scaling, spread
 from portproof.causes.code import as_code, in_words, spelling
 from portproof.causes.grafting import Difference, Part, as_the_reference
 from portproof.causes.norms import epsilons
@@ -22,7 +22,7 @@ Rule = Callable[[Difference], Diagnosis | None]
 
 def name(difference: Difference, in_loss: bool) -> Diagnosis:
     rules: list[Rule] = [_non_finite, layers.dropout, layers.recurrence, layers.unpaired, layers.statistics]
-    rules += [lambda each: scaling.explain(each, in_loss), masks.explain]
+    rules += [kernels.explain, lambda each: scaling.explain(each, in_loss), masks.explain]
     rules += [_loss] if in_loss else [_movement, _order, _activation, _one_kind, _wiring]
     found = next((diagnosis for rule in rules if (diagnosis := rule(difference))), None) or _unexplained(difference)
     return completed(found, difference)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-from portproof.align.mapping import WeightMapping
+from portproof.align.mapping import Converted, WeightMapping
 from portproof.causes.folding import Located
 from portproof.checks.passes import Passes
 from portproof.checks.references import Reference, tensors
@@ -16,7 +16,7 @@ from portproof.graph.reference import PassName, WeightSet
 from portproof.project.options import Options
 from portproof.project.project import Project
 from portproof.record.draws import SharedDraws
-from portproof.record.program import Program
+from portproof.record.program import Program, coarsest
 from portproof.report.accept import accepted_reason
 from portproof.report.finding import Finding
 from portproof.watch.build import BuildLog
@@ -43,17 +43,23 @@ class Comparison:
         """For each input and target that has been tried: the order of the reference's axes that the port takes."""
         return self.passes.axes
 
+    @property
+    def precision(self) -> torch.dtype:
+        """The coarser of the types in which the two real models compute."""
+        return coarsest((self.port.precision, self.reference.precision))
+
     def port_batch(self, batch: Mapping[str, np.ndarray]) -> dict[str, torch.Tensor]:
         return self.passes.port_batch(batch)
 
-    def weights(self, which: WeightSet) -> dict[str, torch.Tensor]:
+    def weights(self, which: WeightSet) -> Mapping[str, torch.Tensor]:
         """Every weight of the port: the reference's, converted; zero for a spare bias; else as the port built it."""
         values = dict(self.port.built)
         for aligned in self.passes.aligned.values():
             for unit in aligned.alignment.port.units:
                 spare = [cells.leaf.name for cells in unit.bias if unit in aligned.alignment.pairer.partners]
                 values |= {name: torch.zeros_like(values[name]) for name in spare}
-        return values | self.mapping.convert(lambda name: self.passes.recordings.weight(name, which))
+        paired = self.mapping.convert(lambda name: self.passes.recordings.weight(name, which))
+        return Converted(values, lambda name: paired[name] if name in paired else values[name])
 
     def shared_draws(
         self, name: PassName, draws: Mapping[str, np.ndarray]

@@ -86,7 +86,8 @@ def _disagreement(
 ) -> Finding:
     weights = "the reference's own weights" if which == "built" else "probe weights"
     output = f' "{agreement.output}"' if agreement.output else ""
-    functions = comparison.port.functions
+    port = comparison.port
+    place = port.functions.place("forward" if port.functions.has("forward") else "build")
     return Finding(
         "unexplained",
         "error",
@@ -96,6 +97,6 @@ def _disagreement(
         "Look for what a recording can't see: arithmetic in NumPy, weights copied or cached at construction, "
         "or random numbers from outside PyTorch.",
         confirmed=True,
-        where=(functions.place("forward" if functions.has("forward") else "build"),),
+        where=port.constructed("")[:1] if place.library else (place,),
         error=agreement.error if agreement.error < float("inf") else None,
     )

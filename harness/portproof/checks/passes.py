@@ -74,7 +74,7 @@ class Passes:
         if name not in self.aligned:
             theirs = Structure(self.recordings.graph(name), self.reference.weights)
             links = len(self.mapping.links)
-            first = self._probe(name, theirs, probe.NORMAL)
+            first = self._first_probe(name, theirs)
             aligned = self._sweep(self._with_best_layout(name, theirs, first), first)
             alignment = aligned.alignment
             if not _is_clean(alignment) and (alignment.port.graph.escapes or not alignment.diagnoses):
@@ -82,7 +82,8 @@ class Passes:
             self.aligned[name] = aligned
             if name == "eval" and aligned.is_replayable and first.level is not None:
                 for level in _levels_that_matter(alignment):
-                    self.sweep_again(aligned, self._probe(name, theirs, level), EXTREME_TOLERANCE)
+                    if (extreme := self._probe(name, theirs, level)).first_nan() is None:
+                        self.sweep_again(aligned, extreme, EXTREME_TOLERANCE)
         return self.aligned[name]
 
     def sweep_again(self, aligned: AlignedPass, on: Probe, tolerance: float = ROUNDING) -> None:
@@ -90,6 +91,24 @@ class Passes:
         Sweep(aligned.alignment, on, max(tolerance, aligned.tolerance)).run(aligned.goals, self._search)
         if not known:
             _drop_what_cancels(aligned, on)
+
+    def _first_probe(self, name: PassName, theirs: Structure) -> Probe:
+        """Probe weights may leave the domain of a root or a logarithm where the reference's own do not."""
+        for level in (probe.NORMAL, None):
+            if (found := self._probe(name, theirs, level)).first_nan() is None:
+                return found
+        if theirs.graph.leaves("opaque"):
+            raise _nothing_to_compare(theirs, found)
+        built = self.recordings.givens(name, which="built")
+
+        def weight(key: str) -> torch.Tensor:
+            value = built.weight(key)
+            return probe.near(key, value, self.seed) if theirs.weights[key].trainable else value
+
+        found = Probe(theirs, replace(built, weight=weight))
+        if found.first_nan() is not None:
+            raise _nothing_to_compare(theirs, found)
+        return found
 
     def _probe(self, name: PassName, theirs: Structure, level: float | None) -> Probe:
         if level is None or theirs.graph.leaves("opaque"):
@@ -247,6 +266,16 @@ def _levels_that_matter(alignment: Alignment) -> list[float]:
     quiet = any(node.kind == "norm" or node.op in _WHAT_QUIET_SHOWS for node in nodes)
     loud = any(node.kind in ("elementwise", "custom") and node.op not in _SCALE_FREE for node in nodes)
     return [probe.QUIET] * quiet + [probe.LOUD] * loud
+
+
+def _nothing_to_compare(theirs: Structure, on: Probe) -> UserError:
+    node = on.first_nan()
+    assert node is not None
+    place = "".join(f" ({place.file}:{place.line})" for place in node.origin.places[:1])
+    return UserError(
+        f"The reference itself gives NaN on these inputs, first in {theirs.node_name(node)}{place}, so there is "
+        "nothing to compare with. Give the inputs a `range` or a `file` in port.toml that it can take."
+    )
 
 
 def _most_telling(problems: list[UserError]) -> UserError:

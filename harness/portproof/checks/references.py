@@ -18,6 +18,7 @@ from portproof.project.project import Project
 from portproof.record import draws, setting
 from portproof.record.passes import record_program, record_twin, run_pass
 from portproof.record.program import Program
+from portproof.record.size import within_memory
 from portproof.watch.build import BuildLog, watching
 from portproof_tf.batches import make_batch
 from portproof_tf.probes import sample_cells
@@ -52,6 +53,7 @@ class TorchReference:
                 self.failed[name] = str(problem)  # type: ignore[index]
         self.passes = tuple(self.graphs)
         self.weights = self.program.weights
+        self.precision = self.program.precision
 
     def _record(self, name: PassName) -> Graph:
         return record_program(self.program, name, tensors(self._batch), "reference")
@@ -89,7 +91,7 @@ def build_program(project: Project, side: str, seed: int, target_names: tuple[st
     """Import and build one PyTorch side, with every write to its weights logged."""
     # Otherwise transformers imports TensorFlow here too, which takes longer than all the checks.
     environment = {} if project.reference.live is not None else {"USE_TF": "0"}
-    with watching() as log:
+    with within_memory(f"The {side}"), watching() as log:
         with mock.patch.dict(os.environ, environment), setting.building():
             functions = getattr(project, side).load()
         program = Program(functions, seed, target_names)

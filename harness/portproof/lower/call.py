@@ -21,8 +21,6 @@ _DTYPES = {
     "uint8": torch.uint8,
     "int16": torch.int16,
     "int32": torch.int32,
-    "float64": torch.float64,
-    "complex128": torch.complex128,
 }
 
 
@@ -49,7 +47,7 @@ class Unknown:
 class Call:
     operation: Operation
     values: Sequence[Any]
-    real: torch.dtype  # what stands for float32: float64 when the whole twin runs in it
+    real: torch.dtype  # what stands for every float: float32, or float64 when the whole twin runs in it
     used: Container[Any]
 
     def __getitem__(self, attribute: str) -> Any:
@@ -68,7 +66,8 @@ class Call:
             raise Unsupported(value.operation if value else self.operation)
         if value.dtype == np.float32 and self.real == torch.float64:
             value = np.array(as_written(value)) if value.ndim == 0 else value.astype(np.float64)
-        return torch.from_numpy(value)
+        tensor = torch.from_numpy(value)
+        return tensor.to(self.real) if tensor.is_floating_point() else tensor
 
     def tensor(self, position: int = 0) -> torch.Tensor:
         return self.as_tensor(self.values[position])
@@ -101,9 +100,9 @@ class Call:
 
     def dtype(self, attribute: str) -> torch.dtype:
         name = self[attribute]
-        if name in ("float16", "bfloat16", "float32"):
+        if name in ("float16", "bfloat16", "float32", "float64"):
             return self.real
-        if name == "complex64":
+        if name in ("complex64", "complex128"):
             return torch.complex128 if self.real == torch.float64 else torch.complex64
         return _DTYPES.get(name, torch.int64)
 

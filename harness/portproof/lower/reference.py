@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -45,6 +46,14 @@ class TracedReference:
         self._probe = ProbeWeights(recipes, {name: weight.shape for name, weight in self.weights.items()}, self._seed)
         self._doubles = {entry["name"] for entry in model["weights"] if entry["double"]}
         self._graphs: dict[PassName, StoredGraph] = {}
+
+    @cached_property
+    def precision(self) -> torch.dtype:
+        """The coarsest type in which TensorFlow computed; the twin keeps to float32."""
+        graph = self.trace.section("graph/eval")
+        nodes = [node for body in (graph["body"], *graph["functions"].values()) for node in body["nodes"]]
+        types = [node.get("attrs", {}).get(key) for node in nodes for key in ("DstT", "dtype")]
+        return torch.bfloat16 if "bfloat16" in types else torch.float16 if "float16" in types else torch.float32
 
     def value(self, name: str, which: WeightSet) -> np.ndarray:
         """A new array each time. A frozen table, a constant or a state has the same value in both sets."""

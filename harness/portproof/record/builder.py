@@ -14,6 +14,7 @@ from portproof.graph.place import Place
 from portproof.record import vocabulary
 from portproof.record.bindings import Bindings, Window
 from portproof.record.dispatch import written_arguments
+from portproof_tf.memory import Room
 
 aten = torch.ops.aten
 _COPIES = frozenset({"clone", "alias", "lift_fresh", "lift_fresh_copy", "_reshape_alias_copy", "resolve_conj"})
@@ -33,12 +34,18 @@ class GraphBuilder:
         self.built_at: Callable[[torch.Tensor], tuple[Place, ...]] = lambda tensor: ()  # for those made by build()
         self._nodes: list[Node] = []
         self._made_at: dict[int, tuple[torch.Tensor, Origin]] = {}
+        self._room, self._weights, self._values = Room(), 0, 0
 
     def add(self, op: str, like: torch.Tensor, kind: Kind | None = None, **fields: Any) -> Node:
         fields = {"origin": self.origin, "tracked": torch.is_grad_enabled(), **fields}
         kind = kind or vocabulary.kind_of(op, fields.get("function"))
         node = Node(self.side, op, kind, tuple(like.shape), like.is_floating_point(), index=len(self._nodes), **fields)
         self._nodes.append(node)
+        if kind == "weight":
+            self._weights += node.size
+        elif not like._is_view():
+            self._values += node.size
+            self._room.require_values(self.side, self._weights, self._values)
         return node
 
     def call(self, op: str, function: Callable[..., Any], like: torch.Tensor, /, **arguments: Any) -> Node:

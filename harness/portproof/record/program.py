@@ -7,7 +7,7 @@ import copy
 import inspect
 import random
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -69,6 +69,10 @@ class Program:
             name: Weight(name, _owner(name), tuple(tensor.shape), tensor.requires_grad, self.is_loaded(self._own[name]))
             for name, tensor in self._tensors.items()
         }
+
+    @property
+    def precision(self) -> torch.dtype:
+        return coarsest(value.dtype for value in self.built.values())
 
     def tensor(self, name: str) -> torch.Tensor:
         """The live parameter or buffer; a buffer may have been replaced since the last call."""
@@ -211,6 +215,11 @@ class Program:
 
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
+
+
+def coarsest(types: Iterable[torch.dtype]) -> torch.dtype:
+    """Float32, unless one of these rounds more."""
+    return max((torch.float32, *types), key=lambda each: torch.finfo(each).eps)
 
 
 def each_of(several: Any) -> list[Any]:

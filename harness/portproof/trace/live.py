@@ -43,5 +43,5 @@ def _variables(thing: Any) -> list[Any]:
         thing = list(thing.values())
     if isinstance(thing, list | tuple):
         return [variable for part in thing for variable in _variables(part)]
-    variables = getattr(thing, "variables", ())
+    variables = () if isinstance(thing, type) else getattr(thing, "variables", ())
     return list(variables() if callable(variables) else variables)

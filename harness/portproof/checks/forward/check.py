@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import torch
+
 from portproof.causes import folding
 from portproof.checks.comparison import Comparison
 from portproof.checks.forward import architecture, statistics, table
@@ -23,6 +25,9 @@ def check(comparison: Comparison) -> Outcome:
         return _as_far_as_it_goes(first, outcome)
     outcome.findings = [_with_unused_module(comparison, first, finding) for finding in outcome.findings]
     outcome.findings += architecture.notes(first.alignment, first.cancelled)
+    if comparison.precision != torch.float32:
+        name = str(comparison.precision).removeprefix("torch.")
+        outcome.remarks.append(f"Layers were compared in float32; the real models, to the rounding of {name}.")
     if "forward" in comparison.options.checks:
         _training_mode(comparison, first, outcome)
         if "resized" in reference.passes and not first.alignment.excused:

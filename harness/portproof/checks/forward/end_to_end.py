@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from portproof.align import inputs
+from portproof.align.mapping import Converted
 from portproof.align.matching import relative_error
 from portproof.align.probe import Probe, generator_for
 from portproof.checks.comparison import Comparison
@@ -21,6 +22,7 @@ from portproof.record.replay import ReplayError
 
 FLOOR = 3e-5  # a correct ResNet50 differs by 1.7e-5 end to end
 NOISE_FACTOR = 30  # times what the port's own result moves when its weights move by one unit in the last place
+HALF_NOISE_FACTOR = 3  # in 16 bits, where sums are still kept in 32 and thirty such moves would allow anything
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -64,12 +66,7 @@ def port_agreement(comparison: Comparison, aligned: AlignedPass, which: WeightSe
     if observed is None or any(link.reference.leaf.name not in observed.draws for link in alignment.draws.links):
         return None
     weights, expected = comparison.weights(which), tensors(observed.outputs)
-    precision = max(
-        (value.dtype for value in comparison.port.built.values()),
-        key=lambda d: torch.finfo(d).eps,
-        default=torch.float32,
-    )
-    precision = torch.float32 if precision == torch.float64 else precision
+    precision = comparison.precision
     if alignment.pass_name == "losses":
         goals = [replace(alignment.goals[0], name="total")] if alignment.goals else []
         paths = {"total": "total"}
@@ -82,12 +79,12 @@ def port_agreement(comparison: Comparison, aligned: AlignedPass, which: WeightSe
             on = observed_probe(comparison, aligned, which, observed, is_nudged)
             replay = free_run(alignment, on, with_fixes=True)
             return {goal.name: replay.value(goal.end) for goal in goals}
-        values = {key: nudged(key, value, precision) for key, value in weights.items()} if is_nudged else weights
+        values = Converted(weights, lambda key: nudged(key, weights[key], precision)) if is_nudged else weights
         with real_port(comparison, aligned, values, observed) as results:
             return {theirs: _plain(results[ours]) for theirs, ours in paths.items()}
 
     errors = {goal.name: goal.error for goal in goals}
-    return _agreement(run, expected, errors, max(FLOOR, aligned.tolerance))
+    return _agreement(run, expected, errors, max(FLOOR, aligned.tolerance), precision)
 
 
 def twin_agreement(comparison: Comparison, aligned: AlignedPass) -> Agreement | None:
@@ -101,17 +98,15 @@ def twin_agreement(comparison: Comparison, aligned: AlignedPass) -> Agreement | 
         on = observed_probe(comparison, aligned, "probe", observed, is_nudged)
         return {path: on.value(node) for path, node in graph.outputs.items()}
 
-    halves = any(array.dtype.itemsize == 2 and array.dtype.kind == "f" for array in observed.outputs.values())
-    return _agreement(
-        run, tensors(observed.outputs), dict.fromkeys(graph.outputs, relative_error), 2e-2 if halves else 3 * FLOOR
-    )
+    errors = dict.fromkeys(graph.outputs, relative_error)
+    return _agreement(run, tensors(observed.outputs), errors, 3 * FLOOR, comparison.precision)
 
 
 def observed_probe(
     comparison: Comparison, aligned: AlignedPass, which: WeightSet, observed: Observation, is_nudged: bool = False
 ) -> Probe:
     givens = comparison.passes.recordings.givens(aligned.alignment.pass_name, observed, which)
-    moved = replace(givens, weight=lambda name: nudged(name, givens.weight(name)))
+    moved = replace(givens, weight=lambda name: nudged(name, givens.weight(name), comparison.precision))
     return Probe(aligned.alignment.reference, moved if is_nudged else givens)
 
 
@@ -124,6 +119,7 @@ def _agreement(
     expected: Tensors,
     errors: Mapping[str, Callable[[torch.Tensor, torch.Tensor], float]],
     floor: float,
+    precision: torch.dtype,
 ) -> Agreement | None:
     # Where the reference itself is not finite, there is no value to agree with.
     paths = [path for path in errors if not bool(expected[path].isnan().any())]
@@ -136,7 +132,9 @@ def _agreement(
             again = run(True)
             noise = {path: relative_error(again[path], values[path]) for path in paths}
             noise = {path: value if math.isfinite(value) else 0.0 for path, value in noise.items()}
-            found = [replace(each, tolerance=max(floor, NOISE_FACTOR * noise[each.output])) for each in found]
+            factor = NOISE_FACTOR if precision == torch.float32 else HALF_NOISE_FACTOR
+            floor = max(floor, torch.finfo(precision).eps)
+            found = [replace(each, tolerance=max(floor, factor * noise[each.output])) for each in found]
     except ReplayError:
         return Agreement(math.inf, floor)
     return max(found, key=lambda each: each.error / each.tolerance)
