@@ -5,28 +5,25 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
 
 from portproof.checks.init import distribution, fresh, loading, values
 from portproof.checks.init.distribution import Draw
+from portproof.checks.init.initialisers import matching_call
 from portproof.checks.init.setup import Setup, layer_of, layers_of
+from portproof.checks.init.starts import Example, Kind, other_start
 from portproof.checks.init.timeline import timeline
 from portproof.report.finding import Finding, Outcome
 from portproof.report.text import counted
-from portproof.watch.writes import DEFAULT_INITIALISER, Origin
+from portproof.watch.writes import Origin
 
 if TYPE_CHECKING:
     from portproof.checks.comparison import Comparison
 
-
-@dataclass(frozen=True)
-class Mismatch:
-    name: str
-    reference: Draw
-    port: Draw
+_LARGE = 2**20  # cells; putting more than this in the port's order is slow
 
 
 def check(comparison: Comparison) -> Outcome:
@@ -56,9 +53,8 @@ class _Check:
         drawn = [name for name in setup.tensors if name not in settled]
         findings += self._clones(drawn)
         findings += self._distributions(drawn)
-        layers = self.comparison.reference.weights
         findings = [
-            replace(finding, reference=tuple(dict.fromkeys(layers[self.pairs[n][0]].layer for n in finding.port)))
+            replace(finding, reference=tuple(dict.fromkeys(self.pairs[name][0] for name in finding.port)))
             for finding in findings
         ]
         return Outcome(findings, loads=timeline(setup))
@@ -90,17 +86,19 @@ class _Check:
             lost = [overwrite for overwrite in lost if not loading.is_new_head(self.unaided, overwrite)]
         if lost:
             yield loading.init_after_load(lost)
-        wrong = [name for name in wrong if not any(name in overwrite.names for overwrite in lost)]
+        explained = {name for overwrite in lost for name in overwrite.names}
+        left = dict.fromkeys(name for name in wrong if name not in explained)
         for skip in loading.skips(setup):
             evident = () if self.pretrained else loading.evidently_skipped(setup, skip)
-            if names := tuple(name for name in skip.names if name in wrong) or evident:
+            if names := tuple(name for name in skip.names if name in left) or evident:
                 yield loading.load_skipped(skip, names)
-                wrong = [name for name in wrong if name not in names]
-        loaded = [name for name in wrong if setup.is_loaded(name) and not self._came_built(name)]
+                for name in names:
+                    left.pop(name, None)
+        loaded = dict.fromkeys(name for name in left if setup.is_loaded(name) and not self._came_built(name))
         if loaded:
-            yield values.weights_differ(setup, {name: self._expected(name) for name in loaded})
-        absent = [name for name in wrong if name not in loaded]
-        frozen = layers_of(name for name in absent if setup.is_frozen(name))
+            yield values.weights_differ(setup, list(loaded), self._expected)
+        absent = [name for name in left if name not in loaded]
+        frozen = {layer_of(name) for name in absent if setup.is_frozen(name)}
         for is_frozen in (True, False):
             if names := tuple(name for name in absent if (layer_of(name) in frozen) == is_frozen):
                 yield self._not_loaded(names, is_frozen)
@@ -134,52 +132,39 @@ class _Check:
             yield fresh.init_cloned(self.setup, groups)
 
     def _distributions(self, names: list[str]) -> Iterator[Finding]:
-        modules = dict(self.comparison.port.model.named_modules())
-        kinds: dict[str, list[Mismatch]] = defaultdict(list)
+        port, tensors = self.comparison.port, self.setup.tensors
+        modules = dict(port.model.named_modules())
+        kinds: dict[type, Kind] = defaultdict(Kind)
+        for path, module in modules.items():
+            kinds[type(module)].layers[path] = module
         for name in names:
-            links = self.mapping.of_port(name)
-            if self._is_second(name) or any(link.role == "fold" for link in links):
+            path, _, role = name.rpartition(".")
+            if not tensors[name].numel() or any(link.role == "fold" for link in self.mapping.of_port(name)):
                 continue
-            actual = self._actual(name)
-            is_whole = len(links) == 1 and (links[0].factor, links[0].offset) == (1, 0)
-            # The order of the cells doesn't matter here, and putting a large kernel in order is slow.
-            unordered = self._built(self.pairs[name][0]) if is_whole and actual.numel() > 2**20 else None
-            fits = unordered is not None and unordered.numel() == actual.numel()
-            expected = unordered if unordered is not None and fits else self._expected(name)
-            if not actual.numel() or (not fits and values.agree(expected, actual)):
-                continue
-            mismatch = Mismatch(name, Draw.of(expected), Draw.of(actual))
-            is_random = self.setup.log.origin(self.setup.tensors[name]) == Origin.RANDOM
-            if distribution.differ(mismatch.reference, mismatch.port, is_random):
-                kinds[type(modules.get(name.rpartition(".")[0])).__name__].append(mismatch)
-        for kind, mismatches in kinds.items():
-            yield self._other_distribution(kind, mismatches)
+            example, differs = self._start(name)
+            kind = kinds[type(modules[path])]
+            if differs or self.setup.is_parameter(name):
+                call = matching_call(example.reference, tuple(tensors[name].shape), f"layer.{role}")
+                kind.calls.setdefault(path, {})[role] = call
+            if differs:
+                kind.wrong.append(name)
+                if tensors[name].numel() > tensors[kind.examples.setdefault(role, example).name].numel():
+                    kind.examples[role] = example
+        for kind in kinds.values():
+            if kind.wrong:
+                yield other_start(kind, port, self.setup, self.comparison.options.pictures)
 
-    def _other_distribution(self, kind: str, mismatches: list[Mismatch]) -> Finding:
-        tensors = self.setup.tensors
-        examples: dict[str, Mismatch] = {}  # the largest weight, the largest bias and so on
-        for mismatch in sorted(mismatches, key=lambda mismatch: -tensors[mismatch.name].numel()):
-            examples.setdefault(mismatch.name.rpartition(".")[2], mismatch)
-        calls = [
-            distribution.matching_call(example.reference, tuple(tensors[example.name].shape), f"layer.{role}")
-            for role, example in examples.items()
-        ]
-        first = next(iter(examples.values()))
-        initialised = [write for write in self.setup.history(first.name)[-1:] if write.action != DEFAULT_INITIALISER]
-        shown = list(examples.items())[:2]
-        layers = layers_of(mismatch.name for mismatch in mismatches)
-        pictures = self.comparison.options.pictures
-        return Finding(
-            "init-distribution",
-            "warning",
-            "init",
-            f"{counted(len(layers), kind + ' layer')} {'starts' if len(layers) == 1 else 'start'} "
-            "from another distribution than the reference's.",
-            fix="\n".join([f"Initialise as the reference does; for {layer_of(first.name)}:", *calls]),
-            confirmed=True,
-            port=tuple(mismatch.name for mismatch in mismatches),
-            where=initialised[0].places if initialised else self.comparison.port.constructed(first.name),
-            port_does="; ".join(f"{role}: {example.port}" for role, example in shown),
-            reference_does="; ".join(f"{role}: {example.reference}" for role, example in shown),
-            evidence={"histograms": distribution.histograms(first.reference, first.port)} if pictures else {},
-        )
+    def _start(self, name: str) -> tuple[Example, bool]:
+        """A sample of both sides' values, and whether they start differently."""
+        actual, (link, *others) = self._actual(name), self.mapping.of_port(name)
+        is_plain = not others and (link.factor, link.offset) == (1, 0) and link.reference.leaf.size == actual.numel()
+        in_order = not is_plain or actual.numel() <= _LARGE
+        expected = self._expected(name) if in_order else self._built(link.reference.leaf.name)
+        example = Example(name, Draw.of(expected), Draw.of(actual))
+        if self._is_second(name) or (actual.numel() == 1 and values.agree(expected, actual)):
+            return example, False
+        if in_order and example.reference.is_constant and len(example.reference.constants) > 1:
+            # The right constants may be in the wrong cells, as when another gate gets the forget bias.
+            return example, not torch.allclose(actual.float(), expected.float(), rtol=1e-2)
+        is_random = self.setup.log.origin(self.setup.tensors[name]) == Origin.RANDOM
+        return example, distribution.differ(example.reference, example.port, is_random)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -14,7 +15,7 @@ _FEWEST = 16  # below this, two random tensors can't be told apart
 _CHANCE = 1e-9  # for each tensor, so that a model of a thousand tensors is still quiet on every seed
 # Smaller differences are real in a large tensor, but no start is changed by them.
 _SHAPE_GAP, _SPREAD_GAP = 0.04, 0.1
-_TRUNCATED = 0.87962566  # the deviation of a standard normal cut at two deviations
+TRUNCATED = 0.87962566  # the deviation of a standard normal cut at two deviations
 
 
 @dataclass(frozen=True)
@@ -33,35 +34,26 @@ class Draw:
             cells = cells[::step]
         return Draw(cells.double().sort().values, _is_orthogonal(tensor.detach()))
 
-    @property
+    @functools.cached_property
     def is_constant(self) -> bool:
         """Also true of a few constants side by side, as in a forget gate's bias."""
         distinct = len(self.cells.unique_consecutive())
         return distinct == 1 or 2 * distinct <= min(len(self.cells), 8)
 
     @property
+    def constants(self) -> list[float]:
+        return self.cells.unique_consecutive().tolist()
+
+    @functools.cached_property
     def deviation(self) -> float:
         return float(self.cells.std(correction=0))
 
-    @property
-    def family(self) -> str:
-        reach = float((self.cells - self.cells.mean()).abs().max()) / self.deviation
-        slack = 2 / math.sqrt(len(self.cells))
-        return "uniform" if reach < 1.78 + slack else "truncated normal" if reach < 2.33 + slack else "normal"
-
-    def __str__(self) -> str:
-        if self.is_constant:
-            return "starts at " + " and ".join(f"{value:.3g}" for value in self.cells.unique_consecutive().tolist())
-        if self.is_orthogonal:
-            return "orthogonal"
-        family = self.family if len(self.cells) >= 4 * _FEWEST else "random"
-        return f"{family}, mean {self.mean:.2g}, deviation {self.deviation:.3g}"
-
-    @property
+    @functools.cached_property
     def mean(self) -> float:
         """Zero unless it is clearly not."""
         mean = float(self.cells.mean())
-        return mean if abs(mean) > 4 * self.deviation / math.sqrt(len(self.cells)) else 0.0
+        count = len(self.cells)
+        return mean if abs(mean) > (5 + 100 / count) * self.deviation / math.sqrt(count) else 0.0
 
 
 def differ(reference: Draw, port: Draw, port_is_random: bool) -> bool:
@@ -87,35 +79,6 @@ def differ(reference: Draw, port: Draw, port_is_random: bool) -> bool:
     tails = max(3.0, *(float(((d.cells - d.cells.mean()) ** 4).mean()) / d.deviation**4 for d in (reference, port)))
     noise = math.sqrt((tails - 1) / (2 * count))
     return abs(math.log(port.deviation / reference.deviation)) > max(_SPREAD_GAP, (6.2 + 30 / count) * noise)
-
-
-def matching_call(reference: Draw, shape: tuple[int, ...], tensor: str) -> str:
-    """PyTorch code that gives a tensor of this shape the reference's distribution."""
-    if reference.is_constant:
-        values = reference.cells.unique_consecutive().tolist()
-        if values == [0, 1]:
-            return f"nn.init.zeros_({tensor}); {tensor}.data.chunk(4)[1].fill_(1)  # an LSTM's forget gate, in bias_ih"
-        named = {0.0: f"nn.init.zeros_({tensor})", 1.0: f"nn.init.ones_({tensor})"}
-        return named.get(values[0], f"nn.init.constant_({tensor}, {values[0]:.6g})")
-    if reference.is_orthogonal:
-        return f"nn.init.orthogonal_({tensor})"
-    family, mean, deviation = reference.family, reference.mean, reference.deviation
-    if len(shape) > 1 and not mean:
-        fan_in, fan_out = math.prod(shape[1:]), shape[0] * math.prod(shape[2:])
-        limit = 0.02 + 2.5 / math.sqrt(len(reference.cells))
-        rules = {"xavier": math.sqrt(2 / (fan_in + fan_out)), "kaiming": math.sqrt(2 / fan_in)}
-        rule = min(rules, key=lambda name: abs(math.log(deviation / rules[name])))
-        if abs(math.log(deviation / rules[rule])) < limit:
-            kind = "uniform" if family == "uniform" else "normal"
-            return f"nn.init.{rule}_{kind}_({tensor})"
-    if family == "uniform":
-        reach = float((reference.cells - mean).abs().max())
-        return f"nn.init.uniform_({tensor}, {mean - reach:.2g}, {mean + reach:.2g})"
-    if family == "normal":
-        return f"nn.init.normal_({tensor}, mean={mean:.2g}, std={deviation:.2g})"
-    std = deviation / _TRUNCATED
-    bounds = f"a={mean - 2 * std:.2g}, b={mean + 2 * std:.2g}"
-    return f"nn.init.trunc_normal_({tensor}, mean={mean:.2g}, std={std:.2g}, {bounds})"
 
 
 def histograms(reference: Draw, port: Draw, bins: int = 30) -> Histograms:

@@ -46,7 +46,8 @@ def init_cloned(setup: Setup, groups: list[tuple[str, ...]]) -> Finding:
         "init-cloned",
         "error",
         "init",
-        f"{counted(len(layers_of(names)), 'layer')} start as copies of one another, not from draws of their own.",
+        f"{counted(len(names), 'tensor')} in {counted(len(layers_of(names)), 'layer')} start as copies of one another, "
+        "not from draws of their own.",
         fix="Construct each layer separately, or initialise every copy again (nn.TransformerEncoder copies its layer)."
         if copied
         else "Seed the generator once, before the model is built, and draw each layer's weights separately.",

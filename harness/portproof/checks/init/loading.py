@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from portproof.checks.init.setup import Setup, layers_of
@@ -51,7 +51,7 @@ def is_new_head(setup: Setup, overwrite: Overwrite) -> bool:
     swept = overwrite.initialiser.swept() if overwrite.initialiser.swept else None
     reached = {id(parameter) for parameter in swept.parameters()} if swept is not None else set()
     aimed = not any(id(tensor) in reached and setup.is_loaded(name) for name, tensor in setup.tensors.items())
-    layers = layers_of(overwrite.names)
+    layers = set(layers_of(overwrite.names))
     side_by_side = not any(later in layers for layer in layers for later in setup.feeds.get(layer, ()))
     return setup.are_heads(overwrite.names) and (aimed or side_by_side)
 
@@ -92,36 +92,43 @@ def skips(setup: Setup) -> Iterator[Skip]:
     # A loop that copies the tensors whose names it finds calls no load_state_dict.
     anything_loaded = any(map(setup.is_loaded, setup.tensors))
     for checkpoint, entries in unread:
-        offered = {name: key for name in waiting.values() if (key := _namesake(setup, name, name, entries))}
+        offered = _namesakes(setup, {name: name for name in waiting.values()}, entries)
         untouched = len(entries) == len(checkpoint.entries)
         if offered and (anything_loaded or untouched) and not setup.log.state_loads:
             yield Skip(tuple(offered), checkpoint.places, offered, untouched)
 
 
 def _skipped_by(setup: Setup, load: StateLoad, missed: dict[str, str], unread: list[Entry]) -> Skip:
-    offered, spare = {}, list(load.unexpected)
-    for key, name in missed.items():
-        if namesake := _namesake(setup, name, key, [*load.unexpected, *unread]):
-            offered[name] = namesake
-    spare = [entry for entry in spare if entry.key not in offered.values()]
-    for name in (name for name in missed.values() if name not in offered):
+    offered = _namesakes(setup, missed, [*load.unexpected, *unread])
+    taken = set(offered.values())
+    spare: dict[tuple[int, ...], list[str]] = defaultdict(list)
+    for entry in (entry for entry in reversed(load.unexpected) if entry.key not in taken):
+        spare[entry.shape].append(entry.key)
+    for name in missed.values():
         # A renamed key can be told only by its shape.
-        entry = next((entry for entry in spare if entry.shape == tuple(setup.tensors[name].shape)), None)
-        if entry:
-            offered[name] = entry.key
-            spare.remove(entry)
+        if name not in offered and (keys := spare[tuple(setup.tensors[name].shape)]):
+            offered[name] = keys.pop()
     where = (*load.places[:1], *(argument_lines(load.places[0]) if load.places else ()), *load.places[1:])
     return Skip(tuple(missed.values()), where, offered, load.landed == 0)
 
 
-def _namesake(setup: Setup, name: str, key: str, entries: list[Entry]) -> str | None:
-    """The entry of this shape whose key is the same but for a prefix."""
-    shape = tuple(setup.tensors[name].shape)
-    for entry in entries:
-        shorter, longer = sorted((entry.key, key), key=len)
-        if entry.shape == shape and (shorter == longer or ("." in shorter and longer.endswith("." + shorter))):
-            return entry.key
-    return None
+def _namesakes(setup: Setup, names: Mapping[str, str], entries: list[Entry]) -> dict[str, str]:
+    """`names` has the tensor for each key. For each tensor, the entry of its shape whose key differs by a prefix."""
+    whole = {(entry.key, entry.shape): entry.key for entry in entries}
+    longer = {(ending, entry.shape): entry.key for entry in reversed(entries) for ending in _endings(entry.key)}
+    found = {}
+    for key, name in names.items():
+        shape = tuple(setup.tensors[name].shape)
+        options = [whole.get((key, shape)), longer.get((key, shape)), *(whole.get((e, shape)) for e in _endings(key))]
+        if namesake := next(filter(None, options), None):
+            found[name] = namesake
+    return found
+
+
+def _endings(key: str) -> list[str]:
+    """What is left without a prefix. A bare "weight" would fit any layer."""
+    parts = key.split(".")
+    return [".".join(parts[start:]) for start in range(1, len(parts) - 1)]
 
 
 def evidently_skipped(setup: Setup, skip: Skip) -> tuple[str, ...]:

@@ -3,32 +3,35 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Sequence
 
 import torch
 
+from portproof.align.matching import relative_error
 from portproof.checks.init.setup import Setup
 from portproof.report.finding import Finding
 from portproof.report.text import counted
 from portproof.watch.lines import argument_lines
 
-
-def error_between(expected: torch.Tensor, actual: torch.Tensor) -> float:
-    expected, actual = expected.float(), actual.float()
-    return float((actual - expected).norm() / expected.norm().clamp(min=1e-30))
+Expected = Callable[[str], torch.Tensor]  # the values that one of the port's tensors should have, made when asked for
+_NEIGHBOURS = 64  # of the same shape, among which a tensor's values are looked for
 
 
 def agree(expected: torch.Tensor, actual: torch.Tensor) -> bool:
     if expected.dtype == actual.dtype and torch.equal(expected, actual):
         return True
-    return error_between(expected, actual) <= max(1e-5, *(torch.finfo(t.dtype).eps for t in (expected, actual)))
+    limit = max(1e-5, *(torch.finfo(tensor.dtype).eps for tensor in (expected, actual)))
+    return relative_error(actual.float(), expected.float()) <= limit
 
 
-def weights_differ(setup: Setup, wrong: Mapping[str, torch.Tensor]) -> Finding:
-    """`wrong` holds, for each of the port's tensors that differs, the values that it should have."""
+def weights_differ(setup: Setup, wrong: Sequence[str], expected: Expected) -> Finding:
     actual = {name: setup.tensors[name].detach() for name in wrong}
-    name = max(wrong, key=lambda name: wrong[name].ndim)
-    what, fix = _diagnose(name, wrong, actual)
+    # Most axes show most ways to go wrong, and the diagnosis sorts the tensor, so a small one is best.
+    name = max(wrong, key=lambda name: (actual[name].ndim, actual[name].numel() <= 2**22))
+    alike = [other for other in wrong if other != name and actual[other].shape == actual[name].shape]
+    what, fix = _diagnose(expected(name), actual[name], alike[:_NEIGHBOURS], expected)
+    error = max(relative_error(actual[each].float(), expected(each).float()) for each in wrong)
     load = next((write for write in reversed(setup.history(name)) if setup.is_load(write)), None)
     places = load.places if load else ()
     return Finding(
@@ -41,15 +44,14 @@ def weights_differ(setup: Setup, wrong: Mapping[str, torch.Tensor]) -> Finding:
         port=tuple(wrong),
         where=(*(load.source[:1] if load else ()), *(argument_lines(places[0]) if places else ()), *places),
         port_does=f"{name} {what}",
-        error=max(error_between(wrong[name], actual[name]) for name in wrong),
+        error=error if math.isfinite(error) else None,
     )
 
 
-def _diagnose(name: str, expected: Mapping[str, torch.Tensor], actual: Mapping[str, torch.Tensor]) -> tuple[str, str]:
-    wanted, found = expected[name], actual[name]
+def _diagnose(wanted: torch.Tensor, found: torch.Tensor, alike: list[str], expected: Expected) -> tuple[str, str]:
     export = "`portproof export` writes the reference's weights as this model's state_dict."
-    for other, values in expected.items():
-        if other != name and values.shape == found.shape and agree(values, found):
+    for other in alike:
+        if agree(expected(other), found):
             return f"holds the values of {other}", f"Pair the checkpoint's keys by name, not by their order. {export}"
     if not agree(wanted.flatten().sort().values, found.flatten().sort().values):
         factor = float((wanted * found).sum() / (wanted * wanted).sum())
