@@ -13,6 +13,7 @@ from keras import layers
 from torch import nn
 
 import portproof
+from portproof.checks.losses import gradients
 
 LABELS = np.array([0, 2, 1, 2], dtype="int32")
 VALUES = np.random.RandomState(0).rand(4, 3).astype("float32")
@@ -201,3 +202,63 @@ def test_a_padding_row_that_only_the_reference_trains():
     port = side(lambda: nn.Embedding(3, 3, padding_idx=0), lambda model, x, y: {"fit": fit(model(x), y)})
     report = portproof.compare(reference, port, {"x": LABELS}, targets={"y": VALUES}, checks="losses,gradients")
     assert "padding_idx" in only_error(report, "gradient").fix
+
+
+@pytest.mark.parametrize("precise_up_to", [gradients.PRECISE_UP_TO, 0])
+def test_one_wrong_row_in_a_large_gradient(monkeypatch, precise_up_to):
+    """Only projections of so large a gradient are kept. A model past the limit is judged without float64."""
+    monkeypatch.setattr(gradients, "PRECISE_UP_TO", precise_up_to)
+
+    def table(padding_idx):
+        return side(lambda: nn.Embedding(100_000, 3, padding_idx), lambda model, x, y: {"fit": fit(model(x), y)})
+
+    def compared(padding_idx):
+        given = {"targets": {"y": VALUES}, "checks": "losses,gradients"}
+        return portproof.compare(table(None), table(padding_idx), {"x": LABELS}, **given)
+
+    assert_passes(compared(5))
+    assert "padding_idx" in only_error(compared(1), "gradient").fix
+
+
+def test_a_hook_on_a_weight_is_never_passed_unjudged():
+    def build():
+        model = Net(lambda m, x: m.out(m.hidden(x).tanh()), hidden=nn.Linear(5, 6), out=nn.Linear(6, 3))
+        model.out.weight.register_hook(torch.neg)
+        return model
+
+    report = compare(squared, lambda o, y, m: {"fit": fit(o, y)}, VALUES, port=build)
+    assert report.checks["gradients"] == "incomplete" and "updates" in report.reasons["gradients"]
+
+
+def test_an_accepted_term_hides_nothing_else():
+    def compared(extra):
+        def losses(model, x):
+            return {"fit": model(x).square().mean() + extra(), "more": model(x).abs().mean()}
+
+        reference = side(lambda: nn.Linear(5, 3), lambda model, x: {"fit": model(x).square().mean()})
+        accept = {"accept": [{"cause": "loss-missing", "reason": "An experiment."}]}
+        return portproof.compare(reference, side(lambda: nn.Linear(5, 3), losses), {"x": (4, 5)}, settings=accept)
+
+    assert_passes(compared(lambda: 0))
+    # A recording switches this flag off, so only the real port shows it.
+    assert "unexplained" in [each.cause for each in errors(compared(torch.backends.cuda.flash_sdp_enabled))]
+
+
+def test_a_mean_and_a_log_variance_swapped_are_one_mistake():
+    def build():
+        return Net(lambda m, x: (m.mean(x), m.spread(x)), mean=nn.Linear(5, 3), spread=nn.Linear(5, 3))
+
+    def terms(mean, spread, y):
+        sample = mean + (spread / 2).exp() * torch.randn_like(mean)
+        divergence = (mean**2 + spread.exp() - spread - 1).mean() / 2
+        return {"fit": fit(sample, y), "divergence": divergence}
+
+    def swapped(model, x, y):
+        spread, mean = model(x)
+        return terms(mean, spread, y)
+
+    reference = side(build, lambda model, x, y: terms(*model(x), y))
+    report = portproof.compare(reference, side(build, swapped), {"x": (4, 5)}, targets={"y": VALUES})
+    finding = only_error(report, "loss-arguments")
+    assert set(finding.port) == {"mean", "spread"}
+    assert "spread, mean =" in finding.where[0].source

@@ -125,3 +125,27 @@ def test_a_channel_swap_folded_into_the_first_layer(folder_of):
     report = portproof.compare(folder_of(changed(loading([2, 1, 0]), flipped), changed(loading([0, 1, 2]))))
     assert report.verdict == "pass", str(report)
     assert "reparametrised" in [finding.cause for finding in report.findings]
+
+
+def test_a_difference_that_cancels_hides_no_other(folder_of):
+    inside, before = changed(("return model(x)", "return model(x * 2)")), ("RECIPE(image)", "RECIPE(image) * 2")
+    # A recording switches this flag off, so only the real port shows it.
+    unrecorded = ("return model(x)", "return model(x) + torch.backends.cuda.flash_sdp_enabled()")
+    report = portproof.compare(folder_of(changed(before, unrecorded), inside))
+    assert "real port" in errors(report)["unexplained"].message
+    twice = changed(("return model(x)", "return model(x * 2) * 2"))
+    assert list(errors(portproof.compare(folder_of(changed(before), twice)))) == ["scale"]
+
+
+def test_training_is_compared_on_what_each_side_is_given(folder_of):
+    def trained(call):
+        terms = f'{{"fit": {call}.square().mean(), "decay": model[0].weight.abs().sum() / 100}}'
+        return (
+            ("return model(x)", f"return {call}\n\n\ndef losses(model, x):\n    return {terms}"),
+            ("    return model\n", "    return model, torch.optim.SGD(model.parameters(), 0.02)\n"),
+        )
+
+    port = changed(*trained("model(x)"), ("RECIPE(image)", "RECIPE(image) * 3"))
+    report = portproof.compare(folder_of(port, changed(*trained("model(x * 3)"))))
+    assert report.verdict == "pass", str(report)
+    assert report.curves["fit"]["port"] == pytest.approx(report.curves["fit"]["reference"], rel=1e-3)

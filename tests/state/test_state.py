@@ -65,6 +65,17 @@ def test_a_counter_that_changes_no_output_is_no_fault(compared):
     assert compared().checks["state"] == "pass"
 
 
+def test_a_sound_port_is_cleared_in_five_calls(make_folder):
+    def calls(checks):
+        port = PORT.replace("        self.calls += 1", "        with open('calls', 'a') as file: file.write('.')")
+        files = {"reference.py": PORT, "port.py": port, "port.toml": "[inputs.x]\nshape = [3, 5, 3]", "calls": ""}
+        folder = make_folder(files)
+        assert portproof.compare(folder, checks=checks).verdict == "pass"
+        return len((folder / "calls").read_text())
+
+    assert calls("forward,state") - calls("forward") == 5
+
+
 def test_a_carried_attribute_is_named_and_the_counter_is_not(compared):
     finding = only_error(compared(CARRY))
     assert (finding.cause, finding.confirmed) == ("state-not-reset", True)
@@ -115,7 +126,8 @@ def test_mixing_that_the_reference_shares_is_no_fault(compared):
 
 
 @pytest.mark.parametrize(
-    ("edit", "said"), [((".squeeze(1)", ".squeeze()"), "batch of 1"), ((".squeeze(1)", ".view(3)"), "batch of 2")]
+    ("edit", "said"),
+    [((".squeeze(1)", ".squeeze()"), "batch of 1"), ((".squeeze(1)", ".view(3)"), "raises on a batch of 1")],
 )
 def test_a_short_batch_and_a_batch_of_one_must_work(compared, edit, said):
     finding = only_error(compared(edit))

@@ -36,6 +36,8 @@ def test_the_default_is_named_and_the_fix_agrees(
 
     fixed = pair.compare((call, re.findall(r"torch\.optim.*\)", finding.fix)[0]))
     fixed.passes()
+    if warning and "bias correction" in warning:
+        assert "Only small gradients" in fixed.warnings[0]
     assert [bool(warning and warning in text and "%" in text) for text in fixed.warnings] == [True] * bool(warning)
 
 
@@ -63,6 +65,12 @@ def test_an_l2_term_and_the_equivalent_decay_are_a_note(tmp_path: Path) -> None:
         pair.compare(("momentum=0.9", "momentum=0.9, weight_decay=0.02")).only_error("weight-decay").port[0] == "0.bias"
     )
     pair.compare(("0.02", "0.0")).only_error("loss-missing", located=False)
+
+    # The rest of the loss is still held to the real reference. A recording switches this flag off.
+    unrecorded = ("F.mse_loss(model(x), y)", "F.mse_loss(model(x), y) + torch.backends.cuda.flash_sdp_enabled()")
+    assert "real port's total" in pair.compare(unrecorded).only_error("unexplained", located=False).message
+    hooked = "out = model(x)\n    out.register_hook(torch.neg)\n    return {"
+    pair.compare(("model(x), y", "out, y"), ("return {", hooked)).only_error("gradient", located=False)
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 import pytest
-from updates.updates_kit import SETTINGS, Edit, Pair, keras_reference, port
+from updates.updates_kit import SETTINGS, Edit, Pair, edited, keras_reference, port
 
 CLIP = "for p in model.parameters(): nn.utils.clip_grad_norm_(p, 0.3)"
 RENORM = "model[0].weight.renorm_(2, 0, 0.8)"
@@ -39,7 +39,7 @@ def test_a_correct_port_passes_with_both_curves(pair: Pair) -> None:
     [
         ("clipping", (CLIP, "nn.utils.clip_grad_norm_(model.parameters(), 0.3)"), "joint norm of 4"),
         ("clipping", (CLIP, "for p in model.parameters(): p.grad.clamp_(-0.3, 0.3)"), "each value"),
-        ("constraint", ("renorm_(2, 0,", "renorm_(2, 1,"), "0.weight.renorm_(2, 0, 0.8)"),
+        ("constraint", ("renorm_(2, 0,", "renorm_(2, 1,"), "model[0].weight.renorm_(2, 0, 0.8)"),
         ("not-optimized", ("list(model.parameters())", "list(model[0].parameters())"), "no optimizer"),
         ("zero-grad", ("    optimizer.step()", "    model.zero_grad()\n    optimizer.step()"), "cleared between"),
     ],
@@ -135,3 +135,79 @@ def test_training_that_drifts_from_itself_is_not_failed(tmp_path: Path) -> None:
     result = Pair(tmp_path, reference, ours, steps).compare()
     result.passes()
     assert len(result.report.to_dict()["curves"]["total"]["port"]) == 31
+
+
+def test_clipping_may_be_a_hook_on_each_weight(tmp_path: Path) -> None:
+    hook = "for p in params: p.register_hook(lambda g: g.clamp(-0.01, 0.01))"
+    source = edited(port("optim.SGD(params, lr=0.1)"), ("return model", f"{hook}\n    return model"))
+    pair = Pair(tmp_path, keras_reference("keras.optimizers.SGD(0.1, clipvalue=0.01)"), source)
+    pair.compare().passes()
+    in_place = "register_post_accumulate_grad_hook(lambda p: [p.grad.clamp_(-0.01, 0.01)].clear())"
+    pair.compare(("register_hook(lambda g: g.clamp(-0.01, 0.01))", in_place)).passes()
+    pair.compare(("-0.01, 0.01", "-0.02, 0.02")).only_error("clipping")
+
+
+def test_a_hook_that_the_reference_has_no_match_for(plain: Pair) -> None:
+    hook = "params[0].register_hook(lambda g: -g)\n    return model"
+    assert [finding.check for finding in plain.compare(("return model", hook)).of("error")] == ["updates"]
+
+
+L2_IN_STEP = ("    loss.backward()", "    loss = loss + 0.01 * model[0].weight.square().sum()\n    loss.backward()")
+
+
+def test_an_l2_term_in_the_step_stands_for_a_regulariser(tmp_path: Path) -> None:
+    reference = keras_reference("keras.optimizers.SGD(0.1)", layer="kernel_regularizer=keras.regularizers.L2(0.01)")
+    pair = Pair(tmp_path, reference, edited(port("optim.SGD(params, lr=0.1)"), L2_IN_STEP))
+    result = pair.compare()
+    result.passes()
+    assert any("in step()" in note.message for note in result.of("note"))
+    assert "step()" in pair.compare(("0.01 *", "0.02 *")).only_error("weight-decay", located=False).fix
+
+
+def test_an_l2_term_in_the_step_stands_for_a_decay(tmp_path: Path) -> None:
+    term = "    loss = loss + 0.01 * sum(p.square().sum() for p in model.parameters())\n    loss.backward()"
+    source = edited(port("optim.SGD(params, lr=0.1)"), ("    loss.backward()", term))
+    Pair(tmp_path, keras_reference("keras.optimizers.SGD(0.1, weight_decay=0.02)"), source).compare().passes()
+
+
+def test_an_l2_term_in_the_step_too_faint_for_the_curves(plain: Pair) -> None:
+    finding = plain.compare(L2_IN_STEP, ("0.01 *", "1e-4 *")).only_error("weight-decay")
+    assert finding.port == ("0.weight",)
+
+
+def test_an_l2_term_in_both_steps(tmp_path: Path) -> None:
+    step = """
+    def step(model, optimizer, x, y):
+        with tf.GradientTape() as tape:
+            loss = losses(model, x, y)["error"] + 0.01 * tf.reduce_sum(model.weights[0] ** 2)
+        optimizer.apply_gradients(zip(tape.gradient(loss, model.trainable_variables), model.trainable_variables))
+    """
+    source = edited(port("optim.SGD(params, lr=0.1)"), L2_IN_STEP)
+    Pair(tmp_path, keras_reference("keras.optimizers.SGD(0.1)", step), source).compare().passes()
+
+
+LAST = """class Last(nn.LSTM):
+    def forward(self, x):
+        return super().forward(x)[0][:, -1]
+
+
+def build"""
+
+
+@pytest.mark.slow
+def test_the_first_steps_of_an_lstm_are_judged(tmp_path: Path) -> None:
+    reference = edited(
+        keras_reference("keras.optimizers.SGD(0.1)"),
+        ('keras.layers.Dense(5, activation="tanh", )', "keras.layers.LSTM(5)"),
+        ("Input((4,))", "Input((2, 4))"),
+    )
+    source = edited(
+        port("optim.SGD(params, lr=0.1)"),
+        ("nn.Linear(4, 5), nn.Tanh()", "Last(4, 5, batch_first=True)"),
+        ("def build", LAST),
+    )
+    pair = Pair(tmp_path, reference, source, SETTINGS.replace("[6, 4]", "[6, 2, 4]"))
+    result = pair.compare()
+    result.passes()
+    assert "not judged" not in str(result.report)
+    pair.compare(("loss = sum(", "loss = 0.5 * sum(")).only_error("loss-scale")

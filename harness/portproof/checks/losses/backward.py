@@ -6,9 +6,11 @@ error of a deep network stays that of one linear pass.
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 
@@ -19,17 +21,26 @@ from portproof.align.sweep import Sweep
 from portproof.graph.node import Node, ancestry
 from portproof.record.replay import Patches, Replay
 
-Gradients = dict[Node, torch.Tensor]
 SEPARATELY = 6  # up to this many terms are compared one by one, so that a large one can't hide a small one
 _NEGLIGIBLE = 1e-2  # of the largest gradient in the same layer or next to it
+_WHOLE = 2**18  # cells; of a larger gradient only a few projections are kept
+_PROJECTIONS = 16
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """One side's, from one group of terms. What got no gradient is absent."""
+
+    cells: dict[Link, torch.Tensor] = field(default_factory=dict)  # see _condensed
+    sizes: dict[Node, float] = field(default_factory=dict)  # of each weight's
+    stations: dict[Node, torch.Tensor] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Mismatch:
     link: Link
     error: float
-    ours: torch.Tensor
-    theirs: torch.Tensor
+    is_finite: bool  # the port's gradient
 
 
 class Backward:
@@ -59,8 +70,15 @@ class Backward:
         }
         self.stations = {node: cut for node, cut in sweep.cuts.items() if partners.get(node) is cut.reference}
         self._twin = Replay(self._given(self._theirs), None, dtype)
-        watched = [*self._theirs, *(cut.reference for cut in self.stations.values())]
-        self.reference = [_gradients(self._twin, [goal.reference for goal in group], watched) for group in self.groups]
+        self._links_of: dict[Node, list[Link]] = {}
+        for link, pair in self.leaves.items():
+            for leaf in pair:
+                self._links_of.setdefault(leaf, []).append(link)
+        stations = {cut.reference for cut in self.stations.values()}
+        self.reference = [
+            self._gradients(self._twin, [goal.reference for goal in group], self._theirs, stations)
+            for group in self.groups
+        ]
 
     def _given(self, learnt: set[Node]) -> Callable[[Node], torch.Tensor | None]:
         def given(node: Node) -> torch.Tensor | None:
@@ -79,8 +97,38 @@ class Backward:
 
         replay = Replay(self._given(self._ours), {**alignment.patches, **(patches or {})}, self.dtype, pinned)
         return [
-            _gradients(replay, [goal.end for goal in group], [*self._ours, *self.stations]) for group in self.groups
+            self._gradients(replay, [goal.end for goal in group], self._ours, self.stations) for group in self.groups
         ]
+
+    def _gradients(
+        self, replay: Replay, ends: list[Node], weights: Collection[Node], stations: Collection[Node]
+    ) -> Gradients:
+        """Each weight's gradient is dropped as soon as it is noted: together they are as large as the model."""
+        found = Gradients()
+        total = torch.stack([replay.value(end).sum() for end in ends]).sum()
+        reached = {node: value for node, value in replay.values.items() if value.requires_grad}
+        leaves = {node: reached[node] for node in weights if node in reached}
+
+        def note_weight(node: Node, leaf: torch.Tensor) -> None:
+            if leaf.grad is None:
+                return
+            gradient, leaf.grad = leaf.grad.to_dense(), None
+            found.sizes[node] = magnitude(gradient)
+            for link in self._links_of[node]:
+                found.cells[link] = _condensed((link.port if node.side == "port" else link.reference).read(gradient))
+
+        def note_station(node: Node, gradient: torch.Tensor | None) -> None:
+            if gradient is not None:
+                found.stations[node] = gradient.to_dense()
+
+        with contextlib.ExitStack() as stack:
+            for node, leaf in leaves.items():
+                stack.enter_context(leaf.register_post_accumulate_grad_hook(functools.partial(note_weight, node)))
+            for node in (node for node in stations if node in reached):
+                stack.enter_context(reached[node].register_hook(functools.partial(note_station, node)))
+            if total.requires_grad and leaves:
+                torch.autograd.backward(total, retain_graph=True, inputs=list(leaves.values()))
+        return found
 
     def mismatches(self, port: list[Gradients], tolerance: float, patches: Patches | None = None) -> Iterator[Mismatch]:
         """Over the weights that both sides train. A grafted part reads the reference's, so those are left out."""
@@ -89,25 +137,24 @@ class Backward:
             ancestry([*alignment.patches.values(), *(patches or {}).values()], lambda node: node.index >= 0)[1]
         )
         for ours, theirs in zip(port, self.reference, strict=True):
-            scales = self._scales(theirs)
+            scales = self._scales(theirs.sizes)
             for link, (left, right) in self.leaves.items():
                 if right in grafted or not (
                     alignment.port.is_trainable(left) and alignment.reference.is_trainable(right)
                 ):
                     continue
-                a, b = link.both(
-                    ours.get(left, torch.zeros(left.shape, dtype=self.dtype)),
-                    theirs.get(right, torch.zeros(right.shape, dtype=self.dtype)),
-                )
+                either = ours.cells.get(link, theirs.cells.get(link))
+                if either is None:
+                    continue
+                a, b = (side.cells[link] if link in side.cells else torch.zeros_like(either) for side in (ours, theirs))
                 # A gradient that is zero in theory (a bias before a norm) is judged against its neighbours.
                 size = max(magnitude(b), _NEGLIGIBLE * scales.get(right, 0.0), 1e-30)
                 error = magnitude(a - b) / size
                 if not error <= tolerance and bool(b.isfinite().all()):
-                    yield Mismatch(link, error, a, b)
+                    yield Mismatch(link, error, bool(a.isfinite().all()))
 
-    def _scales(self, gradients: Mapping[Node, torch.Tensor]) -> dict[Node, float]:
+    def _scales(self, sizes: Mapping[Node, float]) -> dict[Node, float]:
         reference = self.sweep.alignment.reference
-        sizes = {leaf: magnitude(gradients[leaf]) for leaf in self._theirs if leaf in gradients}
         own = {unit: max((sizes.get(leaf, 0.0) for leaf in unit.weights), default=0.0) for unit in reference.units}
         near = {
             unit: max(own[other] for other in (unit, *reference.upstream[unit], *reference.downstream[unit][:4]))
@@ -118,7 +165,7 @@ class Backward:
     def differing_stations(self, port: list[Gradients], tolerance: float) -> list[Node]:
         """The last first."""
         found = set()
-        for ours, theirs in zip(port, self.reference, strict=True):
+        for ours, theirs in ((a.stations, b.stations) for a, b in zip(port, self.reference, strict=True)):
             for node, cut in self.stations.items():
                 if node in ours or cut.reference in theirs:
                     zeros = torch.zeros(cut.shape, dtype=self.dtype)
@@ -128,10 +175,12 @@ class Backward:
         return sorted(found, key=lambda node: -node.index)
 
 
-def _gradients(replay: Replay, ends: list[Node], watched: list[Node]) -> Gradients:
-    total = torch.stack([replay.value(end).sum() for end in ends]).sum()
-    nodes = [node for node in dict.fromkeys(watched) if node in replay.values and replay.values[node].requires_grad]
-    if not total.requires_grad or not nodes:
-        return {}
-    found = torch.autograd.grad(total, [replay.values[node] for node in nodes], retain_graph=True, allow_unused=True)
-    return {node: gradient.to_dense() for node, gradient in zip(nodes, found, strict=True) if gradient is not None}
+def _condensed(cells: torch.Tensor) -> torch.Tensor:
+    """Random signed sums along the longest axis. They keep norms and distances, and unlike a sample miss no cell."""
+    if cells.numel() <= _WHOLE:
+        return cells
+    if max(cells.shape) * _PROJECTIONS > cells.numel():
+        cells = torch.nn.functional.pad(cells.reshape(-1), (0, -cells.numel() % 512)).view(-1, 512)
+    axis = cells.shape.index(max(cells.shape))
+    bits = torch.randint(2, (_PROJECTIONS, cells.shape[axis]), generator=torch.Generator().manual_seed(0))
+    return torch.tensordot((2 * bits - 1).to(cells) / _PROJECTIONS**0.5, cells, ([1], [axis]))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -12,11 +12,13 @@ from portproof.align.terms import Addend, Terms, contribution, summed
 from portproof.causes.code import in_words, number
 from portproof.causes.folding import interleaved, places_of
 from portproof.checks.comparison import Comparison
+from portproof.checks.init.spelling import spelt
 from portproof.checks.judging import judge
-from portproof.checks.losses import gradients
+from portproof.checks.losses import gradients, unrecorded
+from portproof.checks.losses.swaps import as_one_swap
 from portproof.checks.passes import AlignedPass
 from portproof.errors import UserError
-from portproof.graph.node import Graph, ancestry
+from portproof.graph.node import Graph, Node, ancestry
 from portproof.record.replay import Replay, ReplayError
 from portproof.report.finding import Finding, LossRow, Outcome
 
@@ -31,10 +33,14 @@ def check(comparison: Comparison) -> Outcome:
     terms(aligned.sweep)
     lone = list(_lone_terms(comparison, aligned.sweep, terms))
     judge(comparison, aligned, "losses", outcome, whole=not lone)
+    if not lone and (swap := as_one_swap(aligned, outcome.findings)):
+        outcome.findings = [swap, *(each for each in outcome.findings if not each.cause.startswith("loss-"))]
     outcome.findings += lone
+    outcome.remarks += _idle_terms(aligned.sweep, terms)
     if any(aligned.sweep.is_excused(goal.end) for goal in aligned.alignment.goals):
         outcome.incomplete.setdefault("losses", "The network's output has another shape, so its loss was not compared.")
     shares = gradients.check(comparison, aligned, outcome) if "gradients" in comparison.options.checks else {}
+    unrecorded.check(comparison, aligned, outcome)
     outcome.losses = _rows(aligned.sweep, terms, shares)
     return outcome
 
@@ -62,24 +68,35 @@ def _aligned(comparison: Comparison, outcome: Outcome) -> AlignedPass | None:
     return None
 
 
-def _name(graph: Graph, parts: Sequence[Addend]) -> str:
-    """The most specific of the user's names that covers these addends."""
-    nodes = {part.node for part in parts}
+def _naming(graph: Graph) -> Callable[[Sequence[Addend]], str]:
+    """Gives the most specific of the user's names that covers some addends."""
+    names: dict[Node, tuple[int, str]] = {}
     for name, output in sorted(graph.outputs.items(), key=lambda item: item[1].index):
-        inside, boundary = ancestry([output], lambda node: node.size > 1 or node in nodes)
-        if not nodes.isdisjoint((*inside, *boundary)):
-            return name
-    return "total"
+        inside, boundary = ancestry([output], lambda node: node.size > 1)
+        for node in (*inside, *boundary):
+            names.setdefault(node, (output.index, name))
+    return lambda parts: min((names[part.node] for part in parts if part.node in names), default=(0, "total"))[1]
+
+
+def _idle_terms(sweep: Sweep, terms: Terms) -> Iterator[str]:
+    """A hinge, say, may be at rest on the probe, and not in training."""
+    for side, parts in (("reference", terms.only_reference), ("port", terms.only_port)):
+        graph = getattr(sweep.alignment, side).graph
+        idle = [each for each in parts if each.factor and each.node not in graph.static]
+        if idle := [each for each in idle if contribution(sweep, [each]) == 0]:
+            name = _naming(graph)(idle)
+            yield f'Only the {side} has the loss term "{name}". It is 0 on the probe, so it was not judged.'
 
 
 def _lone_terms(comparison: Comparison, sweep: Sweep, terms: Terms) -> Iterator[Finding]:
     alignment = sweep.alignment
     for side, parts in (("reference", terms.only_reference), ("port", terms.only_port)):
         graph = getattr(alignment, side).graph
+        name_of = _naming(graph)
         groups: dict[tuple[str, bool], list[Addend]] = {}
         for part in parts:
             if contribution(sweep, [part]) != 0 and not (side == "port" and sweep.is_excused(part.node)):
-                groups.setdefault((_name(graph, [part]), part.node in graph.static), []).append(part)
+                groups.setdefault((name_of([part]), part.node in graph.static), []).append(part)
         for (name, is_penalty), group in groups.items():
             what = (
                 "a penalty on the weights"
@@ -114,7 +131,7 @@ def _squares(sweep: Sweep, parts: Sequence[Addend]) -> dict[str, float]:
     """If the addends are c * sum(w ** 2) for some weights: each one's c."""
     total = summed(parts)
     leaves = ancestry([total], lambda node: node.kind == "weight")[1]
-    values = {leaf: sweep.value(leaf).detach().clone().requires_grad_() for leaf in leaves}
+    values = {leaf: sweep.value(leaf).detach().requires_grad_() for leaf in leaves}
     result = Replay(values.get).value(total)
     if not result.requires_grad:
         return {}
@@ -129,23 +146,24 @@ def _squares(sweep: Sweep, parts: Sequence[Addend]) -> dict[str, float]:
 
 
 def _as_code(comparison: Comparison, squares: dict[str, float]) -> str:
-    links = {name: comparison.mapping.of_reference(name) for name in squares}
-    parts = [
-        f"{number(c)} * model.{links[name][0].port.leaf.name if links[name] else name}.square().sum()"
-        for name, c in squares.items()
-    ]
-    return " + ".join(parts[:3]) + f" and {len(parts) - 3} more like it" * (len(parts) > 3)
+    def weight(name: str) -> str:
+        links = comparison.mapping.of_reference(name)
+        return spelt(comparison.port.model, links[0].port.leaf.name) if links else name
+
+    parts = [f"{number(c)} * {weight(name)}.square().sum()" for name, c in list(squares.items())[:3]]
+    return " + ".join(parts) + f" and {len(squares) - 3} more like it" * (len(squares) > 3)
 
 
 def _rows(sweep: Sweep, terms: Terms, shares: dict[object, float]) -> list[LossRow]:
     port, reference = sweep.alignment.port.graph, sweep.alignment.reference.graph
     partners: dict[str, str] = {name: name for name in (*terms.shared, "total")}
     share_of: dict[str, float] = {}
+    port_name, reference_name = _naming(port), _naming(reference)
     for goal in sweep.alignment.goals:
         ours, theirs = terms.parts[goal.end]
-        name = _name(reference, theirs)
-        if _name(port, ours) != "total":
-            partners.setdefault(name, _name(port, ours))
+        name = reference_name(theirs)
+        if port_name(ours) != "total":
+            partners.setdefault(name, port_name(ours))
         if goal.end in shares:
             share_of[name] = share_of.get(name, 0.0) + shares[goal.end]
     # The port's own arithmetic, unmended, on the reference's network outputs.

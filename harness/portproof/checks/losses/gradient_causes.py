@@ -212,7 +212,7 @@ def _unexplained(backward: Backward, mismatches: list[Mismatch]) -> Diagnosis:
     )
     name = worst.link.port.leaf.name
     sites = tuple(unit.site for unit in port.using.get(name, ()))[:1]
-    if not bool(worst.ours.isfinite().all()):
+    if not worst.is_finite:
         return _non_finite(backward, sites)
     problem = (
         f"The gradient of {name} differs from the reference's, as do those of "

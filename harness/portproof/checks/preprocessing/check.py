@@ -13,6 +13,7 @@ from portproof.checks.preprocessing import lines, sides, with_model
 from portproof.checks.preprocessing.colour import channel_sources
 from portproof.checks.preprocessing.diagnosis import Diagnosis, Surveys, diagnose, surveyed
 from portproof.checks.preprocessing.difference import Difference, by, listed
+from portproof.checks.preprocessing.resumed import resume
 from portproof.checks.preprocessing.thumbnails import sample_view
 from portproof.checks.references import TorchReference
 from portproof.project.functions import Functions
@@ -59,7 +60,7 @@ def check(comparison: Comparison) -> Outcome:
     outcome = _coverage(surveys, str(comparison.project.folder))
     if len(files) > len(samples):
         outcome.remarks.append(f"preprocess() was compared on {len(samples)} of the {len(files)} samples.")
-    surveys, diagnosis = _diagnose_with_model(comparison, surveys)
+    surveys, diagnosis = _diagnose_with_model(comparison, surveys, outcome)
     diagnosis.add(layout)
     outcome.remarks += diagnosis.remarks
     outcome.findings += _findings(diagnosis.differences, surveys, functions)
@@ -105,21 +106,24 @@ def _coverage(surveys: Surveys, folder: str) -> Outcome:
     return Outcome(remarks=[remark] if refused else [])
 
 
-def _diagnose_with_model(comparison: Comparison, surveys: Surveys) -> tuple[Surveys, Diagnosis]:
+def _diagnose_with_model(comparison: Comparison, surveys: Surveys, outcome: Outcome) -> tuple[Surveys, Diagnosis]:
     """Judge the colours against what the port's model needs, if that is not what the reference's takes."""
     diagnosis = diagnose(surveys)
     if not diagnosis.has_error(*COLOUR_CAUSES):
         return surveys, diagnosis  # if the models differ at their input, nothing here makes up for it
-    candidates = with_model.model_findings(comparison)
-    if not candidates and surveys.maps and (order := channel_sources(*surveys.maps[::-1])):
-        candidates = with_model.folded_order(comparison, order)
-    for replaced, transform in candidates:
-        surveys = replace(surveys, reference=with_model.transformed(surveys.reference, transform))
-        diagnosis = diagnose(surveys)
-        comparison.findings[:] = [finding for finding in comparison.findings if finding not in replaced]
-        if not diagnosis.has_error(*COLOUR_CAUSES):
-            comparison.findings.append(_cancelling_note(comparison.port.functions, transform, replaced))
-        break
+    withdrawal = with_model.model_finding(comparison)
+    if withdrawal is None and surveys.maps and (order := channel_sources(*surveys.maps[::-1])):
+        withdrawal = with_model.folded_order(comparison, order)
+    if withdrawal is None:
+        return surveys, diagnosis
+    replaced, transform = withdrawal
+    surveys = replace(surveys, reference=with_model.transformed(surveys.reference, transform))
+    diagnosis = diagnose(surveys)
+    comparison.findings[:] = [finding for finding in comparison.findings if finding not in replaced]
+    if not diagnosis.has_error(*COLOUR_CAUSES):
+        comparison.findings.append(_cancelling_note(comparison.port.functions, transform, replaced))
+    if "input" in transform:
+        resume(comparison, transform, replaced[0].cause, outcome)
     return surveys, diagnosis
 
 
@@ -137,6 +141,7 @@ def _cancelling_note(functions: Functions, transform: with_model.Transform, repl
         port=tuple(name for finding in replaced for name in finding.port),
         reference=tuple(name for finding in replaced for name in finding.reference),
         where=(functions.place("preprocess"),),
+        evidence={"input_transform": transform} if "input" in transform else {},
     )
 
 

@@ -3,61 +3,82 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
+from portproof.checks.comparison import Comparison
 from portproof.report.finding import Finding
 from portproof_tf.survey import STATISTICS, Survey
 
-if TYPE_CHECKING:
-    from portproof.checks.comparison import Comparison
-
 Transform = Mapping[str, Any]  # "order", "scale" and "offset", along the reference's channel axis
+Withdrawal = tuple[list[Finding], Transform]  # findings that another input to the port's model would undo
 
 
-def model_findings(comparison: Comparison) -> list[tuple[list[Finding], Transform]]:
-    """The findings so far that a different input to the port's model would undo, each with that difference."""
+class Fed(Comparison):
+    """The same comparison, in which the real port is given what its model needs, and not what the reference takes."""
+
+    def __init__(self, comparison: Comparison, transform: Transform) -> None:
+        vars(self).update(vars(comparison))
+        self._transform = transform
+
+    def port_batch(self, batch: Mapping[str, np.ndarray]) -> dict[str, torch.Tensor]:
+        name = self._transform["input"]
+        return super().port_batch({**batch, name: _applied(self._transform, batch[name], first_axis=1)})
+
+
+def fed(comparison: Comparison) -> Comparison:
+    """For the checks that run the real port after this one."""
+    notes = [finding for finding in comparison.findings if finding.severity == "note"]
+    transforms = [note.evidence["input_transform"] for note in notes if "input_transform" in note.evidence]
+    return Fed(comparison, transforms[0]) if transforms else comparison
+
+
+def model_finding(comparison: Comparison) -> Withdrawal | None:
     first_input = next(iter(comparison.reference.input_names), None)
-    return [
-        ([finding], transform)
-        for finding in comparison.findings
-        if (transform := finding.evidence.get("input_transform")) and transform["input"] == first_input
-    ]
+    for finding in comparison.findings:
+        if (transform := finding.evidence.get("input_transform")) and transform["input"] == first_input:
+            return [finding], transform
+    return None
 
 
-def folded_order(comparison: Comparison, order: list[int]) -> list[tuple[list[Finding], Transform]]:
+def folded_order(comparison: Comparison, order: list[int]) -> Withdrawal | None:
     """Whether the port loaded a first layer whose input channels are reordered to meet its preprocessing."""
-    for name, expected in comparison.weights("built").items():
-        built = comparison.port.built.get(name)
-        if built is None or built.shape != expected.shape or built.ndim < 2 or built.shape[1] != len(order):
+    mapping, recordings = comparison.mapping, comparison.passes.recordings
+    for name, built in comparison.port.built.items():
+        if built.ndim < 2 or built.shape[1] != len(order) or not mapping.of_port(name):
             continue
-        built, expected = built.double(), expected.double()
+        built, expected = built.float(), mapping.value(name, lambda other: recordings.weight(other, "built")).float()
         if torch.allclose(built, expected[:, order], rtol=1e-5) and not torch.allclose(built, expected, rtol=1e-5):
             own = {name, name.rpartition(".")[0]}
             findings = [f for f in comparison.findings if f.cause == "weights-differ" and set(f.port) <= own]
-            return [(findings, {"order": order, "scale": [1.0], "offset": [0.0]})]
-    return []
+            return findings, {"order": order, "scale": [1.0], "offset": [0.0]}
+    return None
+
+
+def _applied(transform: Transform, array: np.ndarray, first_axis: int = 0) -> np.ndarray:
+    """The channels are last, or else on `first_axis`."""
+    order, scale, offset = (np.asarray(transform[key]) for key in ("order", "scale", "offset"))
+    axis = next((axis for axis in (-1, first_axis) if array.ndim > axis and array.shape[axis] == len(order)), None)
+    if axis is not None:
+        return np.moveaxis(np.moveaxis(array, axis, -1)[..., order] * scale + offset, -1, axis)
+    # The port's model may have its channels on any axis, but a change that treats them alike needs none.
+    is_alike = (np.diff(order) > 0).all() and np.allclose(scale, scale[0]) and np.allclose(offset, offset[0])
+    return array * scale[0] + offset[0] if is_alike else array
 
 
 def transformed(reference: Survey, transform: Transform) -> Survey:
     """What the port's preprocess() would have to give, for its model to compute what the reference's does."""
-    order, scale, offset = (np.asarray(transform[key]) for key in ("order", "scale", "offset"))
-
-    def output(array: np.ndarray) -> np.ndarray:
-        axis = -1 if array.shape[-1] == len(order) else 0
-        if array.shape[axis] != len(order):
-            return array
-        return np.moveaxis(np.moveaxis(array, axis, -1)[..., order] * scale + offset, -1, axis)
+    scale, offset = np.asarray(transform["scale"]), np.asarray(transform["offset"])
 
     def draws(rows: np.ndarray) -> np.ndarray:
         overall, middles = rows[:, : len(STATISTICS)] * scale.mean(), rows[:, len(STATISTICS) :]
         overall[:, 0] += offset.mean()
-        return np.hstack([overall, output(middles) if middles.size else middles])
+        return np.hstack([overall, _applied(transform, middles) if middles.size else middles])
 
     return Survey(
-        {name: output(array) for name, array in reference.outputs.items()},
+        {name: _applied(transform, array) for name, array in reference.outputs.items()},
         reference.failures,
         {name: draws(rows) for name, rows in reference.draws.items()},
     )

@@ -15,7 +15,7 @@ from portproof.record.passes import record_program
 from portproof.record.program import Batch
 from portproof.record.replay import Replay, ReplayError
 from portproof.report.finding import Finding
-from portproof_tf.conduct import Arrays, batch_size, first_samples, mixed, neighbour_batches, share_of
+from portproof_tf.conduct import Arrays, batch_size, differ, first_samples, mixed, neighbour_batches, share_of
 from portproof_tf.ownership import owner
 
 _ADVICE = {
@@ -24,6 +24,19 @@ _ADVICE = {
     "norm": "Use stored statistics, or each sample's own, outside training.",
     "recurrent": "Pass batch_first=True, or give the layer its input with time first.",
 }
+
+
+def is_plainly_sound(runner: Runner, batch: Arrays, first: Outputs) -> bool:
+    """Three calls in a row clear most ports of both state and mixing. The separate tests say which it is."""
+    if batch_size(batch) < 2:
+        return False
+    try:
+        *others, again = runner.calls([*neighbour_batches(batch)[1:], batch])
+    except UserError:
+        return False
+    if differ(first, again) or any(other.keys() != first.keys() for other in others):
+        return False
+    return not any(mixed(first[path], *(other[path] for other in others)) for path in first)
 
 
 def mixing_finding(runner: Runner, batch: Arrays) -> Finding:
@@ -82,7 +95,7 @@ def _replay(runner: Runner, graph: Graph, batch: Batch) -> Replay:
 def size_findings(runner: Runner, batch: Arrays, whole: Outputs) -> list[Finding]:
     """A short last batch and a batch of one must run, and give outputs with a batch axis."""
     size = batch_size(batch)
-    for count in sorted({size - 1, 1} - {0, size}, reverse=True):
+    for count in sorted({1, size - 1} - {0, size}):
         try:
             (part,) = runner.calls([first_samples(batch, count)])
         except UserError as error:
@@ -97,6 +110,9 @@ def size_findings(runner: Runner, batch: Arrays, whole: Outputs) -> list[Finding
                 message += f"where a batch of {size} gives {array.shape}."
                 fix = "Name the axis in `squeeze()`, and take the batch size from the input."
                 return [_size_finding(message, fix, _squeezed_at(runner, batch))]
+        # A batch of one may broadcast against a tensor of the usual size, where a short batch would raise.
+        if all(path in part and part[path].size < array.size for path, array in whole.items()):
+            break
     return []
 
 

@@ -133,8 +133,8 @@ def _hidden_state(runner: Runner, error: float | None) -> Finding:
     )
 
 
-def shared_state(runner: Runner, batches: Sequence[Arrays], expected: Sequence[Arrays]) -> list[Finding]:
-    """For a reference that keeps state: the port must follow it from call to call."""
+def shared_state(runner: Runner, batches: Sequence[Arrays], expected: Sequence[Arrays]) -> list[Finding] | None:
+    """For a reference that keeps state: the port must follow it from call to call. None if that can't be told."""
     history = runner.calls(batches)
     where = _recurrent_places(runner)
     if not differ(history[0], history[-1]):
@@ -150,7 +150,7 @@ def shared_state(runner: Runner, batches: Sequence[Arrays], expected: Sequence[A
                 error=distance(expected[0], expected[-1]),
             )
         ]
-    worst = 0.0
+    worst, is_compared = 0.0, False
     for path, wanted in expected[0].items():
         # The first call tells which output is this one, and in which layout.
         trials = [
@@ -159,10 +159,13 @@ def shared_state(runner: Runner, batches: Sequence[Arrays], expected: Sequence[A
             for axes in itertools.permutations(range(array.ndim))
         ]
         error, own, axes = min(trials, key=lambda trial: np.inf if trial[0] is None else trial[0])
-        if error is not None and error <= 10 * NOISE:  # otherwise the forward check has already spoken
+        if error is not None and error <= 10 * NOISE:
+            is_compared = True
             for theirs, ours in zip(expected[1:], history[1:], strict=True):
                 later = distance({"": theirs[path]}, {"": ours[own].transpose(axes)})
                 worst = max(worst, 1.0 if later is None else later if later > max(NOISE, 20 * error) else 0.0)
+    if not is_compared:
+        return None
     message = "Both sides carry state, and agree on the first call, but not on later ones."
     fix = "Carry every part of the state (an LSTM has two), unchanged, and clear it only where the reference does."
     return [Finding("recurrent", "error", "state", message, fix, where=where, error=worst)] if worst else []

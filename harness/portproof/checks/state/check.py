@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from portproof.checks.preprocessing.with_model import fed
 from portproof.checks.references import TorchReference, tensors
-from portproof.checks.state.batching import mixing_finding, size_findings
+from portproof.checks.state.batching import is_plainly_sound, mixing_finding, size_findings
 from portproof.checks.state.carried import shared_state, unwanted_state
 from portproof.checks.state.running import Runner
 from portproof.errors import UserError
@@ -25,7 +26,7 @@ MIXING_CAUSES = {"axis", "layout", "mode", "recurrent", "norm-statistic", "mask"
 def check(comparison: Comparison) -> Outcome:
     # Some models need gradients inside their forward; over many time steps they would only take memory.
     with torch.set_grad_enabled(comparison.settings.time is None):
-        return _outcome(comparison)
+        return _outcome(fed(comparison))
 
 
 def _outcome(comparison: Comparison) -> Outcome:
@@ -41,21 +42,38 @@ def _outcome(comparison: Comparison) -> Outcome:
     comparison.port.load(comparison.weights("built" if comparison.settings.time else "probe"))
     (first,) = runner.calls([batch])
 
-    if conduct.history:
-        outcome = Outcome(findings=shared_state(runner, history_batches(batch), conduct.history))
-        outcome.remarks.append(f"The reference keeps state, so {len(conduct.history)} calls in a row were compared.")
-    else:
-        outcome = Outcome(findings=unwanted_state(runner, batch, first))
+    outcome, is_sound = Outcome(), not conduct.history and is_plainly_sound(runner, batch, first)
     errors = [finding for finding in comparison.findings if finding.severity == "error"]
     # What an earlier finding explains is not reported again: a norm left in training mode also keeps state.
-    if any(finding.cause == "mode" for finding in errors):
-        outcome.findings = []
-    is_explained = any(finding.cause in MIXING_CAUSES for finding in errors)
-    if conduct.mixes is False and not is_explained and mixes(runner.calls, batch, first):
+    explains_state = [finding for finding in errors if finding.cause == "mode"]
+    explains_mixing = [finding for finding in errors if finding.cause in MIXING_CAUSES]
+    if conduct.history:
+        found = shared_state(runner, history_batches(batch), conduct.history)
+        outcome.remarks.append(f"The reference keeps state, so {len(conduct.history)} calls in a row were compared.")
+        if found is None and not comparison.fails(errors):
+            outcome.incomplete[CHECK] = "The reference keeps state, but the outputs already differ on the first call."
+    else:
+        found = [] if is_sound else unwanted_state(runner, batch, first)
+    if found and explains_state:
+        outcome.remarks += _put_down_to(comparison, explains_state, "The output depends on earlier calls")
+    else:
+        outcome.findings += found or []
+
+    is_mixed = not is_sound and conduct.mixes is False and mixes(runner.calls, batch, first)
+    if conduct.mixes is None or is_mixed is None:
+        outcome.remarks.append("Batch mixing was not compared: a side is random, or takes no other batch.")
+    if is_mixed and explains_mixing:
+        outcome.remarks += _put_down_to(comparison, explains_mixing, "A sample's result depends on its neighbours")
+    elif is_mixed:
         outcome.findings += _in_place_of_others(comparison, mixing_finding(runner, batch))
-    elif conduct.takes_one and not is_explained:
+    elif conduct.takes_one and not comparison.fails(explains_mixing):
         outcome.findings += size_findings(runner, batch, first)
     return outcome
+
+
+def _put_down_to(comparison: Comparison, causes: list[Finding], seen: str) -> list[str]:
+    """A port that passes must not do so in silence."""
+    return [] if comparison.fails(causes) else [f"{seen}. That was put down to the accepted `{causes[0].cause}`."]
 
 
 def _reference_conduct(comparison: Comparison, batch: Arrays) -> Conduct:

@@ -30,9 +30,6 @@ class Slot:
     store: MutableMapping[str, Any] = field(compare=False, repr=False)
     store_id: int = 0
 
-    def __str__(self) -> str:
-        return f"{self.module}.{self.name}".lstrip(".")
-
     def write(self, value: Any) -> None:
         live = self.store.get(self.name)
         if value is ABSENT:

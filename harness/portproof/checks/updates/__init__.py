@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from portproof.checks.preprocessing.with_model import fed
 from portproof.checks.references import TorchReference
 from portproof.checks.updates.clipping import clipping_findings
 from portproof.checks.updates.constraints import constraint_findings
@@ -42,6 +43,11 @@ def check(comparison: Comparison) -> Outcome:
         section = reference.trace.section("training") or {"failure": "The trace was recorded without this check."}
         has_optimizer = not section.get("absent")
     has = {"port": bool(optimizers_of(comparison.port)), "reference": has_optimizer}
+    # A hook on the weights may stand for the reference's clipping. Dry steps run through it, and so judge it.
+    hooks = [finding for finding in comparison.findings if "weight_hooks" in finding.evidence and has["reference"]]
+    comparison.findings[:] = [finding for finding in comparison.findings if finding not in hooks]
+    if hooks and not has["port"]:
+        return Outcome(incomplete={"updates": f"A hook on the port's weights changes their gradients. {_SWITCH_ON}"})
     if lacking := [side for side in has if not has[side]]:
         who = "Neither side has an" if len(lacking) == 2 else f"The {lacking[0]} has no"
         return Outcome(skipped={"updates": f"{who} optimizer. {_SWITCH_ON}"})
@@ -54,7 +60,7 @@ def check(comparison: Comparison) -> Outcome:
             training = examine_reference(comparison, reference.program)
         else:
             training = read_training(reference.trace, section)
-        _compare(_sides(comparison, training), outcome)
+        _compare(_sides(fed(comparison), training), outcome)
     except UserError as error:
         outcome.incomplete["updates"] = str(error)
     return outcome
@@ -94,10 +100,12 @@ def _patterns(comparison: Comparison) -> Arrays:
 def _withdraw_trainable(comparison: Comparison, reference: Training, port: DrySteps) -> None:
     """Leaving a weight out of the optimizer freezes it too. If neither side updates it, they agree."""
 
+    pairs = comparison.mapping.pairs
+
     def is_moot(finding: Finding) -> bool:
         named = set(finding.port)
-        weights = [name for name in comparison.mapping.pairs if name in named or name.rpartition(".")[0] in named]
-        theirs = [other for name in weights for other in comparison.mapping.pairs[name]]
+        weights = [name for name in pairs if name in named or name.rpartition(".")[0] in named]
+        theirs = [other for name in weights for other in pairs[name]]
         return bool(weights) and port.weights.keys().isdisjoint(weights) and reference.weights.keys().isdisjoint(theirs)
 
     comparison.findings[:] = [item for item in comparison.findings if item.cause != "trainable" or not is_moot(item)]
@@ -129,7 +137,7 @@ def _compare(sides: Sides, outcome: Outcome) -> None:
         outcome.remarks.append(
             f"Learning rates were compared only up to step {min(limits):,}: one side's can't be wound further forward."
         )
-    if not measured and not any(item.severity == "error" for item in (*findings, *sides.comparison.findings)):
+    if not measured and not sides.comparison.fails([*findings, *sides.comparison.findings]):
         outcome.incomplete["updates"] = (
             "No weight that the port's optimizer holds is paired with one of the reference's."
         )

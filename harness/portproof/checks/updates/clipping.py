@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 
 import numpy as np
 import torch
 
+from portproof.checks.losses.weight_hooks import hook_lines
 from portproof.checks.updates.lines import one_of, setting_lines
-from portproof.checks.updates.sides import Sides, number, some
+from portproof.checks.updates.sides import Sides, number
 from portproof.report.finding import Finding
+from portproof.report.text import some_of
 from portproof_tf.training_probes import LOUD_GRADIENT, Description, sampled
 
 _TOLERANCE = 2e-3
@@ -24,6 +27,11 @@ def clipping_findings(sides: Sides, misplaced: Finding | None) -> list[Finding]:
     port_sets, reference_sets = _sets(ours), _sets(theirs)
     # In the reference's names, the weights that each of the port's norms is taken over.
     covered = {key: {other for name in names for other in sides.pairs[name]} for key, names in port_sets.items()}
+
+    @functools.cache
+    def is_same_set(port_set: int, reference_set: int) -> bool:
+        return {other for other in covered[port_set] if other in theirs} == set(reference_sets[reference_set])
+
     wrong, split = [], []
     for name, other in pairs:
         port, reference = ours[name], theirs[other]
@@ -40,7 +48,7 @@ def clipping_findings(sides: Sides, misplaced: Finding | None) -> list[Finding]:
                 if len(members) == len(others) == 1:
                     split += [name] * (sides.port.patterns[name].size != _size(sides, other))
                 else:
-                    differs = covered[port["set"]] & set(theirs) != set(others)
+                    differs = not is_same_set(port["set"], reference["set"])
         if differs:
             wrong.append((name, other))
     if wrong:
@@ -50,7 +58,7 @@ def clipping_findings(sides: Sides, misplaced: Finding | None) -> list[Finding]:
     if not split:
         return []
     message = (
-        f"Both sides clip each tensor's norm, but the port keeps {some(split)} fused or split otherwise than the "
+        f"Both sides clip each tensor's norm, but the port keeps {some_of(split)} fused or split otherwise than the "
         "reference, so the norms are taken over other cells. This matters only in steps that reach the limit."
     )
     fix = "To match exactly, clip the same pieces: each chunk of a fused gradient, or split ones together."
@@ -135,9 +143,10 @@ def _finding(
     name, _ = (whole or wrong)[0]
     message = f"The port {does[0]}; the reference {does[1]}."
     if does[0] == does[1]:
-        message = f"Both sides clip, but not alike, at {some(names)}."
+        message = f"Both sides clip, but not alike, at {some_of(names)}."
     limit = (sides.port.weights[name]["clip"] or {}).get("limit", 0.0)
     calls = [place for clip in sides.port.log.clips for place in clip.places[:2]] + sides.port.writes.gradients
+    calls += hook_lines(sides.comparison.port.tensor(name))
     lines = setting_lines(list(dict.fromkeys(calls)), (), one_of([limit] * (not one_of([fix[2]])(limit))))
     return sides.finding(
         "clipping",

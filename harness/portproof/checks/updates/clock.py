@@ -35,6 +35,7 @@ class Clock:
     tick_lines: list[Place] = field(default_factory=list)
     hand_lines: list[Place] = field(default_factory=list)  # where the step sets a rate itself
     may_tick_later: bool = False  # the step uses its scheduler, under a condition that has not yet come round
+    _tables: dict[tuple[int, ...], tuple[list[Rates], bool]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, optimizer: Optimizer, schedulers: Sequence[Any]) -> Clock:
@@ -52,6 +53,12 @@ class Clock:
 
     def rates(self, steps: Sequence[int]) -> tuple[list[Rates], bool]:
         """For as many of `steps` as can be known; and whether the schedule has no more to tell."""
+        key = tuple(steps)
+        if key not in self._tables:  # every parameter group asks, and each reading covers them all
+            self._tables[key] = self._read(steps)
+        return self._tables[key]
+
+    def _read(self, steps: Sequence[int]) -> tuple[list[Rates], bool]:
         watched = [self.seen[step] for step in steps if step < len(self.seen)]
         if self.hand_lines or self.may_tick_later:
             return watched, False

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from portproof.checks.init.spelling import spelt
 from portproof.checks.updates.lines import one_of, setting_lines
 from portproof.checks.updates.sides import Sides, folded, number
 from portproof.report.finding import Finding
@@ -39,7 +40,7 @@ def _differences(sides: Sides) -> Iterator[Finding]:
             "constraint",
             [name],
             f"After each update the reference {_words(wanted, other)}; the port {_words(port, name)}.",
-            _fix(wanted, name, pattern.ndim),
+            _fix(wanted, spelt(sides.comparison.port.model, name), pattern.ndim),
             where=(*lines, *sides.step_lines()),
             port_does=_words(port, "it"),
             reference_does=_words(wanted, "it"),

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from portproof.checks.updates.sides import Sides, some
+from portproof.checks.updates.sides import Sides
 from portproof.report.finding import Finding
+from portproof.report.text import some_of
 from portproof.watch.order import not_optimized
 from portproof.watch.steps import parameters_of
 
@@ -30,11 +31,11 @@ def coverage_findings(sides: Sides, wiped: bool) -> Iterator[Finding]:
     held = [name for name in learning if name in owners and name not in port.weights]
     step = (program.functions.place("step"),) if port.own_step else ()
     if unstepped := [name for name in held if not port.clocks[owners[name]].seen]:
-        message = f"step() never steps the optimizer of {some(unstepped)}."
+        message = f"step() never steps the optimizer of {some_of(unstepped)}."
         fix = "Call its step() after the backward pass."
         yield sides.finding("not-optimized", unstepped, message, fix, where=(*port.update_lines, *step))
     elif held and not wiped and not _gradient_blamed(sides):
-        message = f"When its optimizer steps, {some(held)} has no gradient, so it never learns."
+        message = f"When its optimizer steps, {some_of(held)} has no gradient, so it never learns."
         fix = "In step(), keep the order zero_grad(), backward(), step(), with a loss that depends on these weights."
         backwards = [place for event in port.log.backwards for place in event.places[:1]]
         yield sides.finding("not-optimized", held, message, fix, where=(*port.update_lines[:1], *backwards, *step))
@@ -46,7 +47,12 @@ def coverage_findings(sides: Sides, wiped: bool) -> Iterator[Finding]:
 
 def _gradient_blamed(sides: Sides) -> bool:
     """A detach or a missing layer cuts weights off from the loss, and has been reported as itself."""
-    return any(finding.severity == "error" for finding in sides.comparison.findings if finding.cause != "trainable")
+    errors = [finding for finding in sides.comparison.findings if finding.severity == "error"]
+    return any(
+        finding.check in ("architecture", "losses", "gradients") or sides.comparison.fails([finding])
+        for finding in errors
+        if finding.cause != "trainable" and "l2" not in finding.evidence
+    )
 
 
 def _only_in_port(sides: Sides) -> Iterator[Finding]:
@@ -64,7 +70,7 @@ def _only_in_port(sides: Sides) -> Iterator[Finding]:
     ]
     if extra:
         group = next(group for group in sides.port.groups if extra[0] in group.weights)
-        message = f"The port's optimizer updates {some(extra)}; the reference's step leaves those weights out."
+        message = f"The port's optimizer updates {some_of(extra)}; the reference's step leaves those weights out."
         fix = "Leave them out of the optimizer, or call requires_grad_(False) on them."
         yield sides.finding("trainable", extra, message, fix, where=sides.optimizer_lines(group))
 
@@ -77,7 +83,7 @@ def _paces(sides: Sides) -> Iterator[Finding]:
     if wrong := [name for name, pair in paces.items() if not math.isclose(*pair, rel_tol=0.1)]:
         port, reference = paces[wrong[0]]
         message = (
-            f"In each call of step the port updates {some(wrong)} {port:.2g} times; the reference, {reference:.2g}."
+            f"In each call of step the port updates {some_of(wrong)} {port:.2g} times; the reference, {reference:.2g}."
         )
         fix = "Give each weight to one optimizer, and step it as often as the reference does."
         made = [
@@ -101,7 +107,7 @@ def second_biases(sides: Sides) -> list[str]:
 def _second_biases(sides: Sides) -> Iterator[Finding]:
     if names := second_biases(sides):
         message = (
-            f"The port learns two biases where the reference has one ({some(names)} is the second). "
+            f"The port learns two biases where the reference has one ({some_of(names)} is the second). "
             "Both get the whole gradient, so their sum moves twice as fast."
         )
         fix = "Set the second bias to zero and call requires_grad_(False) on it."

@@ -6,10 +6,11 @@ import contextlib
 import dis
 import functools
 import inspect
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 import numpy as np
@@ -48,6 +49,34 @@ class ParameterGroup:
         return self.stand_in.response(rates, self.around)
 
 
+class _Changes(Mapping[str, np.ndarray]):
+    """Arrays by weight. Most are just what the step was handed, so only those that it changed take memory."""
+
+    def __init__(self, handed: Arrays, factor: float) -> None:
+        self._handed, self._factor = handed, factor
+        self._changed: dict[str, np.ndarray | None] = {}
+
+    def handed(self, name: str) -> np.ndarray:
+        return self._handed[name] if self._factor == 1 else np.asarray(self._handed[name] * np.float32(self._factor))
+
+    def note(self, name: str, tensor: torch.Tensor) -> None:
+        array = as_array(tensor)
+        self._changed[name] = None if np.array_equal(array, self.handed(name)) else array
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        array = self._changed[name]
+        return self.handed(name) if array is None else array
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._changed
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._changed)
+
+    def __len__(self) -> int:
+        return len(self._changed)
+
+
 class DrySteps:
     """What was seen of one side's step. `patterns` has one array for each parameter that requires a gradient."""
 
@@ -58,12 +87,11 @@ class DrySteps:
         self.optimizers = optimizers_of(program)
         self.clocks = {item: Clock.of(item, each_of(program.scheduler)) for item in self.optimizers}
         self.names = {id(program.tensor(name)): name for name in patterns}
-        self.reached: set[str] = set()  # by a backward pass
-        self.arrived: dict[float, Arrays] = {}  # at an optimizer, by the size of the gradients
-        self.after: dict[float | None, Arrays] = {}  # the weights, by the size that the optimizer left
+        self.arrived: dict[float, _Changes] = {}  # at an optimizer, by the size of the gradients
+        self.after: dict[float | None, _Changes] = {}  # the weights, by the size that the optimizer left
         self.update_lines: list[Place] = []
         self.writes = _Writes(program, self.names)
-        self._batch = batch
+        self.batch = batch
         self._start = {name: as_array(program.tensor(name)) for name in patterns}
         self._held = {name for optimizer in self.optimizers for name in self._named(parameters_of(optimizer))}
         self._calls = 0
@@ -71,7 +99,7 @@ class DrySteps:
         self._awaited = set(self.optimizers)
         self._gradient = 0.0
         self._written: float | None = None
-        self._kept: dict[str, torch.Tensor] = {}
+        self._kept: dict[str, torch.Tensor | None] = {}  # the weights before an update, unless it is to write others
         self._ticking = False
 
         stand_ins = {
@@ -89,12 +117,9 @@ class DrySteps:
             self.groups = [group for key, item in stand_ins.items() for group in self._grouped(*key, item)]
             self._follow_rates()
         # The arrays serve only to compare what the step changed.
-        self.arrived = {probes.LOUD_GRADIENT: self._only("clip", self.arrived[probes.LOUD_GRADIENT])}
-        self.after = {size: self._only("constraint", arrays) for size, arrays in self.after.items() if size}
+        self.arrived = {probes.LOUD_GRADIENT: self.arrived[probes.LOUD_GRADIENT]}
+        del self.after[None]
         self._start = {}
-
-    def _only(self, feature: str, arrays: Arrays) -> Arrays:
-        return {name: arrays[name] for name, seen in self.weights.items() if seen[feature]}
 
     def _grouped(self, optimizer: Optimizer, index: int, stand_in: StandIn) -> Iterator[ParameterGroup]:
         clock = self.clocks[optimizer]
@@ -111,28 +136,32 @@ class DrySteps:
 
     def _step(self, gradient: float, written: float | None) -> tuple[Arrays, Arrays]:
         self._gradient, self._written = gradient, written
-        arrived = self.arrived[gradient] = {}
-        self._write(self._start)
+        arrived = self.arrived[gradient] = _Changes(self.patterns, gradient)
+        for name, values in self._start.items():
+            self._write(name, values)
         before = {optimizer: len(self.clocks[optimizer].seen) for optimizer in self._awaited}
         for _ in range(probes.MOST_CALLS):
-            with self.writes if self.own_step and written == probes.LOUD_WEIGHT else contextlib.nullcontext():
+            with (
+                self.writes.watching() if self.own_step and written == probes.LOUD_WEIGHT else contextlib.nullcontext()
+            ):
                 self._call()
             waiting = {optimizer for optimizer, count in before.items() if len(self.clocks[optimizer].seen) == count}
             if not waiting:
                 break
         self._awaited -= waiting
-        self.after[written] = {name: as_array(self.program.tensor(name)) for name in arrived}
-        return arrived, self.after[written]
+        after = self.after[written] = _Changes(self._start, 1) if written is None else _Changes(self.patterns, written)
+        for name in arrived:
+            after.note(name, self.program.tensor(name))
+        return cast(Arrays, arrived), cast(Arrays, after)
 
-    def _write(self, arrays: Mapping[str, np.ndarray | torch.Tensor]) -> None:
-        for name, values in arrays.items():
-            self.program.tensor(name).data.copy_(torch.as_tensor(values))
+    def _write(self, name: str, values: np.ndarray | torch.Tensor) -> None:
+        self.program.tensor(name).data.copy_(torch.as_tensor(values))
 
     def _call(self) -> None:
         program = self.program
         self._calls += 1
         if self.own_step:
-            program.step(self._batch)
+            program.step(self.batch)
             program.reset()
             return
         parameters = [program.tensor(name) for name in self.patterns]
@@ -162,7 +191,7 @@ class DrySteps:
         with contextlib.ExitStack() as stack:
             stack.enter_context(around_updates(self.optimizers, self._before_update, self._after_update))
             for name in self.patterns:
-                stack.enter_context(_first_hook(self.program.tensor(name), functools.partial(self._made_up, name)))
+                stack.enter_context(first_hook(self.program.tensor(name), functools.partial(self._made_up, name)))
             for scheduler in each_of(self.program.scheduler):
                 if getattr(scheduler, "optimizer", None) in self.clocks and hasattr(scheduler, "step"):
                     tick = functools.partial(self._tick, scheduler, scheduler.step)
@@ -174,7 +203,7 @@ class DrySteps:
 
     def _made_up(self, name: str, real: torch.Tensor) -> torch.Tensor:
         """Takes the place of all that the parameter held, so that gradients left uncleared hide no other mistake."""
-        self.reached.add(name)
+        self.writes.forget_gradients()
         with unwatched():
             self.program.tensor(name).grad = None
             size = self._gradient if name in self._held else self._gradient * NEGLIGIBLE
@@ -189,15 +218,12 @@ class DrySteps:
         self._updates.update(given.keys())
         for name, parameter in given.items():
             if name not in self.arrived[self._gradient] and parameter.grad is not None:
-                self.arrived[self._gradient][name] = as_array(parameter.grad)
-        size = self._written
-        self._kept = {
-            name: parameter.clone() if size is None else torch.as_tensor(self.patterns[name]) * size
-            for name, parameter in given.items()
-        }
+                self.arrived[self._gradient].note(name, parameter.grad)
+        self._kept = {name: parameter.clone() if self._written is None else None for name, parameter in given.items()}
 
     def _after_update(self, optimizer: Optimizer) -> None:
-        self._write(self._kept)
+        for name, kept in self._kept.items():
+            self._write(name, torch.as_tensor(self.patterns[name]) * (self._written or 0) if kept is None else kept)
         self._kept, self.writes.paused = {}, False
 
     def _tick(self, scheduler: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -238,6 +264,18 @@ class _Writes(TorchFunctionMode):
         self.gradients: list[Place] = []
         self.weights: dict[str, list[Place]] = {}
         self._parameters = {name: program.tensor(name) for name in names.values()}
+        self._owners: weakref.WeakKeyDictionary[torch.UntypedStorage, str] = weakref.WeakKeyDictionary()
+        self._gradient_storages: weakref.WeakSet[torch.UntypedStorage] | None = None
+
+    def watching(self) -> _Writes:
+        """The step may have given the parameters other storages since the last call."""
+        storages = {name: storage_of(parameter) for name, parameter in self._parameters.items()}
+        self._owners.update({storage: name for name, storage in storages.items() if storage is not None})
+        return self
+
+    def forget_gradients(self) -> None:
+        """A backward pass is making new ones."""
+        self._gradient_storages = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
@@ -251,18 +289,17 @@ class _Writes(TorchFunctionMode):
         storage = None if written is None else storage_of(written)
         if storage is None:
             return
-        sets_gradient = func == torch.Tensor.grad.__set__  # type: ignore[union-attr]
-        for name, parameter in self._parameters.items():
-            if sets_gradient or (parameter.grad is not None and storage_of(parameter.grad) is storage):
-                self.gradients += user_places()[:2]
-                return
-            if storage_of(parameter) is storage:
-                self.weights.setdefault(name, []).extend(user_places()[:2])
-                return
+        if self._gradient_storages is None:
+            held = [storage_of(item.grad) for item in self._parameters.values() if item.grad is not None]
+            self._gradient_storages = weakref.WeakSet(item for item in held if item is not None)
+        if func == torch.Tensor.grad.__set__ or storage in self._gradient_storages:  # type: ignore[union-attr]
+            self.gradients += user_places()[:2]
+        elif storage in self._owners:
+            self.weights.setdefault(self._owners[storage], []).extend(user_places()[:2])
 
 
 @contextlib.contextmanager
-def _first_hook(parameter: torch.Tensor, hook: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[None]:
+def first_hook(parameter: torch.Tensor, hook: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[None]:
     """The user's own hooks, which may clip, must see the made-up gradient."""
     with parameter.register_hook(hook) as handle:
         hooks: Any = parameter._backward_hooks

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 
 from portproof.checks.updates.coverage import second_biases
-from portproof.checks.updates.lines import receiver_lines
 from portproof.checks.updates.non_finite import NonFiniteMode, Source
 from portproof.checks.updates.optimizers import rewound
 from portproof.checks.updates.rule_findings import Rules
@@ -21,7 +20,6 @@ from portproof.checks.updates.sides import Sides
 from portproof.checks.updates.trainer import Corrections, Curves, Trainer
 from portproof.checks.updates.training import Run
 from portproof.errors import UserError
-from portproof.graph.place import Place
 from portproof.report.finding import Finding
 from portproof.watch.steps import watching_steps
 from portproof_tf.batches import make_batch
@@ -80,26 +78,30 @@ def batches_of(comparison: Comparison, steps: int, run: int) -> list[dict[str, n
 def first_steps(sides: Sides, measured: Sequence[Rules], found: Sequence[Finding], obstacle: str) -> FirstSteps:
     """`found` holds this check's findings so far. `obstacle` is why the curves can't be judged, if it is known."""
     runs, comparison = sides.reference.runs, sides.comparison
-    trainer = _trainer(sides, 0)
-    is_wrong = any(finding.severity == "error" for finding in (*comparison.findings, *found))
+    trainer = _trainer(sides, 0, comparison.weights("probe"))
+    # Both sides start from probe weights, whatever the port's set-up does.
+    errors = [each for each in (*comparison.findings, *found) if each.severity == "error" and each.check != "init"]
     try:
         port = trainer.run()
     except UserError:
-        if is_wrong:
+        if comparison.fails(errors):
             return FirstSteps()
         raise
     terms = _paired_terms(runs[0].curves, port)
     curves = {term: {"reference": list(runs[0].curves[term]), "port": port[own]} for term, own in terms.items()}
-    if is_wrong:
+    if comparison.fails(errors):
         return FirstSteps(curves)
+    if errors:
+        obstacle = f"the accepted `{errors[0].cause}` may make them part"
 
     # A term that starts apart is another check's matter, such as an L2 term that the other side has as a decay.
     terms = {term: own for term, own in terms.items() if _gap(runs[0].curves[term][:1], port[own][:1]) < _FLOOR}
     obstacle = obstacle or _obstacle(sides, terms)
     if obstacle:
-        return FirstSteps(curves, remarks=[f"The first steps are shown but not judged: {obstacle}."])
+        remark = f"The first steps are shown but not judged: {obstacle}. Check that both steps minimise the same loss."
+        return FirstSteps(curves, remarks=[remark])
     gap = max(_gap(runs[0].curves[term], port[own]) for term, own in terms.items())
-    floor = max([_FLOOR, *comparison.settings.tolerance.values()])
+    floor = max([_FLOOR, *(value for key, value in comparison.settings.tolerance.items() if key != "preprocessing")])
     if sides.reference.own_step and any(finding.cause == "framework" for finding in comparison.findings):
         floor = max(floor, 2e-2)  # such a step may read running variances, which differ and can't be corrected
     if finding := _minimises_less(sides, trainer, port):
@@ -110,7 +112,7 @@ def first_steps(sides: Sides, measured: Sequence[Rules], found: Sequence[Finding
     # A gap counts only if it is far beyond the port's drift from itself, on every series of batches.
     corrections, partings = _corrections(sides, measured), []
     for number, run in enumerate(runs):
-        trainer = replace(_trainer(sides, number) if number else trainer, corrections=corrections)
+        trainer = replace(_trainer(sides, number, trainer.start) if number else trainer, corrections=corrections)
         corrected = trainer.run() if number or corrections.rules or corrections.frozen else port
         parting = _parting(trainer, run, corrected, terms, floor)
         if parting.gap == math.inf:
@@ -123,7 +125,7 @@ def first_steps(sides: Sides, measured: Sequence[Rules], found: Sequence[Finding
     return FirstSteps(curves, findings=[_explained(sides, partings[0])])
 
 
-def _trainer(sides: Sides, number: int) -> Trainer:
+def _trainer(sides: Sides, number: int, start: Mapping[str, torch.Tensor]) -> Trainer:
     comparison, run = sides.comparison, sides.reference.runs[number]
     steps = len(run.curves["total"]) - 1
     batches = [comparison.port_batch(batch) for batch in batches_of(comparison, steps, number)]
@@ -132,7 +134,7 @@ def _trainer(sides: Sides, number: int) -> Trainer:
         shared = run.draws(step)
         return comparison.shared_draws("losses", shared) if shared else contextlib.nullcontext()
 
-    return Trainer(comparison.port, comparison.weights("probe"), batches, draws)
+    return Trainer(comparison.port, start, batches, draws)
 
 
 def _paired_terms(reference: Mapping[str, Sequence[float]], port: Curves) -> dict[str, str]:
@@ -167,8 +169,6 @@ def _obstacle(sides: Sides, terms: Mapping[str, str]) -> str:
         return "the reference's step makes random draws that its losses don't"
     if any(seen["pace"] < 0.99 for seen in sides.reference.weights.values()):
         return "some calls of step make no update"
-    if any(link.factor != 1 for link in sides.comparison.mapping.links):
-        return "some weights are scaled differently on the two sides"
     clips = any(seen["clip"] for seen in sides.reference.weights.values())
     if clips and any("l2" in finding.evidence for finding in sides.comparison.findings):
         return "clipping acts on an L2 term but not on the decay that stands for it"
@@ -212,7 +212,7 @@ def _explained(sides: Sides, parting: _Parting) -> Finding:
     minimised, in_eval = _watch_step(trainer)
     program = sides.comparison.port
     where = (
-        *_backward_lines(sides),
+        *sides.backward_lines(),
         *([program.functions.place("step")] if sides.port.own_step else sides.step_lines()),
     )
     cause, confirmed, fix = "unexplained", False, "Compare the two steps line by line: which loss, and in what order."
@@ -229,12 +229,6 @@ def _explained(sides: Sides, parting: _Parting) -> Finding:
     return sides.finding(
         cause, (), f"{message} {parting.words}", fix, confirmed=confirmed, where=where, error=parting.gap
     )
-
-
-def _backward_lines(sides: Sides) -> tuple[Place, ...]:
-    """Each call of backward(), after the line that made its loss."""
-    calls = [place for event in sides.port.log.backwards for place in event.places[:1]]
-    return tuple(line for call in dict.fromkeys(calls) for line in (*receiver_lines(call), call))
 
 
 def _watch_step(trainer: Trainer) -> tuple[list[float], list[str]]:
@@ -264,7 +258,7 @@ def _minimises_less(sides: Sides, trainer: Trainer, port: Curves) -> Finding | N
         if shows and minimised and math.isclose(total - minimised, value, rel_tol=0.01):
             message = f'losses() has the term "{term}", but step() minimises the total without it.'
             fix = "In step(), call backward() on the total of every term."
-            return sides.finding("loss-missing", (), message, fix, where=_backward_lines(sides))
+            return sides.finding("loss-missing", (), message, fix, where=sides.backward_lines())
     return None
 
 

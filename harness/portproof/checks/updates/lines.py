@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import linecache
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -55,14 +56,19 @@ def _receivers(statement: ast.stmt) -> list[ast.expr]:
 def _statement(call: Place) -> tuple[ast.stmt | None, dict[str, list[ast.stmt]]]:
     """The statement on this line, and what defines each name that it can see."""
     linecache.checkcache(call.file)
+    return _statement_in("".join(linecache.getlines(call.file)), call.line)
+
+
+@functools.lru_cache(maxsize=32)
+def _statement_in(source: str, line: int) -> tuple[ast.stmt | None, dict[str, list[ast.stmt]]]:
     try:
-        module = ast.parse("".join(linecache.getlines(call.file)))
+        module = ast.parse(source)
     except (SyntaxError, ValueError):
         return None, {}
     around = [
         node
         for node in ast.walk(module)
-        if isinstance(node, ast.stmt) and node.lineno <= call.line <= (node.end_lineno or 0)
+        if isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or 0)
     ]
     scopes = [node for node in around if isinstance(node, ast.FunctionDef)]
     definitions: dict[str, list[ast.stmt]] = {}
@@ -77,7 +83,8 @@ def _statement(call: Place) -> tuple[ast.stmt | None, dict[str, list[ast.stmt]]]
 
 def _feeding(call: Place) -> Iterator[Any]:
     """The nodes of the statement on this line, then of whatever defines the names in it, and so on."""
-    first, definitions = _statement(call)
+    first, known = _statement(call)
+    definitions = dict(known)
     queue = [first] if first else []
     for statement in queue:
         # `model` in model.parameters() leads to the network's numbers, and a scheduler's optimizer to its settings.

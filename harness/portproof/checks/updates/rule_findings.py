@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,9 +12,10 @@ import numpy as np
 from portproof.checks.updates.fitting import Response
 from portproof.checks.updates.lines import one_of, setting_lines
 from portproof.checks.updates.rules import TOLERANCE, Rule, distance, gaps, moves_of
-from portproof.checks.updates.sides import GroupPair, Sides, number, some
+from portproof.checks.updates.sides import GroupPair, Sides, number
 from portproof.checks.updates.stock import Constructor, argument, in_pytorch_form, spelled
 from portproof.report.finding import Finding
+from portproof.report.text import some_of
 from portproof_tf.training_probes import GRADIENT_SIZES
 
 _SETTINGS = (
@@ -54,15 +56,21 @@ class Rules:
         return self.pair.reference.response.rates
 
 
-def rule_findings(sides: Sides, rules: Rules, l2: float = 0.0) -> Iterator[Finding]:
-    """`l2` is the decay that the port needs beyond the reference's, for an L2 term that only one side has."""
-    if not l2 and rules.agree:
+def rule_findings(sides: Sides, rules: Rules, l2: float, in_step: float) -> Iterator[Finding]:
+    """`l2` is the decay that the port needs beyond the reference's, for an L2 term that only one side has.
+
+    `in_step` is the decay that it gets from an L2 term in its step().
+    """
+    if math.isclose(l2, in_step, rel_tol=_DECAY_TOLERANCE):
+        l2 = in_step = 0.0
+    if not (l2 or in_step) and rules.agree:
         return
     if rules.reference is None or rules.port is None:
         yield _unknown(sides, rules)
         return
     wanted = replace(rules.reference, l2=rules.reference.l2 + l2)
     seen = replace(rules.port, gain=rules.port.gain * rules.factor, decay=rules.port.decay * rules.factor)
+    seen = replace(seen, l2=seen.l2 + in_step)
     if seen.family != wanted.family:
         does = (f"follows {seen.family}'s rule", f"follows {wanted.family}'s rule")
         message = f"The port's optimizer is {seen.family}; the reference's is {wanted.family}."
@@ -75,7 +83,7 @@ def rule_findings(sides: Sides, rules: Rules, l2: float = 0.0) -> Iterator[Findi
     if wrong:
         yield _settings_finding(sides, rules, wanted, seen, wrong)
     if distance(wanted, replace(wanted, l2=seen.l2, decay=seen.decay), rules.rates) > _DECAY_TOLERANCE:
-        yield _decay_finding(sides, rules, wanted, seen)
+        yield _decay_finding(sides, rules, wanted, seen, bool(in_step))
     stock = in_pytorch_form(wanted)
     yield from _framework(sides, rules, wanted, replace(seen, **{field: getattr(stock, field) for field in wrong}))
 
@@ -125,10 +133,10 @@ def _settings_finding(sides: Sides, rules: Rules, wanted: Rule, seen: Rule, wron
     return _finding(sides, rules, "optimizer", wanted, seen, message, (port, reference), list(has), numbers)
 
 
-def _decay_finding(sides: Sides, rules: Rules, wanted: Rule, seen: Rule) -> Finding:
+def _decay_finding(sides: Sides, rules: Rules, wanted: Rule, seen: Rule, is_in_step: bool) -> Finding:
     port, reference = _decay_words(seen), _decay_words(wanted)
     message = (
-        f"For {some(rules.pair.weights)} the port has {port}; it needs {reference} to learn as the reference does."
+        f"For {some_of(rules.pair.weights)} the port has {port}; it needs {reference} to learn as the reference does."
     )
     amounts = [amount for amount in (seen.l2, seen.decay) if not one_of([wanted.l2, wanted.decay])(amount)]
     finding = _finding(
@@ -136,6 +144,9 @@ def _decay_finding(sides: Sides, rules: Rules, wanted: Rule, seen: Rule) -> Find
     )
     if not (wanted.l2 or wanted.decay):
         finding = replace(finding, fix='Give these parameters a group with "weight_decay": 0.0.')
+    if is_in_step:
+        fix = "Take the L2 term out of step()." + f" {finding.fix}" * bool(wanted.l2 or wanted.decay)
+        finding = replace(finding, fix=fix, where=(*sides.backward_lines(), *finding.where))
     written = [place for name in rules.pair.weights for place in sides.port.writes.weights.get(name, ())]
     by_hand = written * bool(rules.pair.port.around["decay"])
     by_hand += sides.port.writes.gradients * bool(rules.pair.port.around["coupled"])
@@ -214,7 +225,12 @@ def _framework(sides: Sides, rules: Rules, wanted: Rule, seen: Rule) -> Iterator
         errors = gaps(moves_of(wanted, rules.rates), moves_of(replace(wanted, **changes), rules.rates))
         if errors.max() < TOLERANCE:
             continue
-        effect = _effect(errors)
+        effect, error = _effect(errors), float(errors.max())
+        fix = "PyTorch has no setting for this. Where it matters, write the rule in an optimizer of your own."
+        if "eps" in changes:
+            # The largest error is that of gradients too small to train anything, and would mislead.
+            effect, error = _effect(errors, wanted.eps_at == "uncorrected"), 0.0
+            fix = "Usually nothing. PyTorch has no setting for this, and training seldom feels it."
         if "rate_in_velocity" in changes:
             effect = (
                 f"They agree while the rate is steady; across a fourfold drop, updates differ by {errors.max():.0%}."
@@ -223,16 +239,20 @@ def _framework(sides: Sides, rules: Rules, wanted: Rule, seen: Rule) -> Iterator
             "framework",
             rules.pair.weights,
             f"The reference's {wanted.family} {does}; the port's does not. {effect}",
-            "PyTorch has no setting for this. Where it matters, write the rule in an optimizer of your own.",
+            fix,
             "warning",
             where=sides.optimizer_lines(rules.pair.port),
             reference_does=does,
-            error=float(errors.max()),
+            error=error or None,
         )
 
 
-def _effect(errors: np.ndarray) -> str:
-    affected = GRADIENT_SIZES[errors[:3].max(axis=0) > 0.01]
+def _effect(errors: np.ndarray, fades: bool = False) -> str:
+    # Only the first row's gradients are steady, and so really of these sizes.
+    affected = GRADIENT_SIZES[(errors[0] if errors[0].max() > 0.01 else errors[:3].max(axis=0)) > 0.01]
     if not affected.size:
         return "Updates differ by less than 1%."
-    return f"Updates differ by 1% to {errors.max():.0%} where gradients are {number(affected.max())} or smaller."
+    if affected.max() > _SMALL_GRADIENT:
+        return f"Updates differ by 1% to {errors.max():.0%} where gradients are {number(affected.max())} or smaller."
+    when = ", and mostly in the first steps" * fades
+    return f"Only small gradients feel it{when}: from {number(10 * affected.max())} up, updates agree to 1%."

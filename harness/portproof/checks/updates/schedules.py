@@ -62,7 +62,8 @@ def compare_schedules(sides: Sides, pair: GroupPair) -> Rates:
     where = _lines(sides, pair)
     if slight:
         message = f"{slight}: {said}."
-        return Rates(factor, [sides.finding("framework", pair.weights, message, fix, "warning", where=where, **fields)])
+        warning = sides.finding("framework", pair.weights, message, fix, "warning", where=where, **fields)
+        return Rates(factor, [warning], limit)
 
     message = f"The port's learning rate leaves the reference's: {said}."
     if scheduler:

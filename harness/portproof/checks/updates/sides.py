@@ -10,13 +10,17 @@ import numpy as np
 import torch
 
 from portproof.checks.updates.dry_steps import DrySteps, ParameterGroup
+from portproof.checks.updates.lines import receiver_lines
 from portproof.checks.updates.training import Group, Training
 from portproof.graph.place import Place
 from portproof.report.finding import Finding, Severity
+from portproof.report.text import some_of
 from portproof_tf.training_probes import cells, pattern
 
 if TYPE_CHECKING:
     from portproof.checks.comparison import Comparison
+
+_FIXES = 3  # that one finding spells out
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,12 +40,16 @@ class Sides:
     pairs: Mapping[str, tuple[str, ...]]  # without the weights that an earlier finding blames
 
     def group_pairs(self) -> Iterator[GroupPair]:
+        groups_of: dict[str, list[Group]] = {}
+        for group in self.reference.groups:
+            for other in group.weights:
+                groups_of.setdefault(other, []).append(group)
         for port in self.port.groups:
-            for reference in self.reference.groups:
-                members = set(reference.weights)
-                weights = tuple(name for name in port.weights if members.intersection(self.pairs.get(name, ())))
-                if weights:
-                    yield GroupPair(weights, reference, port)
+            members: dict[Group, dict[str, None]] = {}
+            for name in port.weights:
+                for group in (group for other in self.pairs.get(name, ()) for group in groups_of.get(other, ())):
+                    members.setdefault(group, {})[name] = None
+            yield from (GroupPair(tuple(names), reference, port) for reference, names in members.items())
 
     def updated_pairs(self) -> Iterator[tuple[str, str]]:
         """(the port's weight, the reference's) wherever both steps gave theirs to an optimizer."""
@@ -69,6 +77,11 @@ class Sides:
         """For what a step leaves out: the optimizer's step, else the line that made the optimizer."""
         return tuple(self.port.update_lines) or self.optimizer_lines(self.port.groups[0])
 
+    def backward_lines(self) -> tuple[Place, ...]:
+        """Each call of backward(), after the line that made its loss."""
+        calls = [place for event in self.port.log.backwards for place in event.places[:1]]
+        return tuple(line for call in dict.fromkeys(calls) for line in (*receiver_lines(call), call))
+
     def in_port_layout(self, name: str, values: Callable[[str], np.ndarray]) -> np.ndarray:
         return self.comparison.mapping.value(name, lambda other: torch.as_tensor(values(other))).numpy()
 
@@ -92,22 +105,26 @@ class Sides:
 
 def folded(findings: Iterable[Finding], key: Callable[[Finding], Any]) -> list[Finding]:
     """One finding for each key: the first, with the others' weights, lines and fixes."""
-    merged: dict[Any, Finding] = {}
+    groups: dict[Any, list[Finding]] = {}
     for finding in findings:
-        first = merged.setdefault(key(finding), finding)
-        if first is not finding:
-            merged[key(finding)] = replace(
-                first,
-                port=tuple(dict.fromkeys(first.port + finding.port)),
-                reference=tuple(dict.fromkeys(first.reference + finding.reference)),
-                where=tuple(dict.fromkeys(first.where + finding.where)),
-                fix=first.fix if finding.fix in first.fix else f"{first.fix} For {some(finding.port)}: {finding.fix}",
-            )
-    return list(merged.values())
+        groups.setdefault(key(finding), []).append(finding)
+    return [_merged(group) for group in groups.values()]
 
 
-def some(names: Sequence[str]) -> str:
-    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more"
+def _merged(group: Sequence[Finding]) -> Finding:
+    names: dict[str, list[str]] = {}
+    for finding in group:
+        names.setdefault(finding.fix, []).extend(finding.port)
+    first, *others = names
+    fixes = [first, *(f"For {some_of(names[fix])}: {fix}" for fix in others[: _FIXES - 1])]
+    rest = [name for fix in others[_FIXES - 1 :] for name in names[fix]]
+    return replace(
+        group[0],
+        port=tuple(dict.fromkeys(name for finding in group for name in finding.port)),
+        reference=tuple(dict.fromkeys(name for finding in group for name in finding.reference)),
+        where=tuple(dict.fromkeys(place for finding in group for place in finding.where)),
+        fix=" ".join(fixes + [f"Likewise for {some_of(rest)}."] * bool(rest)),
+    )
 
 
 def number(value: float) -> str:

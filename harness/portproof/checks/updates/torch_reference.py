@@ -10,6 +10,7 @@ from portproof.checks.references import tensors
 from portproof.checks.updates.clock import numbers_in
 from portproof.checks.updates.dry_steps import DrySteps, ParameterGroup
 from portproof.checks.updates.first_steps import batches_of
+from portproof.checks.updates.step_terms import decays_in_step
 from portproof.checks.updates.trainer import Trainer
 from portproof.checks.updates.training import Group, Run, Schedule, Training
 from portproof.errors import UserError
@@ -34,14 +35,14 @@ def examine_reference(comparison: Comparison, program: Program) -> Training:
         steps = DrySteps(program, tensors(reference.batch("losses" if has_losses else "eval")), patterns)
         if not steps.weights:
             raise UserError(f"The training step of {program.functions.label} gives no gradient to an optimizer.")
-        runs = []
+        decays, runs = decays_in_step(steps), []
         for number in range(2 if has_losses and comparison.settings.train.steps else 0):
             batches = batches_of(comparison, comparison.settings.train.steps, number)
             runs.append(Run(Trainer(program, start, [tensors(batch) for batch in batches]).run()))
     finally:
         program.restore()
     groups = [_group(group, steps) for group in steps.groups if group.clock.seen]
-    return Training(steps.weights, groups, steps.own_step, runs)
+    return Training(steps.weights, groups, steps.own_step, runs, decays)
 
 
 def _group(group: ParameterGroup, dry: DrySteps) -> Group:

@@ -51,6 +51,7 @@ class Training:
     groups: Sequence[Group]
     own_step: bool
     runs: Sequence[Run] = field(default_factory=list)
+    decays_in_step: Mapping[str, float] | None = None  # see step_terms; None if its own step can't be looked into
 
 
 def read_training(trace: Trace, section: Mapping[str, Any]) -> Training:
@@ -68,4 +69,4 @@ def read_training(trace: Trace, section: Mapping[str, Any]) -> Training:
         return Run(stored["curves"], draws, stored["shared"])
 
     runs = [run(number, stored) for number, stored in enumerate(section["runs"])]
-    return Training(section["weights"], groups, section["own_step"], runs)
+    return Training(section["weights"], groups, section["own_step"], runs, None if section["own_step"] else {})
