@@ -157,18 +157,25 @@ def test_values_exactly_on_a_threshold_raise_no_alarm(edited, tmp_path):
     assert report.verdict == "pass", str(report)
 
 
+def rate_coded(width, steps):
+    files = {name: text.replace("64", str(width)) for name, text in ON_THRESHOLDS.items()}
+    files["reference.py"] = files["reference.py"].replace("Rounded(),", "nn.ReLU(),")
+    files["port.py"] = (
+        files["port.py"].replace("x / 10", "x * 0.07").replace("range(10))", f"range({steps})) / {steps} / 0.07")
+    )
+    files["port.toml"] = f'[inputs.x]\nshape = [2, {width}]\nrange = [0, 1]\n[time]\nsteps = {steps}\nreduce = "mean"\n'
+    return files
+
+
+def test_neurons_that_only_pass_their_input_on_show_their_error_shrinking(edited):
+    report = edited(rate_coded(64, 32))
+    assert report.verdict == "pass" and "after 8 steps" in report.remarks[0], str(report)
+
+
 @pytest.mark.slow
 def test_memory_stays_flat_as_the_steps_grow_tenfold(make_folder):
     def peak_megabytes(steps):
-        files = {name: text.replace("64", "50000") for name, text in ON_THRESHOLDS.items()}
-        files["reference.py"] = files["reference.py"].replace("Rounded(),", "nn.ReLU(),")
-        files["port.py"] = (
-            files["port.py"].replace("x / 10", "x * 0.07").replace("range(10))", f"range({steps})) / {steps} / 0.07")
-        )
-        files["port.toml"] = (
-            f'[inputs.x]\nshape = [2, 50000]\nrange = [0, 1]\n[time]\nsteps = {steps}\nreduce = "mean"\n'
-        )
-        folder = make_folder(files, f"steps_{steps}")
+        folder = make_folder(rate_coded(50000, steps), f"steps_{steps}")
         script = (
             f"import portproof, resource; report = portproof.compare({str(folder)!r}); "
             "print(report.verdict, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)"

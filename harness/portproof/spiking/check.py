@@ -184,9 +184,9 @@ class _Check:
                 yield findings.too_far(message, fix, "unexplained", shown, self.port)
             return
         by_steps: dict[int, float] = {}
-        for site, pair in self.pairs.items():
-            for after, distance in layers.distances(pair, run.firings[site], reference):
-                by_steps[after] = by_steps.get(after, 0.0) + distance / len(self.pairs)
+        for site, firing in run.firings.items():
+            for after, distance in layers.distances(self.pairs.get(site), firing, reference):
+                by_steps[after] = by_steps.get(after, 0.0) + distance / len(run.firings)
         trend = ", ".join(f"{distance:.1e} after {after} steps" for after, distance in by_steps.items())
         said = f"The rate code is approximate: the output is off by {error:.1e}."
         said += f" The layers' mean L1 is {trend}." * bool(trend)
@@ -196,8 +196,8 @@ class _Check:
             outcome.remarks.append(said)
         elif not has_trend and not self.tolerance and error <= USELESS:
             outcome.incomplete["forward"] = (
-                f"{said} To see whether that shrinks takes 4 steps or more, and neurons that stand for an activation "
-                "of the reference. State the error that you allow as `[tolerance] forward`."
+                f"{said} To see whether that shrinks takes 4 steps or more. "
+                "Run more, or state the error that you allow as `[tolerance] forward`."
             )
         elif shrinks or not has_trend:
             fix = "The error shrinks as it should. " * shrinks

@@ -110,17 +110,22 @@ def reference_run(pairs: list[Pair], firings: Mapping[Site, Firing], weights: We
     return replay
 
 
-def distances(pair: Pair, firing: Firing, reference: Replay) -> Iterator[tuple[int, float]]:
+def _wanted(pair: Pair | None, firing: Firing, reference: Replay) -> torch.Tensor:
+    """Neurons with no counterpart are to pass on the values that reach them."""
+    return firing.current.relu() if pair is None else pair.to_port(reference.value(pair.activation.result))
+
+
+def distances(pair: Pair | None, firing: Firing, reference: Replay) -> Iterator[tuple[int, float]]:
     """The mean absolute difference from the reference's activation, after T/4, T/2 and T steps."""
-    wanted = pair.to_port(reference.value(pair.activation.result))
+    wanted, scale = _wanted(pair, firing, reference), pair.scale if pair else 1
     for steps, (current, output) in firing.earlier.items():
         share = float(current.norm() / firing.current.norm()) if current.any() and firing.current.any() else 1.0
-        yield steps, float((output / share - wanted).abs().mean()) / pair.scale
-    yield firing.steps, float((firing.output - wanted).abs().mean()) / pair.scale
+        yield steps, float((output / share - wanted).abs().mean()) / scale
+    yield firing.steps, float((firing.output - wanted).abs().mean()) / scale
 
 
 def row(site: Site, pair: Pair | None, firing: Firing, reference: Replay, is_flawed: bool, pictures: bool) -> LayerRow:
-    wanted = firing.current.relu() if pair is None else pair.to_port(reference.value(pair.activation.result))
+    wanted = _wanted(pair, firing, reference)
     spikes = Spikes(
         l1=float((firing.output - wanted).abs().mean()) / (pair.scale if pair else 1),
         count=int(firing.spikes.sum()),
