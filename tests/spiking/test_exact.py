@@ -1,5 +1,6 @@
 """A quantised network against bipolar neurons, which can equal it exactly."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -177,10 +178,13 @@ def test_memory_stays_flat_as_the_steps_grow_tenfold(make_folder):
     def peak_megabytes(steps):
         folder = make_folder(rate_coded(50000, steps), f"steps_{steps}")
         script = (
-            f"import portproof, resource; report = portproof.compare({str(folder)!r}); "
-            "print(report.verdict, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024)"
+            f"import portproof; report = portproof.compare({str(folder)!r}); "
+            # Not ru_maxrss, which starts from the parent's.
+            "print(report.verdict, int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0]) // 1024)"
         )
-        verdict, peak = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.split()
+        # Otherwise glibc keeps a share of the freed tensors, which varies from run to run.
+        env = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}
+        verdict, peak = subprocess.check_output([sys.executable, "-c", script], env=env, text=True).split()
         assert verdict == "pass"
         return int(peak)
 
