@@ -111,11 +111,12 @@ class Pairer:
 
     def _linked_partners(self, unit: Unit, piece: int, linker: Linker) -> list[Unit]:
         if unit.kernel:
-            cells = unit.kernel[0].arranged(lambda positions: positions[unit.pieces[piece]][:1])
+            cells = unit.kernel[0].arranged(lambda positions: positions[unit.pieces[piece]][-1:])
             links = linker.mapping.of(cells.leaf)
             if any(link.port.positions.numel() < cells.leaf.size for link in links):
-                first = int(cells.listed().reshape(-1)[0])
-                links = [link for link in links if bool((link.port.listed() == first).any())]
+                # Not the first row, which an embedding's padding may leave unpaired.
+                last = int(cells.listed().reshape(-1)[-1])
+                links = [link for link in links if bool((link.port.listed() == last).any())]
         else:
             links = [link for leaf in unit.weights for link in linker.mapping.of(leaf)]
         names = dict.fromkeys(link.reference.leaf.name for link in links if link.role == "same")

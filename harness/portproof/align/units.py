@@ -147,7 +147,14 @@ class _Finder:
                 labels[node] = move_labels(node, labels, fixed_positions) if node.kind == "move" else labels[source]
         except (ReplayError, RuntimeError, StopIteration):
             return None
-        groups = sorted({tuple(labels[node][labels[node] >= 0].unique().tolist()) for node in exits})
+        rows: dict[Node, set[int]] = {}
+        for node in exits:
+            readers = self.graph.consumers[node]
+            # Heads that are split off and stacked along the batch still go one way.
+            is_stacked = len(readers) == 1 and readers[0].op == "cat" and readers[0].arguments["dim"] == 0
+            held = labels[node][labels[node] >= 0].unique().tolist()
+            rows.setdefault(readers[0] if is_stacked else node, set()).update(held)
+        groups = sorted({tuple(sorted(group)) for group in rows.values()})
         if len(groups) < 2 or sorted(row for group in groups for row in group) != list(range(width)):
             return None
         return [
@@ -198,7 +205,11 @@ class _Finder:
     def _continued(self, operand: Node | None, roles: dict[Node, Role]) -> Unit | None:
         """The unit that this site goes on with, as the shift of a norm goes on from its scale."""
         frontier = [operand] if operand else []
+        last = next((unit for unit in self.units[-1:] if roles.keys() <= unit.leaves.keys()), None)
         for _ in range(6):
+            # A norm may scale its gain and its offset separately, both made of the same statistic.
+            if last is not None and last.operand and last.operand in frontier and self._is_statistic(last.operand):
+                return last
             for node in frontier:
                 if (unit := self.affine_at.get(node)) is not None:
                     new = {role for leaf, role in roles.items() if leaf not in unit.leaves}
@@ -214,7 +225,7 @@ class _Finder:
         """TensorFlow applies a norm's weights to its statistics first; the unit ends where they reach the data."""
         if unit.operand is None or unit.site.kind != "elementwise" or not self._is_statistic(unit.operand):
             return unit.end
-        waiting = {unit.site}
+        waiting = {unit.site, unit.end}
         for _ in range(12):
             node = min(waiting, key=lambda node: node.index)
             if len(waiting) == 1 and node.index >= unit.end.index and node.size > unit.operand.size:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -245,7 +246,7 @@ def _one_kind(difference: Difference) -> Diagnosis | None:
         return None
     if ours.having("matmul") and theirs.having("matmul") and pooling[0][0].size != pooling[1][0].size:
         does = [f"makes attention weights of shape {nodes[0].shape}" for nodes in pooling]
-        fix = f"Use {pooling[1][0].size / pooling[0][0].size:g} times as many heads."
+        fix = _heads_fix(theirs, pooling[0][0], pooling[1][0])
         return Diagnosis(
             "layout",
             "The features are split into other heads in {layers}.",
@@ -262,6 +263,15 @@ def _one_kind(difference: Difference) -> Diagnosis | None:
             blamed=tuple(pooling[0]),
         )
     return Diagnosis("pooling", "The pooling differs from the reference's in {layers}.", blamed=tuple(pooling[0]))
+
+
+def _heads_fix(theirs: Part, our_weights: Node, their_weights: Node) -> str:
+    """The axes of attention weights before the last two are the samples and the heads, in any grouping."""
+    samples = max((node.shape[0] for node in theirs.side.graph.leaves("input") if node.shape), default=1)
+    wanted, used = (math.prod(node.shape[:-2]) / samples for node in (their_weights, our_weights))
+    if wanted.is_integer() and used.is_integer() and our_weights.shape[-2:] == their_weights.shape[-2:]:
+        return f"Use {wanted:g} head{'s' * (wanted > 1)}, not {used:g}."
+    return f"Use {their_weights.size / our_weights.size:g} times as many heads."
 
 
 def _wiring(difference: Difference) -> Diagnosis | None:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 
 from portproof.align import inputs, probe
-from portproof.align.alignment import Alignment, Diagnosis, Goal, Leaves
+from portproof.align.alignment import Alignment, Diagnosis, Goal
+from portproof.align.effects import drop_what_cancels
 from portproof.align.mapping import WeightMapping
 from portproof.align.matching import ROUNDING
 from portproof.align.probe import Probe
@@ -26,7 +27,6 @@ from portproof.project.settings import Settings
 from portproof.project.spelling import suggest
 from portproof.record.passes import record_program
 from portproof.record.program import Program
-from portproof.record.replay import Replay, ReplayError
 
 # The quiet and loud probes are there to make faint faults large, so a small error on them is no fault:
 # an epsilon of 1.001e-5 for 1e-5 gives 5e-5 when quiet.
@@ -90,7 +90,7 @@ class Passes:
         known = len(aligned.alignment.diagnoses)
         Sweep(aligned.alignment, on, max(tolerance, aligned.tolerance)).run(aligned.goals, self._search)
         if not known:
-            _drop_what_cancels(aligned, on)
+            aligned.cancelled += drop_what_cancels(aligned.alignment, on)
 
     def _first_probe(self, name: PassName, theirs: Structure) -> Probe:
         """Probe weights may leave the domain of a root or a logarithm where the reference's own do not."""
@@ -210,9 +210,7 @@ class Passes:
         witness = functools.cache(lambda: self._probe(name, alignment.reference, probe.WITNESS))
         sweep = Sweep(alignment, first, tolerance, witness if first.level else None)
         sweep.run(goals, self._search)
-        aligned = AlignedPass(alignment, sweep, goals, tolerance)
-        _drop_what_cancels(aligned, first)
-        return aligned
+        return AlignedPass(alignment, sweep, goals, tolerance, drop_what_cancels(alignment, first))
 
     def _with_one_probe(self, name: PassName, theirs: Structure, links: int) -> AlignedPass:
         """A value taken out with .item(), or a shape that depends on data, is right only for the weights that it
@@ -228,32 +226,6 @@ class Passes:
         finally:
             self.port.restore()
         return replace(aligned, is_replayable=False)
-
-
-def free_run(alignment: Alignment, on: Probe, with_fixes: bool) -> Replay:
-    """The port from its inputs, with nothing taken from the reference on the way."""
-    return Replay(Leaves(alignment, on), alignment.patches if with_fixes else None)
-
-
-def goal_errors(alignment: Alignment, on: Probe, with_fixes: bool) -> Iterator[float]:
-    replay = free_run(alignment, on, with_fixes)
-    for goal in alignment.goals:
-        try:
-            yield goal.error(replay.value(goal.end), on.value(goal.reference))
-        except ReplayError:
-            yield float("inf")
-
-
-def _drop_what_cancels(aligned: AlignedPass, on: Probe) -> None:
-    """Things are judged by their effect: if the port is as close without the fixes, they mend nothing."""
-    alignment = aligned.alignment
-    if not alignment.diagnoses or alignment.excused or not alignment.goals:
-        return
-    plain = max(goal_errors(alignment, on, with_fixes=False))
-    if plain <= 10 * ROUNDING and plain <= 3 * max(goal_errors(alignment, on, with_fixes=True)) + 2e-7:
-        aligned.cancelled += alignment.diagnoses
-        alignment.diagnoses.clear()
-        alignment.patches.clear()
 
 
 def _is_clean(alignment: Alignment) -> bool:

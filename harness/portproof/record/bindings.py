@@ -21,6 +21,8 @@ class Window:
 
     @staticmethod
     def of(tensor: torch.Tensor) -> Window:
+        if tensor.layout != torch.strided:  # a sparse tensor has no storage, and shares cells with nothing
+            return Window(id(tensor), tuple(tensor.shape), (), 0)
         return Window(
             tensor.untyped_storage()._cdata, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
         )
@@ -67,8 +69,6 @@ class Bindings:
 
     def node(self, tensor: torch.Tensor) -> Node | None:
         """None for a tensor that no input, weight or draw has reached."""
-        if tensor.layout != torch.strided:
-            return None
         window = Window.of(tensor)
         entry = self._by_id.get(id(tensor))
         if entry is None or entry[1] != window:

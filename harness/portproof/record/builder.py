@@ -18,6 +18,8 @@ from portproof_tf.memory import Room
 
 aten = torch.ops.aten
 _COPIES = frozenset({"clone", "alias", "lift_fresh", "lift_fresh_copy", "_reshape_alias_copy", "resolve_conj"})
+# A graph holds a sparse tensor as the dense one that it stands for.
+_SPARSITY = frozenset({"_to_sparse", "_to_sparse_csr", "_to_sparse_csc", "_to_dense", "_coalesce"})
 _SHAPE_ONLY = ("empty_like", "zeros_like", "ones_like", "full_like", "new_", "zero")
 _IN_PLACE_VIEWS = frozenset({"squeeze", "unsqueeze", "t", "transpose", "as_strided", "detach"})
 _SPLITS = frozenset({"split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes", "unbind"})
@@ -33,6 +35,7 @@ class GraphBuilder:
         self.escapes: list[Origin] = []
         self.built_at: Callable[[torch.Tensor], tuple[Place, ...]] = lambda tensor: ()  # for those made by build()
         self._nodes: list[Node] = []
+        self._taken_out: list[tuple[torch.Tensor, Node]] = []  # inputs that left PyTorch, and may come back
         self._made_at: dict[int, tuple[torch.Tensor, Origin]] = {}
         self._room, self._weights, self._values = Room(), 0, 0
 
@@ -74,6 +77,8 @@ class GraphBuilder:
         op = function._schema.name.split("::")[1]
         written = [arguments[name] for name in written_arguments(function) if name in arguments]
         op = op.strip("_") if op.startswith("__") else op.removesuffix("_")
+        if op == "lift_fresh" and self._comes_back(arguments["self"]):
+            return execute()
         is_constant = not self.is_live(arguments) or op.startswith(_SHAPE_ONLY)
         if is_constant or (op == "fill" and not self.is_live({"value": arguments["value"]})):
             return self._run_constant(execute, written, arguments.get("self"))
@@ -109,6 +114,17 @@ class GraphBuilder:
         # Every probe has the same inputs, so only what depends on a weight can go stale.
         if node is not None and ancestry([node], lambda item: item.kind == "weight")[1]:
             self.escapes.append(self.origin)
+        elif node is not None and node.size > 1:
+            is_drawn = bool(ancestry([node], lambda item: item.kind == "draw")[1])
+            self._taken_out += [] if is_drawn else [(tensor, node)]
+
+    def _comes_back(self, tensor: torch.Tensor) -> bool:
+        """As in torch.LongTensor(ids.numpy()). As a constant, it would cut the network off from its inputs."""
+        for source, node in reversed(self._taken_out):
+            if source.is_floating_point() == tensor.is_floating_point() and torch.equal(source.to(tensor), tensor):
+                self.bindings.bind(tensor, self._as_type(node, tensor))
+                return True
+        return False
 
     def finish(self, outputs: dict[str, Node], updated: dict[str, Node]) -> Graph:
         needed = set(ancestry([*outputs.values(), *updated.values()])[0])
@@ -133,7 +149,8 @@ class GraphBuilder:
 
     def _constant(self, tensor: torch.Tensor) -> Node:
         origin = self._origin_of(tensor)
-        return self.add("constant", tensor, "constant", value=tensor.detach().to("cpu", copy=True), origin=origin)
+        value = tensor.detach().to("cpu", copy=True).to_dense()
+        return self.add("constant", tensor, "constant", value=value, origin=origin)
 
     def _merge(self, tensor: torch.Tensor, old: Node | None, source: Node, cells: torch.Tensor) -> Node:
         origin = source.origin
@@ -154,8 +171,14 @@ class GraphBuilder:
         self, op: str, function: Any, nodes: dict[str, Any], result: torch.Tensor, before: Window | None
     ) -> Node:
         source: Any = nodes.get("self")
-        if op in _COPIES or op == "_to_copy":
+        if op in _COPIES or op in _SPARSITY or op == "_to_copy":
             return self._as_type(source, result)
+        if op == "_sparse_coo_tensor_with_dims_and_tensors":
+            given = {key: nodes[key] for key in ("indices", "values", "size")}
+            return self.call("densify", vocabulary.densify, result, **given)
+        if op in ("_values", "values", "_indices", "indices"):
+            self.escapes.append(self.origin)  # the dense form does not say which cells are stored
+            return self._constant(result)
         if op == "copy":
             copied = self._as_type(nodes["src"], result)
             if copied.shape == tuple(result.shape):
@@ -167,7 +190,7 @@ class GraphBuilder:
             return self.call("reshape", aten.reshape.default, result, self=source, shape=list(result.shape))
         if before is not None:
             return self._merge(result, None, source, Window.of(result).cells_in(before))
-        if op in ("addmm", "baddbmm"):
+        if op in ("addmm", "_sparse_addmm", "baddbmm"):
             return self._product_and_sum(op, nodes, result)
         if op in ("convolution", "_convolution"):
             return self._convolution(nodes, result)
@@ -180,7 +203,7 @@ class GraphBuilder:
         return source if torch.is_grad_enabled() else self.call("detach", aten.detach.default, result, self=source)
 
     def _product_and_sum(self, op: str, nodes: dict[str, Any], result: torch.Tensor) -> Node:
-        name, left, right = ("mm", "mat1", "mat2") if op == "addmm" else ("bmm", "batch1", "batch2")
+        name, left, right = ("bmm", "batch1", "batch2") if op == "baddbmm" else ("mm", "mat1", "mat2")
         node = self.call(name, getattr(aten, name).default, result, self=nodes[left], mat2=nodes[right])
         if nodes["alpha"] != 1:
             node = self.call("mul", aten.mul.Tensor, result, self=node, other=nodes["alpha"])

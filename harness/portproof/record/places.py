@@ -11,7 +11,7 @@ from portproof.graph.place import Place
 from portproof_tf.ownership import owner
 
 MAX_PLACES = 8
-_ENTRIES = ("calling.py", "program.py", "script.py")  # the files from which portproof calls the user's code
+_ENTRIES = ("calling.py", "program.py", "script.py", "pipeline.py")  # files from which portproof calls the user's code
 
 
 @functools.cache

@@ -63,6 +63,10 @@ def cast(self: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return self.to(dtype)
 
 
+def densify(indices: torch.Tensor, values: torch.Tensor, size: list[int]) -> torch.Tensor:
+    return values.new_zeros(size).index_put(tuple(indices), values, accumulate=True)
+
+
 def take_cells(self: torch.Tensor, cells: torch.Tensor) -> torch.Tensor:
     return self.reshape(-1)[cells]
 

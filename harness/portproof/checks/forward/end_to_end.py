@@ -10,11 +10,12 @@ from dataclasses import dataclass, replace
 import torch
 
 from portproof.align import inputs
+from portproof.align.effects import free_run
 from portproof.align.mapping import Converted
 from portproof.align.matching import relative_error
 from portproof.align.probe import Probe, generator_for
 from portproof.checks.comparison import Comparison
-from portproof.checks.passes import AlignedPass, free_run
+from portproof.checks.passes import AlignedPass
 from portproof.checks.references import tensors
 from portproof.graph.reference import Observation, WeightSet
 from portproof.record.passes import run_pass

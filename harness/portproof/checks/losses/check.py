@@ -132,7 +132,10 @@ def _squares(sweep: Sweep, parts: Sequence[Addend]) -> dict[str, float]:
     total = summed(parts)
     leaves = ancestry([total], lambda node: node.kind == "weight")[1]
     values = {leaf: sweep.value(leaf).detach().requires_grad_() for leaf in leaves}
-    result = Replay(values.get).value(total)
+    try:
+        result = Replay(values.get).value(total)
+    except ReplayError:  # it reads a draw too, so it is no plain penalty
+        return {}
     if not result.requires_grad:
         return {}
     found = {}

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 
 from portproof.align.alignment import Goal
+from portproof.align.effects import free_run
 from portproof.align.matching import magnitude, relative_error
 from portproof.align.terms import Addend, Terms, summed
 from portproof.causes import folding
 from portproof.checks.comparison import Comparison
 from portproof.checks.forward import end_to_end
 from portproof.checks.losses.weight_hooks import hook_lines, without_hooks
-from portproof.checks.passes import AlignedPass, free_run
+from portproof.checks.passes import AlignedPass
 from portproof.checks.references import TorchReference, gradient_values, tensors
 from portproof.errors import UserError
 from portproof.graph.reference import Observation

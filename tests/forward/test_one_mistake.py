@@ -1,0 +1,112 @@
+"""Mistakes that show in several places are still one finding."""
+
+import functools
+
+import keras
+import pytest
+import tensorflow as tf
+import torch
+from forward.forward_kit import Net, assert_passes, compare, only_error, stack
+from keras import layers
+from torch import nn
+
+SEQUENCE, PICTURE = (2, 5, 8), (2, 4, 4, 3)
+
+
+@functools.cache
+def encoder():
+    x = y = keras.Input(SEQUENCE[1:])
+    for _ in range(2):
+        y = layers.LayerNormalization(epsilon=1e-5)(y + layers.MultiHeadAttention(2, 4)(y, y))
+    return keras.Model(x, layers.Dense(3)(y))
+
+
+class ByHand(nn.Module):
+    def __init__(self, heads):
+        super().__init__()
+        self.heads, self.qkv, self.out = heads, nn.Linear(8, 24), nn.Linear(8, 8)
+
+    def forward(self, x):
+        q, k, v = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in self.qkv(x).chunk(3, -1))
+        weights = (q @ k.transpose(-1, -2) / q.shape[-1] ** 0.5).softmax(-1)
+        return self.out((weights @ v).transpose(1, 2).flatten(2))
+
+
+class Stock(nn.MultiheadAttention):
+    def __init__(self, heads):
+        super().__init__(8, heads, batch_first=True)
+
+    def forward(self, x):
+        return super().forward(x, x, x, need_weights=False)[0]
+
+
+@pytest.mark.parametrize(("attention", "heads"), [(ByHand, 4), (Stock, 4), (Stock, 1)])
+def test_another_number_of_heads(attention, heads):
+    def forward(m, x):
+        for attend, norm in zip(m.attend, m.norms, strict=True):
+            x = norm(x + attend(x))
+        return m.out(x)
+
+    attend, norms = nn.ModuleList(attention(heads) for _ in range(2)), nn.ModuleList(nn.LayerNorm(8) for _ in range(2))
+    report = compare(encoder(), Net(forward, attend=attend, norms=norms, out=nn.Linear(8, 3)), SEQUENCE)
+    assert "2 heads" in only_error(report, "layout").fix
+
+
+class Sampling(layers.Layer):
+    def call(self, mean, log_variance):
+        return mean + tf.exp(0.5 * log_variance) * tf.random.normal(tf.shape(mean))
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_mean_and_a_log_variance_swapped_in_the_sample(fused):
+    x = keras.Input((6,))
+    hidden = layers.Dense(5, "relu")(x)
+    mean, log_variance = layers.Dense(3, name="mean")(hidden), layers.Dense(3, name="log_variance")(hidden)
+    reference = keras.Model(x, [layers.Dense(6)(Sampling()(mean, log_variance)), mean, log_variance])
+
+    def port(order):
+        def forward(m, x):
+            hidden = m.hidden(x).relu()
+            both = m.both(hidden).chunk(2, 1) if fused else (m.mean(hidden), m.log_variance(hidden))
+            centre, spread = both[::order]
+            return m.out(centre + (0.5 * spread).exp() * torch.randn_like(centre)), *both
+
+        heads = {"both": nn.Linear(5, 6)} if fused else {"mean": nn.Linear(5, 3), "log_variance": nn.Linear(5, 3)}
+        return Net(forward, hidden=nn.Linear(6, 5), out=nn.Linear(3, 6), **heads)
+
+    assert_passes(compare(reference, port(1), (4, 6)))
+    only_error(compare(reference, port(-1), (4, 6)), "wiring")
+
+
+def test_a_missing_permute_before_the_heads_of_a_detector_are_joined():
+    x = keras.Input(PICTURE[1:])
+    fine = layers.Conv2D(5, 3, padding="same", activation="relu")(x)
+    coarse = layers.Conv2D(5, 2, 2, activation="relu")(fine)
+    boxes = [layers.Reshape((-1, 4))(layers.Conv2D(8, 1)(level)) for level in (fine, coarse)]
+    reference = keras.Model(x, layers.Concatenate(1)(boxes))
+
+    def port(order):
+        def forward(m, x):
+            fine = m.fine(x).relu()
+            levels = zip(m.heads, (fine, m.coarse(fine).relu()), strict=True)
+            return torch.cat([head(level).permute(order).reshape(2, -1, 4) for head, level in levels], 1)
+
+        heads = nn.ModuleList(nn.Conv2d(5, 8, 1) for _ in range(2))
+        return Net(forward, fine=nn.Conv2d(3, 5, 3, padding=1), coarse=nn.Conv2d(5, 5, 2, 2), heads=heads)
+
+    assert_passes(compare(reference, port((0, 2, 3, 1)), PICTURE))
+    only_error(compare(reference, port((0, 1, 2, 3)), PICTURE), "layout")
+
+
+def test_a_factor_that_moved_past_a_layer_is_not_blamed_beside_a_fault():
+    first, second = layers.Dense(5, use_bias=False), layers.Dense(4, use_bias=False)
+    reference = stack((3, 6), first, second, layers.Rescaling(3.0), layers.Activation("tanh"), layers.Dense(2))
+
+    def port(act):
+        def forward(m, x):
+            return m.out(act(m.second(m.first(3 * x))))
+
+        return Net(forward, first=nn.Linear(6, 5, False), second=nn.Linear(5, 4, False), out=nn.Linear(4, 2))
+
+    assert_passes(compare(reference, port(torch.tanh), (3, 6)))
+    only_error(compare(reference, port(torch.relu), (3, 6)), "activation")
