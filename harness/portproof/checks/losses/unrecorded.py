@@ -31,6 +31,8 @@ from portproof_tf.probes import sample_cells
 GROSS = 0.25
 _NOT_THE_MODEL = ("init", "preprocessing")
 
+Penalties = Sequence[Mapping[str, Any]]  # L2 terms of one side only: the "side", and the "coefficients" by weight
+
 
 def check(comparison: Comparison, aligned: AlignedPass, outcome: Outcome) -> None:
     """Adds to `outcome`. An L2 term on one side doesn't stop it, since a weight decay may yet stand for that."""
@@ -56,7 +58,7 @@ def check(comparison: Comparison, aligned: AlignedPass, outcome: Outcome) -> Non
         _left_out(comparison, aligned, outcome, "an accepted finding's fix can't be applied to it")
     elif "gradients" in comparison.options.checks and not comparison.reference.gradient_failure:
         try:
-            _other_gradients(comparison, aligned, penalties, outcome)
+            _other_gradients(comparison, aligned, observed, penalties, outcome)
         except UserError as problem:
             outcome.incomplete["gradients"] = str(problem)
 
@@ -117,15 +119,16 @@ def _other_total(comparison: Comparison, aligned: AlignedPass, observed: Observa
 
 
 def _other_gradients(
-    comparison: Comparison, aligned: AlignedPass, penalties: Sequence[Mapping[str, Any]], outcome: Outcome
+    comparison: Comparison, aligned: AlignedPass, observed: Observation, penalties: Penalties, outcome: Outcome
 ) -> None:
-    errors = _gradient_errors(comparison, aligned, penalties)
+    errors = _gradient_errors(comparison, aligned, observed, penalties)
     if not errors:
         return
     port, reference = comparison.port, comparison.reference
     programs = [port, reference.program] if isinstance(reference, TorchReference) else [port]
     with without_hooks(weight for program in programs for weight in program.model.parameters()) as had_hooks:
-        rest = _gradient_errors(comparison, aligned, penalties) if had_hooks else errors
+        plain = reference.observed("losses", "probe") if had_hooks else None
+        rest = _gradient_errors(comparison, aligned, plain, penalties) if plain else errors
     fix = "Look for a hook (register_hook, register_full_backward_hook), or a weight read with .item() or .numpy()."
     if not rest:
         # Such a hook may stand for what the reference's optimizer does. If so, `updates` withdraws the finding.
@@ -154,11 +157,9 @@ def _other_gradients(
 
 
 def _gradient_errors(
-    comparison: Comparison, aligned: AlignedPass, penalties: Sequence[Mapping[str, Any]]
+    comparison: Comparison, aligned: AlignedPass, observed: Observation, penalties: Penalties
 ) -> dict[str, float]:
     """By the reference's weight, those that are gross."""
-    observed = comparison.reference.observed("losses", "probe")
-    assert observed is not None
     expected = tensors(observed.gradients)
 
     def squares(side: str) -> list[tuple[str, float]]:
