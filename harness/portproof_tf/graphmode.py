@@ -2,18 +2,20 @@
 
 import collections
 import contextlib
-from typing import Any, Dict, Iterable, Iterator, List, Mapping, Optional, Set
+from typing import Any, Dict, Iterable, Iterator, List, Mapping, Optional
 
 import numpy as np
 import tensorflow as tf
 
 from portproof_tf import compiled, taps
 from portproof_tf.calling import Functions
+from portproof_tf.counters import Counters
 from portproof_tf.errors import UserError
 from portproof_tf.export import Exported
-from portproof_tf.nodes import as_array
+from portproof_tf.nodes import ancestors, as_array
 from portproof_tf.origins import is_random, numpy_state
 from portproof_tf.side import Batch, Fetches, Pass, Side, WeightInfo, split_build
+from portproof_tf.traceable import sizes_as_numbers
 from portproof_tf.versions import framework_name, keras_package, tf1
 
 
@@ -60,6 +62,9 @@ class GraphSide(Side):
     def __init__(self, functions: Functions, job: Mapping[str, Any]) -> None:
         super().__init__(functions, job)
         self._values: Dict[str, np.ndarray] = {}
+        # TensorFlow 1 with eager execution switched on: the code may loop over tensors and read their sizes.
+        self._aid: Any = sizes_as_numbers if tf.executing_eagerly() else _unaided
+        self._counters = Counters()
         self.framework = framework_name([])
         if not self.input_specs:
             with self.use({}) as use:
@@ -74,11 +79,14 @@ class GraphSide(Side):
         config.graph_options.rewrite_options.disable_meta_optimizer = True
         config.graph_options.optimizer_options.opt_level = tf1.OptimizerOptions.L0
         session = tf1.Session(graph=graph, config=config)
-        with graph.as_default(), session.as_default():
+        with graph.as_default(), session.as_default(), self._aid(tf.Tensor):
             tf1.set_random_seed(self.job["seed"])
+            self._counters.rewind()
             built = split_build(self.functions.call("build"), self.functions.label)
             tensors = {name: tf1.placeholder(value.dtype, value.shape) for name, value in batch.items()}
-            yield Use(session, built, tensors)
+            use = Use(session, built, tensors)
+            yield use
+            self._counters.notice(use.variables())
 
     def start(self, use: Use) -> None:
         """Give each variable the side's current value of that name, or else its first one."""
@@ -181,7 +189,7 @@ class GraphSide(Side):
         infos = []
         for name, variable in new.items():
             if name in weights:
-                makers = _makers(variable.initializer)
+                makers = {operation.type for operation in ancestors(variable.initializer.inputs[1].op)}
                 if "RestoreV2" in makers:
                     assigned.add(name)
                 loaded = name in assigned or not (numpy_drew or any(map(is_random, makers)))
@@ -190,22 +198,14 @@ class GraphSide(Side):
         self._add_weights(infos, assigned.__contains__)
 
 
+def _unaided(symbolic: type) -> Any:
+    return contextlib.ExitStack()
+
+
 def _keras_updates(layers: Iterable[Any], inputs: List[Any]) -> List[Any]:
     """Keras keeps its updates to itself. Those of tf.layers, which have a scope, are in the graph's collection."""
     keeping = [layer for layer in layers if keras_package(layer) and not hasattr(type(layer), "scope_name")]
     return [update for layer in keeping if layer.updates for update in layer.get_updates_for(inputs)]
-
-
-def _makers(initializer: Any) -> Set[str]:
-    """The types of the operations that a variable's first value comes from."""
-    seen: Set[Any] = set()
-    stack = [initializer.inputs[1].op]
-    while stack:
-        operation = stack.pop()
-        if operation not in seen:
-            seen.add(operation)
-            stack.extend(tensor.op for tensor in operation.inputs)
-    return {operation.type for operation in seen}
 
 
 def _fitting(batch: Batch, use: Use) -> Dict[str, np.ndarray]:

@@ -212,3 +212,15 @@ def _in_order(nodes: List[Node]) -> List[Node]:
                 seen.add(source.name)
                 stack.append((source, iter(earlier(source))))
     return ordered
+
+
+def ancestors(operation: Any) -> List[Any]:
+    """One of TensorFlow's operations, and all that it reads."""
+    seen: Dict[Any, None] = {}
+    stack = [operation]
+    while stack:
+        operation = stack.pop()
+        if operation not in seen:
+            seen[operation] = None
+            stack.extend(tensor.op for tensor in operation.inputs)
+    return list(seen)

@@ -11,10 +11,11 @@ from tensorflow.python.ops import gen_random_ops
 from portproof_tf import taps
 from portproof_tf import training_optimizers as optimizers
 from portproof_tf.capture import tapped
+from portproof_tf.nodes import ancestors
 from portproof_tf.notes import replaced
 from portproof_tf.operations import DRAWS
 from portproof_tf.training_probes import Arrays
-from portproof_tf.training_steps import ancestors, apply_default, call_step, eagerly, gradients_through, train_op
+from portproof_tf.training_steps import apply_default, call_step, eagerly, gradients_through, train_op
 
 
 class Run:

@@ -212,7 +212,8 @@ def _graph_moves(optimizer: Any, decayed: bool, dtype: Any, rates: Sequence[floa
     config = None if is_tf_train(optimizer) else _config(optimizer)  # its variables belong to the graph now open
     with tf.Graph().as_default(), tf1.Session() as session:
         rate_input = tf1.placeholder(dtype, [])
-        variable = tf1.Variable(stand_in()[0].astype(dtype))
+        # Keras's optimizers refuse TensorFlow 1's default kind of variable.
+        variable = tf1.Variable(stand_in()[0].astype(dtype), use_resource=None if config is None else True)
         gradient_input = tf1.placeholder(dtype, variable.shape)
         if config is None:
             other = _rule_alone(optimizer, rate_input)

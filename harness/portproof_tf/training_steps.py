@@ -13,6 +13,7 @@ from tensorflow.python.util import nest
 from portproof_tf import training_optimizers as optimizers
 from portproof_tf.errors import UserError
 from portproof_tf.naming import identity
+from portproof_tf.nodes import ancestors
 from portproof_tf.notes import replaced
 from portproof_tf.training_probes import MOST_CALLS, Arrays, pattern, schedule_steps, steps_to_watch
 from portproof_tf.versions import tf1
@@ -314,14 +315,3 @@ class GraphSteps(DrySteps):
 
     def _made_up(self, name: str) -> Any:
         return self._gradient * self._inputs[name]
-
-
-def ancestors(operation: Any) -> List[Any]:
-    seen: Dict[Any, None] = {}
-    stack = [operation]
-    while stack:
-        operation = stack.pop()
-        if operation not in seen:
-            seen[operation] = None
-            stack.extend(tensor.op for tensor in operation.inputs)
-    return list(seen)
