@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import torch
-from lower.twin_kit import assert_faithful, record, run_twin, spec
+from lower.twin_kit import Replaying, assert_faithful, record, run_twin, spec
 
+from portproof.checks.references import Recordings
+from portproof.errors import UserError
 from portproof.lower import rules  # noqa: F401
 from portproof.lower.registry import RULES, rule
 from portproof_tf import operations
@@ -198,6 +200,57 @@ def test_resizes() -> None:
         return results
 
     assert_faithful(recorded(function, 1, 7, 10, 2, gradients=False), limit=1e-5)
+
+
+def test_sparse_tensors_and_searches() -> None:
+    def function(x: Any) -> dict[str, Any]:
+        sparse = tf.SparseTensor([[0, 1], [1, 0], [1, 3], [2, 2]], x[0], [3, 4])
+        small = tf.cast(10 * tf.abs(x), tf.int32)
+        edges = tf.sort(tf.round(x))
+        return {
+            "product": tf.sparse.sparse_dense_matmul(sparse * x, x, adjoint_b=True),
+            "turned": tf.sparse.sparse_dense_matmul(sparse / 3.0, x, adjoint_a=True),
+            "sum": tf.sparse.add(sparse, x),
+            "dense": tf.sparse.to_dense(sparse, 2.0),
+            "stored": tf.stop_gradient(
+                tf.raw_ops.SparseDenseCwiseAdd(
+                    sp_indices=sparse.indices, sp_values=x[0], sp_shape=tf.shape(x, tf.int64), dense=x[1]
+                )
+            ),
+            "bounds": [tf.searchsorted(edges, tf.round(x), side) for side in ("left", "right")],
+            "shifts": tf.bitwise.left_shift(tf.bitwise.right_shift(small, 1), small % 3),
+        }
+
+    assert_faithful(recorded(function, 3, 4))
+
+
+def sparse_dropout(x: Any) -> Any:
+    sparse = tf.SparseTensor(np.argwhere(np.ones(x.shape)), tf.reshape(x, [-1]), x.shape)
+    return tf.sparse.retain(sparse, tf.random.uniform([x.shape.num_elements()]) < 0.5) * 2.0
+
+
+def test_sparse_dropout_keeps_its_shapes_under_other_draws() -> None:
+    def function(x: Any) -> dict[str, Any]:
+        return {"y": tf.sparse.sparse_dense_matmul(sparse_dropout(x), fixed(6, 2))}
+
+    reference = recorded(function, 5, 6, gradients=False)
+    assert_faithful(reference)
+    # A replay holds the shapes that were recorded, so none may count the kept cells.
+    graph = Recordings(reference, 0).graph("eval")
+    assert "nonzero" not in {node.op for node in graph.live}
+
+
+def test_a_stored_result_that_no_longer_fits_names_the_operation() -> None:
+    def function(x: Any) -> dict[str, Any]:
+        kept = tf.boolean_mask(x, tf.random.uniform([2000]) < 0.5)
+        return {"y": tf.reduce_sum(kept + tf.numpy_function(np.sin, [kept], tf.float32))}
+
+    reference = recorded(function, 2000, gradients=False)
+    marks = Replaying(reference.observed("eval", "probe"))
+    marks.draw = lambda key, kind, shape: torch.zeros(shape)
+    weights = {name: torch.from_numpy(reference.value(name, "probe")) for name in reference.weights}
+    with pytest.raises(UserError, match="can't follow the reference's AddV2"):
+        reference.run("eval", {"x": torch.zeros(2000)}, weights, marks)
 
 
 def test_spectra() -> None:

@@ -10,8 +10,19 @@ from portproof.lower.stored import Body, Operation
 _CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv2dNative")
 
 
-def tidy(body: Body) -> Body:
-    return _fuse_dilations(_mark_expanded(body))
+def tidy(body: Body, is_tensorflow_1: bool = False) -> Body:
+    body = _mark_nan_blind(body) if is_tensorflow_1 else body
+    return _zero_dropped_cells(_fuse_dilations(_mark_expanded(body)))
+
+
+def _mark_nan_blind(body: Body) -> Body:
+    """TensorFlow 1's maximum and minimum give their first operand where the second is NaN."""
+
+    def marked(operation: Operation) -> Operation:
+        is_extreme = operation.type in ("Maximum", "Minimum")
+        return replace(operation, attrs={**operation.attrs, "nan_blind": True}) if is_extreme else operation
+
+    return replace(body, operations=tuple(map(marked, body.operations)))
 
 
 def _mark_expanded(body: Body) -> Body:
@@ -55,3 +66,39 @@ def _fused(operation: Operation, first: Operation, last: Operation) -> Operation
         return operation
     inputs = (*operation.inputs, *first.inputs[1:], last.inputs[2])
     return replace(operation, inputs=inputs, attrs={**operation.attrs, "dilated": True})
+
+
+def _zero_dropped_cells(body: Body) -> Body:
+    """Sparse dropout removes cells, which gives each draw its own shapes. To a product, zeroing them is the same."""
+    by_name = {operation.name: operation for operation in body.operations}
+    readers: dict[str, list[tuple[Operation, int]]] = {}
+    for operation in body.operations:
+        for position, (name, _) in enumerate(operation.inputs):
+            readers.setdefault(name, []).append((operation, position))
+    returned = {ref[0] for ref in body.returns if ref}
+
+    def only_multiplied(operation: Operation, position: int) -> bool:
+        """Whether a result is only ever the positions (0) or the values (1) of a sparse product."""
+
+        def allows(reader: Operation, at: int) -> bool:
+            if reader.type == "Identity":
+                return only_multiplied(reader, position)
+            scales = reader.type == "SparseDenseCwiseMul" and only_multiplied(reader, 1)
+            return at == position and (scales or reader.type == "SparseTensorDenseMatMul")
+
+        uses = readers.get(operation.name, [])
+        return bool(uses) and operation.name not in returned and all(allows(*use) for use in uses)
+
+    changed: dict[str, list[Operation]] = {}
+    for kept in body.operations:
+        where = by_name.get(kept.inputs[0][0]) if kept.type == "Reshape" else None
+        gathers = [reader for reader, at in readers.get(kept.name, ()) if reader.type == "GatherV2" and at == 1]
+        if where is None or where.type != "Where" or len(gathers) != 2:
+            continue
+        for positions, values in (gathers, gathers[::-1]):
+            if only_multiplied(positions, 0) and only_multiplied(values, 1):
+                zeros = replace(values, name=f"{values.name}/zeros", type="ZerosLike", inputs=values.inputs[:1])
+                chosen = (where.inputs[0], values.inputs[0], (zeros.name, 0))
+                changed[positions.name] = [replace(positions, type="Identity", inputs=positions.inputs[:1])]
+                changed[values.name] = [zeros, replace(values, type="SelectV2", inputs=chosen)]
+    return replace(body, operations=tuple(new for old in body.operations for new in changed.get(old.name, [old])))

@@ -124,7 +124,12 @@ class Twin:
                 results = found.compute(call)
                 return list(map(_on_host, results)) if isinstance(results, list) else _on_host(results)
         self._announce(operation)
-        return self._stored_result(call) if found is None else found.compute(call)
+        if found is None:
+            return self._stored_result(call)
+        try:
+            return found.compute(call)
+        except (RuntimeError, IndexError) as problem:  # as when a stored result's shape depended on a draw
+            raise Unsupported(operation, str(problem).partition("\n")[0]) from problem
 
     def _announce(self, operation: Operation) -> None:
         if self._marks is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Literal
@@ -81,7 +82,8 @@ class TracedReference:
     ) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
         """The outputs by path, and the weights that the pass writes. In float64 if all that it is given is."""
         if name not in self._graphs:
-            self._graphs[name] = read_graph(self.trace.section("graph/" + name), self.trace.array, tidy)
+            tidied = functools.partial(tidy, is_tensorflow_1=self.framework.startswith("TensorFlow 1."))
+            self._graphs[name] = read_graph(self.trace.section("graph/" + name), self.trace.array, tidied)
         return Twin(self._graphs[name], inputs, weights, marks).run()
 
 

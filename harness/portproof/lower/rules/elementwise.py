@@ -71,12 +71,14 @@ _ARITHMETIC: dict[str, Callable[[Any, Any], torch.Tensor]] = {
     "FloorMod": operator.mod,
     "Greater": operator.gt,
     "GreaterEqual": operator.ge,
+    "LeftShift": operator.lshift,
     "Less": operator.lt,
     "LessEqual": operator.le,
     "Mul": operator.mul,
     "NotEqual": operator.ne,
     "Pow": operator.pow,
     "RealDiv": operator.truediv,
+    "RightShift": operator.rshift,
     "SquaredDifference": lambda x, y: torch.square(x - y),
     "Sub": operator.sub,
 }
@@ -127,6 +129,8 @@ def divide_or_zero(call: Call) -> torch.Tensor:
 
 @rule("Maximum", "Minimum")
 def extreme(call: Call) -> torch.Tensor:
+    if call.get("nan_blind") and call.is_known(0):
+        return (torch.fmax if call.operation.type == "Maximum" else torch.fmin)(call.tensor(1), call.tensor(0))
     x, y = call.operands()
     if not isinstance(x, torch.Tensor):
         x, y = y, x

@@ -82,8 +82,39 @@ def gather_by_coordinates(call: Call) -> torch.Tensor:
 
 @rule("ScatterNd")
 def scatter(call: Call) -> torch.Tensor:
+    """Also the dense form of a sparse tensor, which is likewise positions, values and a shape."""
     updates = call.tensor(1)
     return updates.new_zeros(call.ints(2)).index_put(_coordinates(call.tensor(0)), updates, accumulate=True)
+
+
+@rule("SparseTensorDenseMatMul")
+def sparse_product(call: Call) -> torch.Tensor:
+    left, right = scatter(call), call.tensor(3)
+    return (left.mH if call["adjoint_a"] else left) @ (right.mH if call["adjoint_b"] else right)
+
+
+@rule("SparseTensorDenseAdd")
+def sparse_sum(call: Call) -> torch.Tensor:
+    return scatter(call) + call.tensor(3)
+
+
+@rule("SparseDenseCwiseMul", "SparseDenseCwiseDiv", "SparseDenseCwiseAdd")
+def on_stored_cells(call: Call) -> torch.Tensor:
+    combine = {"Mul": torch.mul, "Div": torch.div, "Add": torch.add}[call.operation.type[-3:]]
+    other = call.tensor(3)
+    return combine(call.tensor(1), other.expand(call.ints(2))[_coordinates(call.tensor(0))] if other.ndim else other)
+
+
+@rule("SparseToDense")
+def to_dense(call: Call) -> torch.Tensor:
+    shape, positions = call.ints(1), call.tensor(0)
+    return call.tensor(3).expand(shape).index_put(_coordinates(positions.reshape(-1, len(shape))), call.tensor(2))
+
+
+@rule("LowerBound", "UpperBound")
+def search_sorted(call: Call) -> torch.Tensor:
+    rows, values = (each.contiguous() for each in call.tensors())
+    return torch.searchsorted(rows, values, right=call.operation.type == "UpperBound").to(call.dtype("out_type"))
 
 
 @rule("TensorScatterUpdate", "TensorScatterAdd")
