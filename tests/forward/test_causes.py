@@ -180,3 +180,26 @@ def test_padding_that_is_right_at_one_size_only():
     open_sized = keras.Sequential([keras.Input((None, None, 3)), layers.Conv2D(2, 3, 2, "same")])
     report = compare(open_sized, nn.Conv2d(3, 2, 3, 2, 1), (2, 9, 9, 3))
     assert "(2, 10, 10, 3)" in only_error(report, "padding").message
+
+
+def test_a_lost_mask_is_one_finding_where_the_heads_lie_in_another_order():
+    def attend(x):
+        heads = tf.concat(tf.split(x, 2, axis=2), axis=0)
+        scores = heads @ tf.transpose(heads, [0, 2, 1])
+        weights = tf.nn.softmax(tf.where(tf.sequence_mask(range(1, 6)), scores, -1e9))
+        return tf.concat(tf.split(weights @ heads, 2, axis=0), axis=2)
+
+    def forward(m, x):
+        heads = m.first(x).unflatten(2, (2, 4)).transpose(1, 2).flatten(0, 1)
+        mixed = (heads @ heads.mT).softmax(-1) @ heads
+        return m.last(mixed.unflatten(0, (3, 2)).transpose(1, 2).flatten(2))
+
+    original = stack((3, 5, 6), layers.Dense(8), layers.Lambda(attend, output_shape=(5, 8)), layers.Dense(2))
+    only_error(compare(original, Net(forward, first=nn.Linear(6, 8), last=nn.Linear(8, 2)), (3, 5, 6)), "mask")
+
+
+def test_a_run_of_misshapen_layers_gives_the_shape_of_each():
+    narrow = Net(lambda m, x: m.last(m.first(x)), first=nn.Conv2d(3, 6, 3, padding=1), last=nn.Conv2d(6, 2, 5))
+    fix = only_error(compare(reference("nothing"), narrow, SHAPE), "layer-shape").fix
+    assert "In first: Give it 3 inputs, 4 outputs" in fix
+    assert "In last: Give it 4 inputs, 2 outputs, a 3x3" in fix

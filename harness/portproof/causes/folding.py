@@ -15,7 +15,17 @@ from portproof.report.finding import Finding
 from portproof.report.text import some_of
 
 STRUCTURAL = frozenset({"extra-layer", "missing-layer", "layer-shape", "layer-order", "wiring", "bias"})
-_SETTINGS = ("padding", "stride", "pooling", "resize", "dropout", "norm-epsilon", "norm-momentum", "norm-statistic")
+_SETTINGS = (
+    "layer-shape",
+    "padding",
+    "stride",
+    "pooling",
+    "resize",
+    "dropout",
+    "norm-epsilon",
+    "norm-momentum",
+    "norm-statistic",
+)
 MAX_PLACES = 8
 _NEARBY = 4  # units between an extra layer and a missing one of the same kind, for them to be one that moved
 

@@ -173,7 +173,8 @@ def _candidates(segment: Segment) -> Iterator[tuple[float, Site, Node, Layout, t
             shape = tuple(segment.value(site.node).shape)
         except ReplayError:
             shape = site.node.shape
-        cost = _cost(port_part(segment, site.node))
+        part = port_part(segment, site.node)
+        cost, cuts = _cost(part), [segment.cuts[item] for item in part.inputs if item in segment.cuts]
         reader = segment.now(site.reader).kind if site.reader else None
         for node, read_by in theirs.items():
             is_mask = (site.node in port.graph.masks, node in reference.graph.masks)
@@ -181,7 +182,9 @@ def _candidates(segment: Segment) -> Iterator[tuple[float, Site, Node, Layout, t
             if node.size == math.prod(shape):
                 if node.op in VIEWS and reader not in read_by:
                     continue
-                options = layouts.likely(node.shape, shape, segment.hints)[:3]
+                # Equal shapes may hide another order, as of heads within the batch. The last cut point knows it.
+                kept = [cut.layout for cut in cuts if (cut.shape, cut.reference.shape) == (shape, node.shape)]
+                options = list(dict.fromkeys([*kept[:1], *layouts.likely(node.shape, shape, segment.hints)[:3]]))
                 if site.reader is segment.end and node is segment.goal and segment.layouts:
                     options = list(segment.layouts(shape))[:1]
                 yield from ((total + 0.001 * rank, site, node, layout, shape) for rank, layout in enumerate(options))

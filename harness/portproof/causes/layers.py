@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from portproof.align.alignment import Diagnosis
+from portproof.align.loops import Cell
 from portproof.align.structure import Structure
 from portproof.align.units import Unit
 from portproof.causes.code import in_words, number
 from portproof.causes.grafting import Difference, Part
 from portproof.graph.node import Node, ancestry
 from portproof.record.vocabulary import number_in
+
+_NORMALISING = ("add", "sub", "mul", "div", "neg")
 
 
 def kind_in_words(unit: Unit) -> str:
@@ -70,6 +73,8 @@ def unpaired(difference: Difference) -> Diagnosis | None:
     missing = [unit for unit in theirs if not pairer.takers.get(unit) and _is_layer(alignment.reference, unit)]
     if extra and missing and extra[0].kind == missing[0].kind == "affine":
         return None
+    if (partial := _scale_or_bias(difference, extra, missing)) is not None:
+        return partial
     if extra:
         detail = f"with weights {weight_shapes(extra[0])}"
         return lone(difference, kind_in_words(extra[0]), True, detail, tuple(unit.site for unit in extra))
@@ -87,6 +92,47 @@ def unpaired(difference: Difference) -> Diagnosis | None:
             does = ("uses one layer in two places", "has a layer for each")
             return Diagnosis("wiring", problem, "Call the layer that belongs here.", *does, (unit.site,), line="call")
     return _bias(difference)
+
+
+def _scale_or_bias(difference: Difference, extra: list[Unit], missing: list[Unit]) -> Diagnosis | None:
+    """Weights on one side only that are no layer of their own: a bias added later, or a norm's scale and shift."""
+    if len(extra) + len(missing) != 1 or (unit := [*extra, *missing][0]).kind != "affine":
+        return None
+    roles, parts = set(unit.leaves.values()), (difference.ours, difference.theirs)
+    norms = [_norm_behind(part, unit) for part in parts]
+    # A norm inside one part and before the other is a second norm.
+    is_shared = all(norms) and (norms[0][0] in parts[0].nodes) == (norms[1][0] in parts[1].nodes)
+    if roles <= {"scale", "shift"} and is_shared:
+        noun = " and ".join(f"learnt {role}" for role in sorted(roles))
+        blamed = (unit.site,) if extra else tuple(norms[0][:1])
+        setting = "elementwise_affine" if blamed[0].op in ("native_layer_norm", "_fused_rms_norm") else "affine"
+        if blamed[0].kind == "norm" and (blamed[0].origin.stock or missing):
+            fix = f"Use {setting}={not extra}" + ("." if blamed[0].origin.stock else ", in the norm's nn.Module form.")
+        else:
+            fix = f"{'Remove' if extra else 'Add'} the {noun}."
+    elif roles == {"shift"} and all(leaf.size in leaf.shape for leaf in unit.leaves):
+        noun, blamed = "bias", (unit.site,) if extra else ()
+        fix = "Remove the bias." if extra else f"Add a bias of {unit.weights[0].size} values."
+    else:
+        return None
+    does = [f"has a {noun}", f"has no {noun.replace(' and ', ' or ')}"][:: 1 if extra else -1]
+    problem = f"The port {does[0]} in {{layers}}; the reference {does[1]}."
+    return Diagnosis("bias", problem, fix, does[0], does[1], blamed, (unit.end,) * len(missing), alike=fix)
+
+
+def _norm_behind(part: Part, spare: Unit) -> list[Node]:
+    """The operations that normalise a part's result, inside it or just before it, with no weights but `spare`'s."""
+    static = part.side.graph.static
+    inside, ends = ancestry(
+        [part.result], lambda node: node in static or (node.kind != "move" and node.op not in _NORMALISING)
+    )
+    ends = [node for node in ends if node not in static]
+    fused = ends if [node.kind for node in ends] == ["norm"] else []
+    roots = {node for node in ends if node.op in ("rsqrt", "sqrt", "std", "pow") and node.size < part.result.size}
+    found = fused or [node for node in inside if not roots.isdisjoint(node.inputs)]
+    first = min((node.index for node in found), default=0)
+    owners = {part.side.owner.get(node) for node in (*inside, *fused) if node.index >= first}
+    return found if owners <= {None, spare} else []
 
 
 def _is_layer(side: Structure, unit: Unit) -> bool:
@@ -248,7 +294,7 @@ def _dropout_fix(side: Structure, unit: Unit) -> str:
 
 def recurrence(difference: Difference) -> Diagnosis | None:
     ours, theirs = (
-        [unit for unit in _units(part) if unit.kind == "cell"] for part in (difference.ours, difference.theirs)
+        [unit for unit in _units(part) if isinstance(unit, Cell)] for part in (difference.ours, difference.theirs)
     )
     pairer = difference.segment.alignment.pairer
     if not ours or not theirs or any(unit not in pairer.partners for unit in ours):
@@ -264,11 +310,9 @@ def recurrence(difference: Difference) -> Diagnosis | None:
             "mask", "Padding is treated differently in {layers}.", fix, does[0], does[1], (ours[0].site,), line="call"
         )
     hints = []
-    if len({leaf.name for leaf in theirs[0].weights}) and any(
-        node.op in ("clamp", "hardtanh", "minimum", "clamp_min") for node in steps[1]
-    ):
+    if any(node.op in ("clamp", "hardtanh", "minimum", "clamp_min") for node in steps[1]):
         hints.append("its gates use a hard sigmoid")
-    if getattr(theirs[0], "dimensions", (0,))[0] == 3 and len(getattr(theirs[0], "biases", ())) < 2:
+    if theirs[0].dimensions[0] == 3 and len(theirs[0].biases) < 2:
         hints.append("it resets the state before the product (reset_after=False), which nn.GRU can't")
     detail = f": {' and '.join(hints)}" if hints else ""
     fix = f"Write the cell as the reference does, in a loop over time{detail}. Check its first state too."

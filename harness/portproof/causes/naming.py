@@ -10,19 +10,18 @@ from dataclasses import replace
 from portproof.align.alignment import Diagnosis
 from portproof.align.cells import VIEWS, behind_moves
 from portproof.align.matching import relative_error
-from portproof.causes import activations, kernels, layers, masks, resizing, scaling, spread
+from portproof.causes import activations, kernels, layers, masks, non_finite, resizing, scaling, spread
 from portproof.causes.code import as_code, in_words, spelling
 from portproof.causes.grafting import Difference, Part, as_the_reference
 from portproof.causes.norms import epsilons
 from portproof.graph.node import Node, ancestry
-from portproof.record.replay import ReplayError
 from portproof.record.vocabulary import PADS
 
 Rule = Callable[[Difference], Diagnosis | None]
 
 
 def name(difference: Difference, in_loss: bool) -> Diagnosis:
-    rules: list[Rule] = [_non_finite, layers.dropout, layers.recurrence, layers.unpaired, layers.statistics]
+    rules: list[Rule] = [non_finite.explain, layers.dropout, layers.recurrence, layers.unpaired, layers.statistics]
     rules += [kernels.explain, lambda each: scaling.explain(each, in_loss), masks.explain]
     rules += [_loss] if in_loss else [_movement, _order, _activation, _one_kind, _wiring]
     found = next((diagnosis for rule in rules if (diagnosis := rule(difference))), None) or _unexplained(difference)
@@ -64,22 +63,6 @@ def _fixed_tensors(ours: Part, blamed: tuple[Node, ...]) -> list[Node]:
 
 def _doing(part: Part) -> str:
     return in_words(part.dynamic).replace("nothing", "passes the tensor on")
-
-
-def _non_finite(difference: Difference) -> Diagnosis | None:
-    segment = difference.segment
-    try:
-        if bool(segment.value(segment.end).isfinite().all()) or not bool(segment.value(segment.goal).isfinite().all()):
-            return None
-        broken = [
-            node for node in segment.port if node.side == "port" and not bool(segment.value(node).isfinite().all())
-        ]
-        first = next((node for node in broken if bool(segment.value(node).isnan().any())), broken[0])
-    except ReplayError:
-        return None
-    what = "NaN" if bool(segment.value(first).isnan().any()) else "infinity"
-    problem = f"{spelling(first)} gives {what} in {{layers}}, where the reference stays finite."
-    return Diagnosis("non-finite", problem, blamed=(first, *broken[:1]), line="call", alike=first.op)
 
 
 def _loss(difference: Difference) -> Diagnosis:
@@ -208,7 +191,7 @@ def _activation(difference: Difference) -> Diagnosis | None:
     )
 
 
-def is_norm(part: Part) -> bool:
+def _is_norm(part: Part) -> bool:
     return bool(
         part.having("norm", "var", "std", "var_mean")
         or list(epsilons(part.nodes))
@@ -228,11 +211,11 @@ def _one_kind(difference: Difference) -> Diagnosis | None:
         )
     if not ours.steps or not theirs.steps:
         part = ours if ours.steps else theirs
-        noun = "normalisation" if is_norm(part) else "pooling" if part.having("pool", "reduce") else ""
+        noun = "normalisation" if _is_norm(part) else "pooling" if part.having("pool", "reduce") else ""
         if noun == "pooling" and (theirs if ours.steps else ours).having("select", "slice", "index", "index_select"):
             return Diagnosis("pooling", "One side pools where the other picks a position, in {layers}.", line="call")
         return layers.lone(difference, noun, extra=part is ours) if noun and _same_inputs(difference) else None
-    if is_norm(ours) or is_norm(theirs) or any(node.origin.call == "local_response_norm" for node in ours.steps):
+    if _is_norm(ours) or _is_norm(theirs) or any(node.origin.call == "local_response_norm" for node in ours.steps):
         epsilon = [[value for _, _, value in epsilons(part.nodes)] for part in (ours, theirs)]
         only_epsilon = not any(part.having("reduce", "norm", "pool") for part in (ours, theirs)) and any(epsilon)
         problem = (

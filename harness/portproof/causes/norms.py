@@ -19,7 +19,7 @@ def epsilons(nodes: Sequence[Node]) -> Iterator[tuple[Node, str, float]]:
     for node in nodes:
         if node.kind == "norm" and node.arguments.get("eps") is not None:
             yield node, "eps", node.arguments["eps"]
-        elif node.op in ("add", "clamp_min", "clamp", "maximum"):
+        elif node.op in ("add", "clamp_min", "clamp", "maximum", "fmax"):
             reader = reader_of(node, nodes)
             if any(near.op in _ROOTS for near in (*node.inputs, *([reader] if reader else []))):
                 for name in ("other", "self", "min"):

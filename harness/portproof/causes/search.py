@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from portproof.align.alignment import Diagnosis
 from portproof.align.segment import Segment, Trial
-from portproof.causes import axes, layers, loss_calls, naming, norms, recurrence, resizing, spread, windows
+from portproof.causes import axes, layers, loss_calls, naming, non_finite, norms, recurrence, resizing, spread, windows
 from portproof.causes.code import in_words
 from portproof.causes.editing import Cause
 from portproof.causes.grafting import Difference, Site, port_part, reference_part, smallest_difference
@@ -16,6 +16,7 @@ from portproof.record.replay import Patches, ReplayError
 
 # These read the reference's own settings. What none of them mends is shrunk by grafting, and named in naming.py.
 CAUSES: tuple[Cause, ...] = (
+    non_finite.propose,
     windows.propose,
     norms.propose_epsilon,
     resizing.propose,
