@@ -1,13 +1,14 @@
 """Weights on one side only that are no layer of their own: a norm's scale and shift, and a bias added later."""
 
 import functools
+from types import ModuleType
 
 import keras
 import pytest
 import tensorflow as tf
 import torch
 import torch.nn.functional as F
-from forward.forward_kit import Net, compare, only_error, stack
+from forward.forward_kit import MODEL, Net, compare, errors, only_error, stack
 from keras import layers
 from torch import nn
 
@@ -81,3 +82,39 @@ def test_a_bias_after_a_second_product():
     biased = Net(lambda m, x, links: links @ m.dense(x) + m.bias, dense=nn.Linear(3, 4, False), bias=torch.zeros(4))
     finding = only_error(compare(graph, biased, [torch.randn(2, 5, 3), torch.randn(2, 5, 5)]), "bias")
     assert finding.fix == "Remove the bias."
+
+
+def test_two_faults_in_a_row_give_no_finding_about_the_layout():
+    square = (2, 5, 5, 3)
+    blocks = [each for _ in range(2) for each in (layers.Conv2D(4, 1), ByHand(False), layers.ReLU())]
+    ours = [each for width in (3, 4) for each in (nn.Conv2d(width, 4, 1), nn.InstanceNorm2d(4), nn.ReLU())]
+    last = nn.Conv2d(4, 2, 3, padding=1, padding_mode="reflect")
+    report = compare(stack(square, *blocks, layers.Conv2D(2, 3, padding="same")), nn.Sequential(*ours, last), square)
+    assert sorted(finding.cause for finding in errors(report)) == ["bias", "padding"], str(report)
+
+
+@pytest.mark.parametrize("is_repeat", [True, False])
+def test_a_fault_is_told_once_where_the_port_runs_its_layers_again(is_repeat):
+    def theirs(model, x):
+        y = model(x)
+        return {"total": tf.reduce_mean(tf.abs(tf.tanh(y) - y))}
+
+    def ours(model, x):
+        return {"total": (model(x).tanh() - model(x if is_repeat else x.flip(0))).abs().mean()}
+
+    sides = [ModuleType("reference"), ModuleType("port")]
+    vars(sides[0]).update(build=lambda: reference("stepwise"), losses=theirs)
+    vars(sides[1]).update(build=lambda: port(nn.InstanceNorm2d(4)), losses=ours)
+    report = compare(*sides, SHAPE, checks=MODEL + ",losses")
+    causes = [finding.cause for finding in errors(report)]
+    assert causes[:1] == ["bias"], str(report)
+    assert len(causes) == (1 if is_repeat else 2), causes
+
+
+def test_a_bias_just_after_a_norm_without_weights_is_told_too():
+    unbiased = stack(SHAPE, layers.Conv2D(4, 3), ByHand(False), layers.Conv2D(2, 1, use_bias=False))
+    wrong = nn.Sequential(nn.Conv2d(3, 4, 3), nn.InstanceNorm2d(4), nn.Conv2d(4, 2, 1))
+    assert sorted(each.fix for each in errors(compare(unbiased, wrong, SHAPE))) == [
+        "Use affine=True.",
+        "Use bias=False.",
+    ]

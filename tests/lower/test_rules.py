@@ -209,7 +209,7 @@ def test_sparse_tensors_and_searches() -> None:
         edges = tf.sort(tf.round(x))
         return {
             "product": tf.sparse.sparse_dense_matmul(sparse * x, x, adjoint_b=True),
-            "turned": tf.sparse.sparse_dense_matmul(sparse / 3.0, x, adjoint_a=True),
+            "turned": tf.sparse.sparse_dense_matmul(sparse / (x * x + 1), x, adjoint_a=True),
             "sum": tf.sparse.add(sparse, x),
             "dense": tf.sparse.to_dense(sparse, 2.0),
             "stored": tf.stop_gradient(

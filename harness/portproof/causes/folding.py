@@ -148,6 +148,8 @@ def _same_mistake(first: Located, second: Located) -> bool:
     one, other = first.diagnosis, second.diagnosis
     if one.cause != other.cause:
         return False
+    if one.cause == "bias" and len({each.fix.startswith("Use bias=") for each in (one, other)}) > 1:
+        return False  # a layer's bias and a norm's weights are two settings, even in one segment
     if (one.alike and one.alike == other.alike) or (one.end is not None and one.end is other.end):
         return True
     lines = [where(each) for each in (one, other)]

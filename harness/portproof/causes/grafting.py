@@ -12,6 +12,7 @@ import torch
 from portproof.align import layout as layouts
 from portproof.align.cells import VIEWS, behind_moves
 from portproof.align.layout import Layout
+from portproof.align.matching import best_of
 from portproof.align.segment import Segment, Trial
 from portproof.align.structure import Structure
 from portproof.causes.code import as_code, in_words
@@ -106,7 +107,12 @@ def smallest_difference(segment: Segment) -> Difference | None:
             stand_in = Node("port", "constant", "constant", shape, value=layout.apply(segment.value(theirs), shape))
             stand_in = stand_in if site.reader else _copy_of(stand_in)
         trial = segment.attempt(replacing(segment, site, stand_in), (site.node, behind_moves(theirs)))
-        if trial is not None and (trial.is_complete or best is None):
+        if trial is None:
+            continue
+        # A pointwise operation after a graft agrees in any layout. The true one was the nearest before the graft.
+        is_nearer = best is not None and best[1:3] == (site, theirs)
+        is_nearer = is_nearer and best is not None and _gap(segment, site, theirs, layout) < _gap(segment, *best[1:4])
+        if trial.is_complete or best is None or is_nearer:
             best = (cost, site, theirs, layout, shape, trial)
             if trial.is_complete:
                 break
@@ -116,6 +122,14 @@ def smallest_difference(segment: Segment) -> Difference | None:
     patches = replacing(segment, site, segment.graft(theirs, layout, shape, site.reader or site.node))
     parts = _from_one_root(segment, port_part(segment, site.node), reference_part(segment, theirs))
     return Difference(segment, site, layout, *parts, patches, trial)
+
+
+def _gap(segment: Segment, site: Site, theirs: Node, layout: Layout) -> float:
+    try:
+        ours, wanted = segment.value(site.node), segment.value(theirs)
+    except ReplayError:
+        return math.inf
+    return best_of(ours, wanted, [layout])[0]
 
 
 def _from_one_root(segment: Segment, ours: Part, theirs: Part) -> tuple[Part, Part]:

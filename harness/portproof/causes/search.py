@@ -7,7 +7,19 @@ from dataclasses import replace
 
 from portproof.align.alignment import Diagnosis
 from portproof.align.segment import Segment, Trial
-from portproof.causes import axes, layers, loss_calls, naming, non_finite, norms, recurrence, resizing, spread, windows
+from portproof.causes import (
+    axes,
+    layers,
+    loss_calls,
+    naming,
+    non_finite,
+    norms,
+    recurrence,
+    repeats,
+    resizing,
+    spread,
+    windows,
+)
 from portproof.causes.code import in_words
 from portproof.causes.editing import Cause
 from portproof.causes.grafting import Difference, Site, port_part, reference_part, smallest_difference
@@ -42,6 +54,8 @@ class Search:
         return None
 
     def explain(self, segment: Segment) -> Diagnosis:
+        if (again := repeats.explain(segment)) is not None:
+            return again
         causes = (*LOSS_CAUSES, *CAUSES) if segment.alignment.pass_name == "losses" else CAUSES
         proposals = [(cause, proposal) for cause in causes for proposal in cause(segment)]
         partial = None
