@@ -100,9 +100,9 @@ def sparse_sum(call: Call) -> torch.Tensor:
 
 @rule("SparseDenseCwiseMul", "SparseDenseCwiseDiv", "SparseDenseCwiseAdd")
 def on_stored_cells(call: Call) -> torch.Tensor:
-    combine = {"Mul": torch.mul, "Div": torch.div, "Add": torch.add}[call.operation.type[-3:]]
-    other = call.tensor(3)
-    return combine(call.tensor(1), other.expand(call.ints(2))[_coordinates(call.tensor(0))] if other.ndim else other)
+    values, dense, kind = call.tensor(1), call.tensor(3), call.operation.type
+    other = dense.expand(call.ints(2))[_coordinates(call.tensor(0))] if dense.ndim else dense
+    return values * other if kind.endswith("Mul") else values / other if kind.endswith("Div") else values + other
 
 
 @rule("SparseToDense")
