@@ -64,6 +64,9 @@ class Notes:
         if operation.type in LOOPS or operation.type == "Enter":
             # Taps must fire in the order of the iterations.
             operation._set_attr("parallel_iterations", AttrValue(i=1))
+        elif operation.type == "LoopCond" and operation._get_control_flow_context() is not None:
+            # A gradient adds more entries to TensorFlow 1's loop, and the first of them to run decides.
+            operation._get_control_flow_context()._parallel_iterations = 1
         nested = operation.graph is not self.top or operation._get_control_flow_context() is not None
         if nested and not self._in_backward and taps.is_wanted(operation):
             note.update(taps.add(operation).note)

@@ -161,3 +161,20 @@ def test_old_code_on_new_tensorflow_gets_its_remedy(make_folder: Callable[..., P
     source = f"import tensorflow as tf\ndef build():\n    return lambda x, lengths: {body}\n"
     with pytest.raises(UserError, match=remedy):
         record_folder(make_folder({"reference.py": source, "port.toml": SETTINGS, "port.py": ""}))
+
+
+def test_a_loop_still_runs_in_order_once_it_has_a_gradient(monkeypatch: pytest.MonkeyPatch) -> None:
+    """Whichever Enter runs first sets the loop's parallelism, and steps that overlap would swap their draws."""
+    import tensorflow as tf
+    from tensorflow.python.ops import control_flow_util
+
+    from portproof_tf.notes import Notes
+
+    monkeypatch.setattr(control_flow_util, "ENABLE_CONTROL_FLOW_V2", False)
+    with tf.Graph().as_default() as graph:
+        notes, x = Notes(), tf.constant(1.0)
+        notes.top = graph
+        with notes.taking():
+            _, y = tf.while_loop(lambda i, y: i < 4, lambda i, y: (i + 1, y * tf.random.uniform([])), [0, x])
+        tf.gradients(y, x)
+    assert {op.get_attr("parallel_iterations") for op in graph.get_operations() if op.type == "Enter"} == {1}
