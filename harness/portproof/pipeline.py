@@ -15,16 +15,15 @@ from portproof.lower.reference import TracedReference
 from portproof.project.options import Options
 from portproof.project.project import Project
 from portproof.report.assemble import assemble
-from portproof.report.finding import CHECKS, Outcome
+from portproof.report.finding import CHECKS, MODEL_CHECKS, Outcome
 from portproof.report.report import Report
 from portproof.trace.launch import Pending
 
 # Below this many weights more threads gain nothing, and on a busy machine their waiting makes a run ten times slower.
 SMALL_MODEL = 500_000
-_MODEL = ("architecture", "weights", "forward")
 # In order: a module with check(comparison), the checks that it answers for, those that need it, and its progress text.
 _STAGES = (
-    ("checks.forward.check", _MODEL, CHECKS, "Comparing layers"),
+    ("checks.forward.check", MODEL_CHECKS, CHECKS, "Comparing layers"),
     ("checks.losses.check", ("losses", "gradients"), ("updates", "init"), "Comparing loss terms"),
     ("checks.init.compare", ("init",), (), "Checking the initialisation"),
     ("checks.preprocessing.check", ("preprocessing",), (), "Comparing preprocessing"),
@@ -62,7 +61,7 @@ def report_on(comparison: Comparison) -> Report:
         asked = [check for check in checks if check in options.checks]
         if not asked and set(needed_by).isdisjoint(options.checks):
             continue
-        if options.partial and checks != _MODEL:
+        if options.partial and checks != MODEL_CHECKS:
             outcomes.append(Outcome(skipped=dict.fromkeys(asked, "--partial checks the model alone.")))
             continue
         options.progress(stage)
@@ -70,7 +69,7 @@ def report_on(comparison: Comparison) -> Report:
             chosen = _IN_TIME_STEPS.get(module, module) if project.settings.time else module
             outcome = importlib.import_module(f"portproof.{chosen}").check(comparison)
         except UserError as problem:
-            if checks == _MODEL:
+            if checks == MODEL_CHECKS:
                 raise
             outcome = Outcome(incomplete=dict.fromkeys(checks, str(problem)))
         finally:
@@ -87,10 +86,10 @@ def report_on(comparison: Comparison) -> Report:
 
 def _asked_for(outcome: Outcome, options: Options) -> Outcome:
     """A stage may have run only for another's sake. One sweep answers for the model's three checks together."""
-    model = [check for check in _MODEL if check in options.checks]
+    model = [check for check in MODEL_CHECKS if check in options.checks]
     findings = [
         replace(finding, check=model[-1])
-        if model and finding.check in _MODEL and finding.check not in model
+        if model and finding.check in MODEL_CHECKS and finding.check not in model
         else finding
         for finding in outcome.findings
     ]

@@ -224,7 +224,9 @@ class EagerSide(Side):
             if id(layer) not in self._names.layers:
                 self._own(layer)
         self._own(self.model)
-        used = {identity(variable): variable for variable in itertools.chain(graph.variables, self._keras_state())}
+        # `graph.variables` is filled only once the tracing is over.
+        watched = itertools.chain(graph._watched_variables, self._keras_state())
+        used = {identity(variable): variable for variable in watched}
         for outside, inside in graph.captures:
             if inside.op.type == "Const":
                 continue

@@ -110,3 +110,48 @@ def test_a_factor_that_moved_past_a_layer_is_not_blamed_beside_a_fault():
 
     assert_passes(compare(reference, port(torch.tanh), (3, 6)))
     only_error(compare(reference, port(torch.relu), (3, 6)), "activation")
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_norms_on_the_other_side_of_every_residual_sum(is_first):
+    x = y = keras.Input(SEQUENCE[1:])
+    y = layers.Dense(8)(y)
+    for block in (
+        lambda y: layers.MultiHeadAttention(2, 4)(y, y),
+        lambda y: layers.Dense(8)(layers.Dense(12, "relu")(y)),
+    ):
+        norm = layers.LayerNormalization(epsilon=1e-5)
+        y = y + block(norm(y)) if is_first else norm(y + block(y))
+    layer = nn.TransformerEncoderLayer(8, 2, 12, 0.0, batch_first=True, norm_first=not is_first)
+    report = compare(
+        keras.Model(x, layers.Dense(2)(y)), nn.Sequential(nn.Linear(8, 8), layer, nn.Linear(8, 2)), SEQUENCE
+    )
+    assert f"norm_first={is_first}" in only_error(report, "layer-order").fix
+
+
+def test_an_activation_before_the_sum_of_a_residual_block():
+    x = keras.Input((6,))
+    reference = keras.Model(x, layers.Dense(2)(layers.ReLU()(x + layers.Dense(6)(x))))
+    port = Net(lambda m, x: m.out(x + m.block(x).relu()), block=nn.Linear(6, 6), out=nn.Linear(6, 2))
+    assert only_error(compare(reference, port, (3, 6)), "layer-order").fix == "Write relu(x + y)."
+
+
+def test_a_causal_convolution_cut_at_the_wrong_end():
+    reference = stack(SEQUENCE, layers.Conv1D(4, 3, padding="causal", activation="relu"), layers.Conv1D(2, 1))
+
+    def port(kept):
+        parts = {"causal": nn.Conv1d(8, 4, 3, padding=2), "out": nn.Conv1d(4, 2, 1)}
+        return Net(lambda m, x: m.out(m.causal(x)[..., kept].relu()), **parts)
+
+    assert_passes(compare(reference, port(slice(-2)), SEQUENCE))
+    assert "(2, 0)" in only_error(compare(reference, port(slice(2, None)), SEQUENCE), "padding").fix
+
+
+def test_an_input_divided_by_variances():
+    reference = stack(
+        PICTURE, layers.Normalization(mean=[0.4, 0.5, 0.6], variance=[0.04, 0.09, 0.16]), layers.Conv2D(2, 3)
+    )
+    mean, variance = torch.tensor([[0.4, 0.5, 0.6], [0.04, 0.09, 0.16]])[..., None, None]
+    only_error(
+        compare(reference, Net(lambda m, x: m.conv((x - mean) / variance), conv=nn.Conv2d(3, 2, 3)), PICTURE), "scale"
+    )

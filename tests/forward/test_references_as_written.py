@@ -134,3 +134,11 @@ def test_every_check_of_a_reference_in_another_precision(policy):
 
     assert_passes(run(0.1))
     only_error(run(0.2), "optimizer")
+
+
+def test_a_function_that_closes_over_its_variable():
+    def build():
+        kernel = tf.Variable(tf.random.normal((4, 2)))
+        return lambda x: x @ kernel
+
+    assert_passes(compare(build, nn.Linear(4, 2, bias=False), SHAPE))

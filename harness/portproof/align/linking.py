@@ -33,9 +33,15 @@ def row_count(unit: Unit, rows: Rows) -> int:
 
 
 def kernels_fit(port: Unit, reference: Unit) -> bool:
-    """Apart from the number of outputs. A dense layer on patches may stand for a convolution."""
+    """Apart from the number of outputs.
+
+    A dense layer on patches may stand for a convolution, and so may one whose window spans what the other has as
+    channels.
+    """
     ours, theirs = port.kernel[0].shape[1:], reference.kernel[0].shape[1:]
-    return ours == theirs or (math.prod(ours) == math.prod(theirs) and 1 in (len(ours), len(theirs)))
+    if len(ours) == len(theirs) or math.prod(ours) != math.prod(theirs):
+        return ours == theirs
+    return 1 in (len(ours), len(theirs)) or bool(layouts.permutations(theirs, ours))
 
 
 def matched_leaves(port: Unit, reference: Unit) -> list[tuple[Node, Node]]:
@@ -60,13 +66,13 @@ class Linker:
 
     def linear(self, port: Unit, rows: Rows, reference: Unit, their_rows: Rows) -> list[Way]:
         def way(order: Rows, patch: Layout | None) -> list[Link]:
-            columns = self._column_order(port, reference) if patch is None else None
+            is_dense = patch is None and port.site.kind == reference.site.kind == "matmul"
+            columns = self._column_order(port, reference, port.kernel[0].shape[1]) if is_dense else None
             note = "into" if columns is not None else "out of" if order is not their_rows else ""
             ours = [cells.arranged(lambda p: p[rows]) for cells in port.kernel]
             theirs = [cells.arranged(lambda p: p[order]) for cells in reference.kernel]
             if columns is not None:
-                theirs = [cells.arranged(lambda p: _columns(p, columns)) for cells in theirs]
-                ours = [cells.arranged(lambda p: _columns(p, columns, unchanged=True)) for cells in ours]
+                ours, theirs = _in_column_order(ours, theirs, columns)
             if patch is not None:
                 theirs = [cells.arranged(lambda p: _each_row(p, patch, ours[0].shape)) for cells in theirs]
             links = list(links_between(ours, theirs, reordered=note))
@@ -81,16 +87,28 @@ class Linker:
             for patch in _patch_orders(port.kernel[0].shape[1:], reference.kernel[0].shape[1:])
         ]
 
-    def _column_order(self, port: Unit, reference: Unit) -> Layout | torch.Tensor | None:
-        """For a dense layer after a flatten in another order: the reference's column for each of the port's."""
-        if port.operand is None or reference.operand is None or not port.site.kind == reference.site.kind == "matmul":
+    def bias(self, port: Unit, reference: Unit) -> list[Link]:
+        """For a further use of a kernel with a bias of its own, as where an embedding is also the output layer."""
+        is_new = not any(self.mapping.of(cells.leaf) for cells in (*port.bias, *reference.bias))
+        is_alike = {cells.shape for cells in port.bias} == {cells.shape for cells in reference.bias}
+        return list(links_between(port.bias, reference.bias)) if is_new and is_alike else []
+
+    def _column_order(self, port: Unit, reference: Unit, width: int) -> Layout | torch.Tensor | None:
+        """For a layer after a flatten in another order: the reference's column for each of the port's."""
+        if port.operand is None or reference.operand is None:
             return None
         labels = self.tracer.labels(port.operand, reference.operand)
         if labels is None:
             return None
-        ours = labels.port.movedim(feature_axis(port, False), -1).reshape(-1, port.kernel[0].shape[1])[0]
-        theirs = labels.reference.movedim(feature_axis(reference, False), -1).reshape(-1, len(ours))
-        row = theirs[(theirs == ours[0]).any(1)][:1].flatten()
+        rows = [
+            side.movedim(feature_axis(unit, False), -1)
+            for side, unit in ((labels.port, port), (labels.reference, reference))
+        ]
+        if any(each.shape[-1] != width for each in rows):
+            return None
+        # A cell may read one step where the other side reads them all, so the row is chosen from the fewer.
+        label = min(rows, key=torch.Tensor.numel).flatten()[0]
+        ours, row = (each[(each == label).any(-1)][:1].flatten() for each in rows)
         if len(row) != len(ours) or torch.equal(row, ours) or not torch.equal(row.sort()[0], ours.sort()[0]):
             return None
         if not self._is_flatten(labels, ours, row):
@@ -191,7 +209,12 @@ class Linker:
                 is_forget = source == _GATE_ORDERS.get((reference.convention, 4), (0, 1))[1]
                 yield from links_between(ours[gate], theirs[source], offset=offset * is_forget, **fields)
 
-        links = [*gate_by_gate(port.input_gates, reference.input_gates)]
+        inputs = port.input_gates, reference.input_gates
+        columns = self._column_order(port, reference, port.input_gates[0][0].shape[1])
+        if columns is not None:
+            reordered = [_in_column_order(ours, theirs, columns) for ours, theirs in zip(*inputs, strict=True)]
+            inputs = [ours for ours, _ in reordered], [theirs for _, theirs in reordered]
+        links = [*gate_by_gate(*inputs, reordered="" if columns is None else "into")]
         links += gate_by_gate(port.hidden_gates, reference.hidden_gates)
         if not port.biases or not reference.biases:
             return links
@@ -222,6 +245,15 @@ def _laid(theirs: Node, ours: Node, rank: int, tracer: Tracer | None = None) -> 
     return Cells.whole(theirs).arranged(lambda positions: layout.apply(positions, ours.shape))
 
 
+def _in_column_order(
+    ours: list[Cells], theirs: list[Cells], columns: Layout | torch.Tensor
+) -> tuple[list[Cells], list[Cells]]:
+    return (
+        [cells.arranged(lambda positions: _columns(positions, columns, unchanged=True)) for cells in ours],
+        [cells.arranged(lambda positions: _columns(positions, columns)) for cells in theirs],
+    )
+
+
 def _columns(positions: torch.Tensor, columns: Layout | torch.Tensor, unchanged: bool = False) -> torch.Tensor:
     if isinstance(columns, torch.Tensor):
         return positions if unchanged else positions[:, columns]
@@ -237,6 +269,8 @@ def _each_row(positions: torch.Tensor, layout: Layout, shape: tuple[int, ...]) -
 def _patch_orders(ours: tuple[int, ...], theirs: tuple[int, ...]) -> list[Layout | None]:
     if ours == theirs:
         return [None]
+    if 1 not in (len(ours), len(theirs)):
+        return [*layouts.permutations(theirs, ours)]
     if len(ours) > len(theirs):
         channels_last = (*ours[1:], ours[0])
         return [Layout.of(channels_last, [len(ours) - 1, *range(len(ours) - 1)]), Layout.of(ours)]
@@ -245,6 +279,8 @@ def _patch_orders(ours: tuple[int, ...], theirs: tuple[int, ...]) -> list[Layout
 
 def _picture(side: Structure, unit: Unit) -> tuple[int, ...] | None:
     """The shape that a dense layer's rows are given on their way to a convolution."""
+    if unit.site.arguments.get("transposed") and unit.kernel[0].shape[0] != unit.site.shape[1]:
+        return unit.site.shape[1:]
     node, width, shape = unit.end, unit.kernel[0].shape[0], None
     for _ in range(16):
         readers = side.graph.consumers[node]

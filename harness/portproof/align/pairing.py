@@ -5,14 +5,16 @@ from __future__ import annotations
 import difflib
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from portproof.align.cells import behind_moves
+from portproof.align.families import families
 from portproof.align.linking import Linker, Way, kernels_fit, matched_leaves, row_count
 from portproof.align.loops import Cell
+from portproof.align.matching import Cut
 from portproof.align.structure import Structure
-from portproof.align.units import Unit
+from portproof.align.units import Unit, comparable
 from portproof.graph.node import Node
 
 WHOLE = -1  # in place of a piece's number
@@ -31,6 +33,11 @@ class Option:
     fits: bool = True
     covers_port: bool = True  # false if it pairs one piece of the port's unit
     is_linked: bool = False  # the weights were paired at an earlier use
+    family: tuple[Unit, ...] = ()  # the layers of either side that together are the other side's one
+
+    @property
+    def references(self) -> tuple[Unit, ...]:
+        return self.family if self.reference in self.family else (self.reference,)
 
     @property
     def is_anchor(self) -> bool:
@@ -48,12 +55,20 @@ class Pairer:
     _costs: dict[tuple[Unit | None, Unit | None, int], float] = field(default_factory=dict)
 
     def take(self, unit: Unit, option: Option) -> None:
-        self.partners.setdefault(unit, []).append(option)
-        self.takers.setdefault(option.reference, []).append((unit, option.piece))
+        for member in option.family if unit in option.family else (unit,):
+            self.partners.setdefault(member, []).append(option)
+        for other in option.references:
+            self.takers.setdefault(other, []).append((unit, option.piece))
 
     def release(self, unit: Unit) -> None:
-        for option in self.partners.pop(unit, ()):
-            self.takers[option.reference].remove((unit, option.piece))
+        for option in () if self._was_paired_with_family(unit) else self.partners.pop(unit, ()):
+            for member in option.family[1:] if unit in option.family else ():
+                del self.partners[member]
+            for other in option.references:
+                self.takers[other].remove((unit, option.piece))
+
+    def _was_paired_with_family(self, unit: Unit) -> bool:
+        return any(unit in option.family[1:] for option in self.partners.get(unit, ()))
 
     def is_free(self, other: Unit) -> bool:
         taken = [piece for _, piece in self.takers.get(other, ())]
@@ -61,10 +76,12 @@ class Pairer:
 
     def options(self, unit: Unit, piece: int, linker: Linker, holds: Node | None) -> list[Option]:
         """`holds` is the reference's tensor that the unit is known to read, if any."""
+        if self._was_paired_with_family(unit):
+            return []
         near = self._nearby(unit)
         readers = self.reference.reading.get(behind_moves(holds), []) if holds else []
         if linked := self._linked_partners(unit, piece, linker):
-            return self._instances(unit, linked, near, readers)
+            return self._instances(unit, linked, near, readers, linker)
         wanted = self.forced.get(self.port.name(unit))
         if wanted:
             near = {other: 0.0 for other in self.reference.units if self.reference.name(other) in wanted}
@@ -75,11 +92,45 @@ class Pairer:
         sure = [other for other in ways if (other in readers or wanted) and ways[other][0].fits]
         if len(sure) == 1 and not wanted and self._is_doubled(unit, sure[0]):
             return []
+        if not sure and not wanted and self._is_in_the_way(unit, readers):
+            return []
         rivals = sure or self._by_structure(unit, {other: near[other] for other in ways}, near)
         ranked = [option for other in rivals for option in ways[other]]
         if len(ranked) > 1:
             ranked.sort(key=lambda option: self._unlikeness(unit, piece, option))
-        return ranked
+        free = [other for other in near if self._is_open(other, unit)]
+        joint = [option for other in free for option in self._joint(unit, piece, other, linker.tracer.cuts)]
+        joint.sort(key=lambda option: (near[option.reference], self._unlikeness(unit, piece, option)))
+        if joint and not sure:
+            nearest = near[joint[0].reference]
+            ranked = [option for option in ranked if option.fits and near[option.reference] <= nearest]
+        # A family of the reference is offered once, by its nearest member.
+        first = {option.references: option.reference for option in reversed(joint)}
+        return [*ranked, *(option for option in joint if first[option.references] is option.reference)]
+
+    def _joint(self, unit: Unit, piece: int, other: Unit, cuts: Mapping[Node, Cut]) -> Iterator[Option]:
+        """The pairings in which one of the two is the first of several layers that together make the other."""
+        if not unit.kind == other.kind == "linear" or not self._mismatch(unit, other):
+            return
+        taken = [number for _, number in self.takers.get(other, ())]
+        for family in families(self.port, unit):
+            is_new = family.members[0] is unit and not any(map(self.partners.get, family.members))
+            for number, rows in enumerate(other.pieces):
+                if is_new and number not in taken and family.makes_up(other, rows):
+                    part = number if len(other.pieces) > 1 else WHOLE
+                    for way in family.ways(other, rows, cuts):
+                        yield Option(other, part, way, covers_port=False, family=family.members)
+        for family in families(self.reference, other):
+            is_new = not any(map(self.takers.get, family.members))
+            if is_new and family.makes_up(unit, unit.pieces[piece]):
+                for way in family.ways(unit, unit.pieces[piece], cuts):
+                    yield Option(other, WHOLE, way, covers_port=False, family=family.members)
+
+    def _is_in_the_way(self, unit: Unit, readers: list[Unit]) -> bool:
+        """A norm before a block that the reference feeds directly. Along the skip, the block's own would seem next."""
+        following = self.port.downstream[unit][:1] if unit.kind == "affine" else []
+        fed = [other for other in readers if other.kind == "linear" and self.is_free(other)]
+        return len(fed) > 1 and any(not self._mismatch(each, other) for each in following for other in fed)
 
     def _is_doubled(self, unit: Unit, other: Unit) -> bool:
         """Two norms in a row where the reference has one: the first may belong further back."""
@@ -122,7 +173,9 @@ class Pairer:
         names = dict.fromkeys(link.reference.leaf.name for link in links if link.role == "same")
         return list(dict.fromkeys(other for name in names for other in self.reference.using.get(name, ())))
 
-    def _instances(self, unit: Unit, linked: list[Unit], near: dict[Unit, float], readers: list[Unit]) -> list[Option]:
+    def _instances(
+        self, unit: Unit, linked: list[Unit], near: dict[Unit, float], readers: list[Unit], linker: Linker
+    ) -> list[Option]:
         """The weights are paired already; this picks among the places where the reference uses them."""
 
         def is_open(other: Unit) -> bool:
@@ -136,13 +189,14 @@ class Pairer:
         best = min(free, key=lambda other: (other not in readers, near.get(other, _NEVER), other.site.index))
         is_whole = not unit.kernel or unit.kernel[0].shape[0] == best.kernel[0].shape[0]
         is_whole = is_whole and len(unit.pieces) == len(best.pieces) == 1
-        return [Option(best, WHOLE if len(best.pieces) == 1 else 0, covers_port=is_whole, is_linked=True)]
+        way = functools.partial(linker.bias, unit, best) if is_whole else list
+        return [Option(best, WHOLE if len(best.pieces) == 1 else 0, way, covers_port=is_whole, is_linked=True)]
 
     def _nearby(self, unit: Unit) -> dict[Unit, float]:
         """The reference's units that follow the partners of this one's sources, and what reaching each skips."""
         sources, partners = list(self.port.upstream[unit]), []
         for source in sources:
-            found = [option.reference for option in self.partners.get(source, ())]
+            found = [other for option in self.partners.get(source, ()) for other in option.references]
             partners += found
             if not found and len(sources) < 24:
                 sources += [earlier for earlier in self.port.upstream[source] if earlier not in sources]
@@ -170,16 +224,17 @@ class Pairer:
             return [Option(other, way=way) for way in linker.cell(unit, other)]
         if unit.kind != "linear":
             return [Option(other, way=way) for way in linker.leaves(unit, other)]
-        ours, theirs = ([row_count(each, rows) for rows in each.pieces] for each in (unit, other))
+        pair = comparable(unit, other)
+        ours, theirs = ([row_count(each, rows) for rows in each.pieces] for each in pair)
         if sum(ours) == sum(theirs) and (sorted(ours) != sorted(theirs) or len(ours) == 1):
-            ways = linker.linear(unit, slice(None), other, slice(None))
+            ways = linker.linear(pair[0], slice(None), pair[1], slice(None))
             return [] if piece or self.takers.get(other) else [Option(other, way=way) for way in ways]
         taken = [number for _, number in self.takers.get(other, ())]
         return [
             Option(other, number if len(theirs) > 1 else WHOLE, way, covers_port=len(ours) == 1)
             for number, rows in enumerate(other.pieces)
             if theirs[number] == ours[piece] and number not in taken
-            for way in linker.linear(unit, unit.pieces[piece], other, rows)
+            for way in linker.linear(pair[0], unit.pieces[piece], pair[1], rows)
         ]
 
     def _mismatch(self, unit: Unit, other: Unit) -> float:
@@ -188,6 +243,7 @@ class Pairer:
         if isinstance(unit, Cell) and isinstance(other, Cell):
             fits = unit.dimensions == other.dimensions
         elif unit.kind == "linear":
+            unit, other = comparable(unit, other)
             ours, theirs = ({row_count(each, rows) for rows in (slice(None), *each.pieces)} for each in (unit, other))
             fits = bool(ours & theirs) and kernels_fit(unit, other)
             if not fits and (unit.site.kind != other.site.kind or _is_lookup(unit) != _is_lookup(other)):

@@ -91,6 +91,15 @@ class Structure:
     def in_loop(self, node: Node) -> bool:
         return isinstance(self.owner.get(node), Cell)
 
+    def size_once_cropped(self, unit: Unit) -> int:
+        """A causal convolution is often padded on both sides, and then cut back."""
+        node = unit.end
+        while len(readers := self.graph.consumers[node]) == 1 and (
+            readers[0].op == "slice" or readers[0].kind == "elementwise"
+        ):
+            node = readers[0]
+        return node.size
+
     def norm_after(self, unit: Unit) -> Unit | None:
         """The batch norm that alone reads this unit's result, and so takes its bias out again."""
         readers = self.downstream[unit]

@@ -174,8 +174,7 @@ class Sweep:
         value = self._compute(node)
         cut = None if value is None else self._match(node, value)
         ending = self._ending.get(node)
-        anchors = [option for option in alignment.pairer.partners.get(ending, ()) if option.is_anchor] if ending else []
-        goal = Goal("", node, anchors[0].reference.end) if anchors and ending else None
+        goal = self._goal_of(ending) if ending else None
         if cut is None and goal is not None and (flow.excused or value is None):
             cut = self._resume(goal)
         elif cut is None and goal is not None and value is not None:
@@ -199,6 +198,17 @@ class Sweep:
             flow = replace(flow, suspect=flow.suspect or goal, depth=flow.depth + (ending.kind == "linear"))
         self._flows[node] = flow
         return flow.suspect if flow.depth > PATIENCE and not flow.excused else None
+
+    def _goal_of(self, unit: Unit) -> Goal | None:
+        """The reference's tensor that a unit's result should equal, if there is one."""
+        alignment = self.alignment
+        anchor = next((each.reference.end for each in alignment.pairer.partners.get(unit, ()) if each.is_anchor), None)
+        if anchor is None:
+            return None
+        is_plain = unit.site.kind == "convolution" and not unit.site.arguments["transposed"]
+        if is_plain and unit.end.size > anchor.size == alignment.port.size_once_cropped(unit):
+            return None
+        return Goal("", unit.end, anchor)
 
     def _compute(self, node: Node) -> torch.Tensor | None:
         values = self._replay.values

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
@@ -40,12 +40,27 @@ class Unit:
         return f"<{self.kind} {self.site} {[leaf.name for leaf in self.weights]}>"
 
 
+def comparable(port: Unit, reference: Unit) -> tuple[Unit, Unit]:
+    """A transposed convolution of a single pixel, as generators start with, may stand for a dense layer."""
+
+    def as_dense(unit: Unit, other: Unit) -> Unit:
+        site = unit.site
+        if unit.kind != "linear" or other.site.kind != "matmul" or not site.arguments.get("transposed"):
+            return unit
+        if site.shape[2:] != site.arguments["weight"].shape[2:] or max(site.arguments["input"].shape[2:]) > 1:
+            return unit
+        kernel = [cells.arranged(lambda positions: positions.movedim(1, -1).flatten(0, -2)) for cells in unit.kernel]
+        return replace(unit, kernel=kernel, bias=[])
+
+    return as_dense(port, reference), as_dense(reference, port)
+
+
 def feature_axis(unit: Unit, of_result: bool) -> int:
     """Where a linear unit's operand, or its result, has its features."""
     site = unit.site
     if site.kind == "convolution":
         return 1
-    weight_first = site.kind == "matmul" and site.arguments["self"] is not unit.operand
+    weight_first = unit.kind == "linear" and site.kind == "matmul" and site.arguments["self"] is not unit.operand
     return -2 if weight_first and len(site.shape if of_result else site.inputs[-1].shape) > 1 else -1
 
 
@@ -71,7 +86,7 @@ class _Finder:
             self._add_random(node, operand, held)
             if node.kind == "recurrent" or node in self.bias_sites:
                 continue
-            if (linear := self._linear(node)) is not None:
+            if (linear := self._linear(node) or self._dot(node, operand, held)) is not None:
                 self.units.append(linear)
             else:
                 self._add_affine(node, operand, held)
@@ -109,8 +124,25 @@ class _Finder:
         unit.pieces = self._pieces(unit) or unit.pieces
         return unit
 
+    def _dot(self, node: Node, operand: Node | None, held: list[Node]) -> Unit | None:
+        """sum(x * v, -1), as additive attention scores are often written, is a dense layer."""
+        readers = self.graph.consumers[node]
+        if node.op != "mul" or operand is None or [reader.op for reader in readers] != ["sum"]:
+            return None
+        axes = [axis % len(node.shape) for axis in readers[0].arguments.get("dim") or ()]
+        carried = self.carriers.of(held[0])
+        if axes != [len(node.shape) - 1] or len(carried) != 1 or len(self.graph.static[held[0]]) != 1:
+            return None
+        vector = carried[0]
+        width = node.shape[-1]
+        if vector.leaf.kind != "weight" or vector.leaf.size != held[0].size or held[0].shape[-1:] != (width,):
+            return None
+        unit = Unit("linear", node, operand, readers[0], [vector.arranged(lambda p: p.reshape(-1, width))])
+        self._add_bias(unit)
+        return unit
+
     def _add_bias(self, unit: Unit) -> None:
-        node, width = unit.site, unit.kernel[0].shape[0]
+        node, width = unit.end, unit.kernel[0].shape[0]
         while len(readers := self.graph.consumers[node]) == 1:
             previous, node = node, readers[0]
             others = [item for item in node.inputs if item is not previous]

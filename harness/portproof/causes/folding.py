@@ -167,12 +167,31 @@ def _with_moved_layers(located: list[Located]) -> list[Located]:
         wanted = ("missing", extra.diagnosis.evidence["lone"][1])
         partners = [each for each in lone if each in located and each.diagnosis.evidence["lone"] == wanted]
         missing = min(partners, key=lambda each: abs(position(each) - position(extra)), default=None)
-        if missing is not None and abs(position(missing) - position(extra)) <= _NEARBY:
+        if missing is None:
+            continue
+        first, last = sorted(map(position, (extra, missing)))
+        # If every norm of a residual stream is on the other side of its sum, each but the ends pairs with a neighbour.
+        skips = [each for each in located if each.diagnosis.cause == "wiring" and first <= position(each) <= last]
+        skips = skips if wanted[1] == "norm" else []
+        stops = sorted([first, last, *map(position, skips)])
+        if all(after - before <= _NEARBY * (1 + bool(skips)) for before, after in itertools.pairwise(stops)):
+            moved = _moved(extra, missing, position(extra) >= position(missing))
             located[located.index(extra)] = Located(
-                _moved(extra, missing, position(extra) >= position(missing)), extra.alignment
+                _pre_or_post(moved, position(extra) == first) if skips else moved, extra.alignment
             )
-            located = [each for each in located if each is not missing and not _same_gap(each, missing)]
+            located = [each for each in located if each not in (missing, *skips) and not _same_gap(each, missing)]
     return located
+
+
+def _pre_or_post(moved: Diagnosis, is_first: bool) -> Diagnosis:
+    forms = ("x + block(norm(x))", "norm(x + block(x))")[:: 1 if is_first else -1]
+    return replace(
+        moved,
+        problem=f"The norms come {'before' if is_first else 'after'} their residual blocks, from {{layers}} on.",
+        fix=f"Write {forms[1]}; in PyTorch's Transformer layers, norm_first={not is_first}.",
+        port_does=forms[0],
+        reference_does=forms[1],
+    )
 
 
 def _same_gap(first: Located, second: Located) -> bool:

@@ -17,7 +17,7 @@ _NORMALISING = ("add", "sub", "mul", "div", "neg")
 def kind_in_words(unit: Unit) -> str:
     roles = set(unit.leaves.values())
     if unit.kind == "linear":
-        return {"convolution": "convolution", "matmul": "dense layer"}.get(unit.site.kind, "embedding")
+        return {"convolution": "convolution", "move": "embedding"}.get(unit.site.kind, "dense layer")
     if unit.kind == "affine":
         if "mean" in roles or unit.site.origin.call == "batch_norm":
             return "batch norm"

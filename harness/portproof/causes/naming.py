@@ -15,6 +15,7 @@ from portproof.causes.code import as_code, in_words, spelling
 from portproof.causes.grafting import Difference, Part, as_the_reference
 from portproof.causes.norms import epsilons
 from portproof.graph.node import Node, ancestry
+from portproof.record.replay import ReplayError
 from portproof.record.vocabulary import PADS
 
 Rule = Callable[[Difference], Diagnosis | None]
@@ -24,8 +25,17 @@ def name(difference: Difference, in_loss: bool) -> Diagnosis:
     rules: list[Rule] = [non_finite.explain, layers.dropout, layers.recurrence, layers.unpaired, layers.statistics]
     rules += [kernels.explain, lambda each: scaling.explain(each, in_loss), masks.explain]
     rules += [_loss] if in_loss else [_movement, _order, _activation, _one_kind, _wiring]
-    found = next((diagnosis for rule in rules if (diagnosis := rule(difference))), None) or _unexplained(difference)
+    found = next((diagnosis for rule in rules if (diagnosis := _by(rule, difference))), None) or _unexplained(
+        difference
+    )
     return completed(found, difference)
+
+
+def _by(rule: Rule, difference: Difference) -> Diagnosis | None:
+    try:
+        return rule(difference)
+    except (ReplayError, NotImplementedError):  # its measurements can't be taken of these tensors, such as complex ones
+        return None
 
 
 def completed(found: Diagnosis, difference: Difference) -> Diagnosis:
@@ -117,6 +127,9 @@ def _movement(difference: Difference) -> Diagnosis | None:
         return Diagnosis("wiring", "Tensors are joined differently from the reference's in {layers}.", line="call")
     if any(node.op in ("slice", "select") for node in moves) and not _same_cells(difference):
         return Diagnosis("wiring", "Another part of the tensor is passed on in {layers}.", line="call")
+    if not moves and difference.values() is not None and not _same_cells(difference):
+        # An earlier fix stands between the two, as where a block's input is mended and its skip is not.
+        return Diagnosis("wiring", "The wrong tensor is passed on at {layers}.", line="call")
     blamed = [node for node in ours.dynamic if not node.origin.stock or node.op not in VIEWS] or _earlier_moves(
         difference
     )

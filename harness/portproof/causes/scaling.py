@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -12,14 +13,40 @@ import torch
 from portproof.align.alignment import Diagnosis
 from portproof.align.cells import VIEWS, behind_moves
 from portproof.align.matching import relative_error
+from portproof.align.segment import Segment
 from portproof.causes.code import number
-from portproof.causes.editing import applied
+from portproof.causes.editing import applied, port_nodes, reference_nodes
 from portproof.causes.grafting import Difference, Part, replacing
-from portproof.graph.node import Node
+from portproof.graph.node import Node, ancestry
 from portproof.record.vocabulary import number_in
 
 _FITS = 2e-5
 _SUM = 2  # ATen's code for reduction="sum"
+
+
+def propose_repeated(segment: Segment) -> Iterator[Diagnosis]:
+    """A wrong constant on a line that runs once for each head. No single graft reaches them all."""
+    calls: dict[object, dict[int, Node]] = {}
+    for node in port_nodes(segment, "elementwise"):
+        if node.origin.in_model and node.index >= 0 and (factor := _factor(segment.now(node))):
+            calls.setdefault((node.origin.places[:1], factor), {})[node.origin.number] = node
+    wanted = {factor: node for node in reference_nodes(segment, "elementwise") if (factor := _factor(node))}
+    for node in (node for line in calls.values() if len(line) > 1 for node in line.values()):
+        now = segment.now(node)
+        for factor, other in wanted.items():
+            if not math.isclose(factor, used := _factor(now) or 0, rel_tol=1e-6):
+                does = [f"multiplies by {number(each)}" for each in (used, factor)]
+                problem = f"The values are off by a constant in {{layers}}: {number(used)} for {number(factor)}."
+                fix = f"Multiply by {number(factor)}, which is to divide by {number(1 / factor)}."
+                edit = {node: now.changed(other=factor if now.op == "mul" else 1 / factor)}
+                yield Diagnosis(
+                    "scale", problem, fix, does[0], does[1], (node,), (other,), edit, alike=fix, line="call"
+                )
+
+
+def _factor(node: Node) -> float | None:
+    constant = number_in(node.arguments["other"]) if node.op in ("mul", "div") else None
+    return constant if not constant or node.op == "mul" else 1 / constant
 
 
 def explain(difference: Difference, in_loss: bool) -> Diagnosis | None:
@@ -30,7 +57,8 @@ def explain(difference: Difference, in_loss: bool) -> Diagnosis | None:
         return None
     ours, theirs = (value.double() for value in values)
     axis = _channel_axis(difference, ours)
-    is_input = [node.kind for node in difference.ours.inputs] == ["input"]
+    sources = ancestry(difference.ours.inputs, lambda node: node.kind not in ("elementwise", "move"))[1]
+    is_input = [node.kind for node in sources if node.kind != "constant"] == ["input"]
     for order, factor, offset in _fits(ours, theirs, axis if is_input else None):
 
         def mend(x: torch.Tensor, order: Any = order, factor: Any = factor, offset: Any = offset) -> torch.Tensor:

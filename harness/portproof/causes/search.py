@@ -14,9 +14,11 @@ from portproof.causes import (
     naming,
     non_finite,
     norms,
+    order,
     recurrence,
     repeats,
     resizing,
+    scaling,
     spread,
     windows,
 )
@@ -36,6 +38,8 @@ CAUSES: tuple[Cause, ...] = (
     axes.propose_order,
     recurrence.propose,
     axes.propose_axis,
+    order.propose,
+    scaling.propose_repeated,
 )
 LOSS_CAUSES: tuple[Cause, ...] = (loss_calls.propose_logits, loss_calls.propose_broadcast, loss_calls.propose_arguments)
 MAX_PAIRS = 60

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -35,6 +36,7 @@ class Window:
     fill: str  # "zeros", "ignored", "reflect" or "replicate"
     outer: Pads = field(default=(), compare=False)  # the part of `pads` that separate calls add
     pad_calls: tuple[Node, ...] = field(default=(), compare=False)
+    cropped: Pads = field(default=(), compare=False)  # what later calls cut off again, and `pads` leaves out
 
     def along(self, other: Window) -> Window | None:
         """On the axes of `other`: a 1-D window may be written as a 2-D one with an idle axis."""
@@ -57,8 +59,9 @@ class Window:
 def propose(segment: Segment) -> Iterator[Diagnosis]:
     for node in port_nodes(segment, "convolution", "pool"):
         current = segment.now(node)
-        ours = _read(current, segment.alignment.port.graph.consumers)
-        for other in reference_nodes(segment, current.kind):
+        whole = _read(current, segment.alignment.port.graph.consumers)
+        cropped = _cropped(whole, node, segment) if whole else None
+        for ours, other in itertools.product([cropped, whole], reference_nodes(segment, current.kind)):
             theirs = _read(other, segment.alignment.reference.graph.consumers)
             theirs = theirs.along(ours) if ours and theirs else None
             if ours is None or theirs is None or ours == theirs:
@@ -66,9 +69,18 @@ def propose(segment: Segment) -> Iterator[Diagnosis]:
             if current.kind == "pool" or (ours.kernel, ours.kind) == (theirs.kernel, theirs.kind):
                 edit = applied(functools.partial(_slide, current, ours, theirs), node, *current.inputs)
                 worded = _worded(ours, theirs)
-                pads_apart = worded.cause == "padding" and ours.outer == ours.pads
+                pads_apart = worded.cause == "padding" and (ours.outer == ours.pads or ours.cropped)
                 blamed = (*ours.pad_calls, node) if pads_apart else (node, *ours.pad_calls)
                 yield replace(worded, blamed=blamed, counterparts=(other,), patches={node: edit})
+
+
+def _cropped(window: Window, node: Node, segment: Segment) -> Window | None:
+    """With a stride of one, to cut the result is to pad less."""
+    cuts, calls = _later_crop(node, segment.alignment.port.graph.consumers)
+    if window.kind != "convolution" or max(window.stride) > 1 or not calls or calls[-1] not in segment.port:
+        return None
+    pads = tuple((low - a, high - b) for (low, high), (a, b) in zip(window.pads, cuts, strict=True))
+    return replace(window, pads=pads, pad_calls=(*calls, *window.pad_calls), cropped=cuts)
 
 
 def _each(value: Any, rank: int) -> tuple[int, ...]:
@@ -140,7 +152,7 @@ def _outer_padding(node: Node, rank: int) -> tuple[Pads, str, tuple[Node, ...]]:
 
 
 def _later_crop(node: Node, consumers: Mapping[Node, list[Node]]) -> tuple[Pads, tuple[Node, ...]]:
-    """What separate calls cut from a transposed convolution's result."""
+    """What separate calls cut from a convolution's result."""
     cuts, calls = [(0, 0)] * len(node.shape), []
     while len(readers := consumers.get(node, [])) == 1:
         source = node
@@ -183,7 +195,8 @@ def _slide(node: Node, ours: Window, theirs: Window, x: torch.Tensor, *weights: 
     else:
         padded = F.pad(x, pads, value=-math.inf if (theirs.kind, theirs.fill) == ("max", "ignored") else 0.0)
     if node.kind == "convolution":
-        return torch.convolution(padded, weights[0], None, *settings, node.arguments["groups"])
+        slid = torch.convolution(padded, weights[0], None, *settings, node.arguments["groups"])
+        return F.pad(slid, _flat(ours.cropped)) if ours.cropped else slid
     pool = getattr(F, f"{'max' if theirs.kind == 'max' else 'avg'}_pool{rank}d")
     result: torch.Tensor = pool(padded, theirs.kernel, theirs.stride)
     if (theirs.kind, theirs.fill) == ("average", "ignored"):
@@ -259,6 +272,6 @@ def _worded(ours: Window, theirs: Window) -> Diagnosis:
         return Diagnosis("pooling", "Averages at the borders differ in {layers}.", fix, does[0], does[1], alike="count")
     problem = f"The {noun} pads differently from the reference in {{layers}}."
     alike = f"{ours.kind} {ours.fill} {theirs.fill} {max(theirs.stride) > 1}"
-    return Diagnosis(
-        "padding", problem, _padding_fix(theirs), _padding_words(ours), _padding_words(theirs), alike=alike
-    )
+    fix = _padding_fix(theirs) + " Do not cut the result." * bool(ours.cropped)
+    does = _padding_words(ours) + ", once its result is cut" * bool(ours.cropped)
+    return Diagnosis("padding", problem, fix, does, _padding_words(theirs), alike=alike)

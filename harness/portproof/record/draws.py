@@ -25,6 +25,8 @@ def plain_form(function: Any, arguments: Mapping[str, Any]) -> tuple[str, Shapin
         return "normal", lambda draw: draw
     if op == "uniform":
         return "uniform", lambda draw: draw * (arguments["to"] - arguments["from"]) + arguments["from"]
+    if op == "exponential":
+        return "uniform", lambda draw: -draw.clamp(min=1e-20).log() / arguments["lambd"]
     if op == "normal":
         return "normal", lambda draw: draw * arguments["std"] + arguments["mean"]
     if torch.Tag.nondeterministic_seeded in function.tags and "attention" not in op and "rnn" not in op:

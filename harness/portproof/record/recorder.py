@@ -16,11 +16,12 @@ from torch.overrides import TorchFunctionMode
 
 from portproof.graph.node import Graph, Node, Origin, Side
 from portproof.graph.place import Place
-from portproof.record import draws, recurrent
+from portproof.record import draws
 from portproof.record.builder import GraphBuilder
 from portproof.record.custom import CustomFunction, intercepting
 from portproof.record.dispatch import QuickDispatchMode, named_arguments, written_arguments
 from portproof.record.marks import PRIMITIVES, primitive_listener
+from portproof.record.opened import run_opened
 from portproof.record.places import user_places
 
 _ESCAPES = (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__)
@@ -82,7 +83,7 @@ class Recorder:
         try:
             if function in _ESCAPES:
                 self.builder.note_escape(args[0])
-            opened = recurrent.run_stack(recurrent.CELLS[function], args) if function in recurrent.CELLS else None
+            opened = run_opened(function, args, kwargs)
             return function(*args, **kwargs) if opened is None else opened
         finally:
             self._in_call = False

@@ -46,7 +46,7 @@ def _dimensions(side: Structure, unit: Unit) -> str:
         return f"weights of shape {next(iter(unit.leaves)).shape}"
     out, reads, *_ = unit.kernel[0].shape
     if unit.site.kind != "convolution":
-        return f"{reads} {'inputs' if unit.site.kind == 'matmul' else 'entries'} and {out} outputs"
+        return f"{reads} {'entries' if unit.site.kind == 'move' else 'inputs'} and {out} outputs"
     groups, window = unit.site.arguments["groups"], unit.site.arguments["weight"].shape[2:]
     return f"{reads * groups} inputs, {out} outputs, a {'x'.join(map(str, window))} kernel and groups={groups}"
 
@@ -100,9 +100,11 @@ def notes(alignment: Alignment, cancelled: Sequence[Diagnosis]) -> Iterator[Find
         yield from _note(
             alignment, units, f"The flatten {way} {{layers}} is in another order; the weights are reordered to match."
         )
-    fused = [unit for unit, options in paired if len(options) > 1 and len({option.reference for option in options}) > 1]
+    fused = [unit for unit, options in paired if len({other for each in options for other in each.references}) > 1]
     yield from _note(alignment, fused, "One layer holds several of the reference's projections: {layers}.")
-    split = [unit for unit, options in paired if options[0].piece != WHOLE and options[0].covers_port]
+    split = [
+        unit for unit, (first, *_) in paired if unit in first.family or (first.piece != WHOLE and first.covers_port)
+    ]
     yield from _note(alignment, split, "One of the reference's layers is split into several: {layers}.")
     yield from _spare_biases(alignment, [unit for unit, _ in paired if unit.kind == "linear"])
     if cancelled:
@@ -136,7 +138,9 @@ def _spare_biases(alignment: Alignment, units: list[Unit]) -> Iterator[Finding]:
 def _note(alignment: Alignment, units: list[Unit], message: str) -> Iterator[Finding]:
     if units:
         ours = tuple(dict.fromkeys(map(alignment.port.name, units)))
-        partners = [option.reference for unit in units for option in alignment.pairer.partners[unit]]
+        partners = [
+            other for unit in units for option in alignment.pairer.partners[unit] for other in option.references
+        ]
         theirs = tuple(dict.fromkeys(map(alignment.reference.name, partners)))
         places = interleaved(dict.fromkeys(places_of(unit.site) for unit in units))
         text = message.replace("{layers}", some_of(ours, 2))

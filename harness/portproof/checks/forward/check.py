@@ -54,7 +54,13 @@ def _training_mode(comparison: Comparison, first: AlignedPass, outcome: Outcome)
         return
     judge(comparison, aligned, "forward", outcome)
     roles = {leaf.name: role for unit in first.alignment.port.units for leaf, role in unit.leaves.items()}
-    stored = {name: role for name, role in roles.items() if role in ("mean", "variance")}
+    # A norm in the wrong place stores other statistics too.
+    misplaced = {layer for each in outcome.findings if each.cause in ("wiring", "layer-order") for layer in each.port}
+    stored = {
+        name: role
+        for name, role in roles.items()
+        if role in ("mean", "variance") and first.alignment.port.weights[name].layer not in misplaced
+    }
     located = [folding.Located(each, aligned.alignment) for each in statistics.differences(aligned.sweep, stored)]
     for finding in folding.findings(located, "forward"):
         outcome.findings.append(replace(finding, severity="warning") if finding.cause == "framework" else finding)

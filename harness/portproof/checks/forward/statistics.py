@@ -22,11 +22,12 @@ def differences(sweep: Sweep, statistics: Mapping[str, str]) -> Iterator[Diagnos
     """`statistics` names the port's stored means and variances. A "framework" diagnosis is only a warning."""
     alignment = sweep.alignment
     blamed = {node for diagnosis in alignment.diagnoses if diagnosis.cause == "mode" for node in diagnosis.blamed}
+    norms = {alignment.port.name(unit): unit for unit in reversed(alignment.port.units) if unit.kind == "affine"}
     for name, role in statistics.items():
         links = [link for link in alignment.mapping.of_port(name) if link.role == "same"]
         ours = alignment.port.graph.updated.get(name)
         theirs = alignment.reference.graph.updated.get(links[0].reference.leaf.name) if links else None
-        unit = _norm_of(sweep, name, ours)
+        unit = norms.get(alignment.port.weights[name].layer) or (Unit("affine", ours, None, ours) if ours else None)
         if not links or (ours is None and theirs is None) or unit is None or unit.site in blamed:
             continue
         if ours is not None and sweep.is_excused(ours):
@@ -35,13 +36,6 @@ def differences(sweep: Sweep, statistics: Mapping[str, str]) -> Iterator[Diagnos
             yield from _Update(sweep, name, ours, theirs, unit).compare(role)
         except ReplayError:
             continue  # an earlier fault changed the shape, and is reported
-
-
-def _norm_of(sweep: Sweep, name: str, update: Node | None) -> Unit | None:
-    port = sweep.alignment.port
-    layer = port.weights[name].layer
-    unit = next((unit for unit in port.units if unit.kind == "affine" and port.name(unit) == layer), None)
-    return unit or (Unit("affine", update, None, update) if update else None)
 
 
 class _Update:

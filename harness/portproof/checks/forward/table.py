@@ -29,7 +29,7 @@ def rows(aligned: AlignedPass, with_pictures: bool) -> list[LayerRow]:
     missing = [unit for unit in alignment.reference.units if unit.weights and not pairer.takers.get(unit)]
     table = []
     for unit in (unit for unit in alignment.port.units if unit.weights):
-        partners = [option.reference for option in pairer.partners.get(unit, ())]
+        partners = [other for option in pairer.partners.get(unit, ()) for other in option.references]
         while missing and partners and missing[0].site.index < partners[0].site.index:
             table.append(_missing(aligned, missing.pop(0)))
         table.append(_row(aligned, unit, list(dict.fromkeys(partners)), failing, free))
