@@ -83,6 +83,10 @@ class _Unrolled:
         while looped:
             group = [key for key in looped if key in fed_by[looped[0]] and looped[0] in fed_by[key]]
             looped = [key for key in looped if key not in group]
+            # A reset gate may reach the state only through the candidate's kernel.
+            shape = self.uses[group[0]][0].kernel[0].shape
+            inner = {key for member in group for key in fed_by[member] if group[0] in fed_by.get(key, ())}
+            group += [key for key in inner - {*group, *looped} if self.uses[key][0].kernel[0].shape == shape]
             if (cell := self._cell(_in_order([self.uses[key][-1] for key in group]))) is not None:
                 cells.append(cell)
         return cells
@@ -96,7 +100,7 @@ class _Unrolled:
         sums = self._gate_sums(hidden)
         inside, sites = ancestry(sums, lambda node: not _is_sum(node) or node in self.graph.static)
         inputs = _in_order([self.at[site] for site in sites if site in self.at and self.at[site] not in hidden])
-        columns = self._columns(hidden[0])
+        columns = self._columns(hidden)
         if not inputs and columns is None:
             return None  # a layer that is merely applied twice
         reads, fed_back, operand = columns or (slice(None), slice(None), inputs[0].operand)
@@ -133,12 +137,12 @@ class _Unrolled:
             queue += [reader for reader in self.graph.consumers[node] if _is_sum(reader) and reader not in found]
         return found
 
-    def _columns(self, unit: Unit) -> tuple[slice, slice, Node] | None:
+    def _columns(self, hidden: list[Unit]) -> tuple[slice, slice, Node] | None:
         """For a kernel that reads the input and the state joined: the columns of each, and the input."""
-        joined = behind_moves(unit.operand) if unit.operand else None
+        joined = behind_moves(hidden[0].operand) if hidden[0].operand else None
         if joined is None or joined.op != "cat" or len(parts := joined.arguments["tensors"]) != 2:
             return None
-        is_state = [_key(unit) in self._feeders(part) for part in parts]
+        is_state = [not self._feeders(part).isdisjoint(map(_key, hidden)) for part in parts]
         if is_state[0] == is_state[1]:
             return None
         split = parts[0].shape[joined.arguments["dim"]]

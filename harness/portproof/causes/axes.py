@@ -1,14 +1,21 @@
-"""The axis that an operation works along, and the order in which tensors are joined."""
+"""The axis that an operation works along, and the order in which tensors are split and joined."""
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+
+import torch
 
 from portproof.align.alignment import Diagnosis
 from portproof.align.segment import Segment
 from portproof.causes.code import spelling
-from portproof.causes.editing import port_nodes, reference_nodes
+from portproof.causes.editing import applied, port_nodes, reference_nodes
+
+_OVER_AXES: dict[str, Callable[..., torch.Tensor]] = {
+    "mean": torch.mean, "sum": torch.sum, "max": torch.amax, "min": torch.amin,
+}  # fmt: skip
 
 
 def propose_axis(segment: Segment) -> Iterator[Diagnosis]:
@@ -37,6 +44,55 @@ def propose_axis(segment: Segment) -> Iterator[Diagnosis]:
                     edit,
                     alike=now.op + shown[1],
                 )
+
+
+def propose_per_sample(segment: Segment) -> Iterator[Diagnosis]:
+    """x.mean() for x.mean(1, keepdim=True): it broadcasts, so nothing raises."""
+    for node in port_nodes(segment, "reduce"):
+        now = segment.now(node)
+        source, reduce = now.inputs[0], _OVER_AXES.get(now.op)
+        if now.shape or now.arguments.get("dim") or reduce is None or not node.origin.in_model:
+            continue
+        rank = len(source.shape)
+        for axes in (axes for count in range(1, min(rank, 5)) for axes in itertools.combinations(range(rank), count)):
+            shown = str(axes[0] if len(axes) == 1 else axes)
+            does = (f"takes {now.op} over the whole of {source.shape}", f"takes it over axis {shown}")
+            problem = f"{now.op} runs over every axis in {{layers}}."
+            edit = {node: applied(functools.partial(reduce, dim=axes, keepdim=True), node, source)}
+            fix, theirs = f"Use dim={shown}, keepdim=True.", tuple(reference_nodes(segment, "reduce")[-1:])
+            yield Diagnosis("axis", problem, fix, *does, (node,), theirs, edit, alike=now.op + shown)
+
+
+def propose_heads(segment: Segment) -> Iterator[Diagnosis]:
+    """A reshape alone, where the heads also have to change places with time."""
+    if not any(node.op == "bmm" for node in port_nodes(segment, "matmul")):
+        return
+    for node in port_nodes(segment, "move"):
+        now = segment.now(node)
+        if now.op != "reshape" or node.origin.stock or node.origin.call not in ("view", "reshape", "unflatten", "flatten"):
+            continue
+        source, shape = now.inputs[0], now.shape
+        if len(source.shape) < len(shape) == 4:
+            edit = applied(functools.partial(_split_heads, shape), node, source)
+            problem = "The features are split into heads without a transpose in {layers}."
+            fix = "Reshape to (batch, time, heads, width), and then call .transpose(1, 2)."
+        elif len(shape) < len(source.shape) == 4:
+            edit = applied(functools.partial(_join_heads, shape), node, source)
+            problem = "The heads are joined without a transpose in {layers}."
+            fix = "Call .transpose(1, 2) before the reshape."
+        else:
+            continue
+        does = (f"reshapes {source.shape} to {shape}", "also lets the heads and time change places")
+        theirs = tuple(reference_nodes(segment, "softmax")[:1])
+        yield Diagnosis("layout", problem, fix, *does, (node,), theirs, {node: edit}, alike=fix, line="call")
+
+
+def _split_heads(shape: tuple[int, ...], x: torch.Tensor) -> torch.Tensor:
+    return x.reshape(shape[0], shape[2], shape[1], shape[3]).transpose(1, 2)
+
+
+def _join_heads(shape: tuple[int, ...], x: torch.Tensor) -> torch.Tensor:
+    return x.transpose(1, 2).reshape(shape)
 
 
 def propose_order(segment: Segment) -> Iterator[Diagnosis]:

@@ -38,6 +38,8 @@ CAUSES: tuple[Cause, ...] = (
     axes.propose_order,
     recurrence.propose,
     axes.propose_axis,
+    axes.propose_per_sample,
+    axes.propose_heads,
     order.propose,
     scaling.propose_repeated,
 )
@@ -72,7 +74,7 @@ class Search:
                     break
         found = (
             partial
-            or _on_one_line(segment, [proposal for _, proposal in proposals])
+            or _all_alike(segment, [proposal for _, proposal in proposals])
             or _first_of_two(segment, [proposal for _, proposal in proposals])
         )
         if found is not None:
@@ -100,15 +102,18 @@ def _tried(proposal: Diagnosis, trial: Trial) -> Diagnosis:
     return replace(proposal, error=trial.before, error_after_fix=trial.after)
 
 
-def _on_one_line(segment: Segment, proposals: list[Diagnosis]) -> Diagnosis | None:
-    """A function that is called several times in a segment is wrong each time."""
+def _all_alike(segment: Segment, proposals: list[Diagnosis]) -> Diagnosis | None:
+    """A function that is called several times in a segment is wrong each time; so may copies of a line be."""
     groups: dict[object, list[Diagnosis]] = {}
     for proposal in proposals:
         groups.setdefault((_line(proposal.blamed[0]), proposal.fix), []).append(proposal)
-    for group in (group for group in groups.values() if len(group) > 1):
+    for proposal in proposals:
+        groups.setdefault(proposal.fix, []).append(proposal)
+    for group in dict.fromkeys(tuple(group) for group in groups.values() if len(group) > 1):
         patches = {node: edit for proposal in group for node, edit in proposal.patches.items()}
         if (trial := segment.attempt(patches)) is not None:
-            return _tried(replace(group[0], patches=patches), trial)
+            blamed = (*(proposal.blamed[0] for proposal in group), *group[0].blamed[1:])
+            return _tried(replace(group[0], patches=patches, blamed=blamed), trial)
     return None
 
 

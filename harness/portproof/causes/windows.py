@@ -61,7 +61,9 @@ def propose(segment: Segment) -> Iterator[Diagnosis]:
         current = segment.now(node)
         whole = _read(current, segment.alignment.port.graph.consumers)
         cropped = _cropped(whole, node, segment) if whole else None
-        for ours, other in itertools.product([cropped, whole], reference_nodes(segment, current.kind)):
+        # A crop after a transposed convolution may be a layer of its own, which the reference has too.
+        alone = _read(current, {}) if whole and whole.kind == "transposed" and whole.pad_calls else None
+        for ours, other in itertools.product([cropped, whole, alone], reference_nodes(segment, current.kind)):
             theirs = _read(other, segment.alignment.reference.graph.consumers)
             theirs = theirs.along(ours) if ours and theirs else None
             if ours is None or theirs is None or ours == theirs:

@@ -79,6 +79,9 @@ class Passes:
             alignment = aligned.alignment
             if not _is_clean(alignment) and (alignment.port.graph.escapes or not alignment.diagnoses):
                 aligned = self._with_one_probe(name, theirs, links)
+            elif alignment.port.graph.discarded and _mistakes(alignment) > 1:
+                aligned = self._with_discarded_layers(aligned, first, links)
+                alignment = aligned.alignment
             self.aligned[name] = aligned
             if name == "eval" and aligned.is_replayable and first.level is not None:
                 for level in _levels_that_matter(alignment):
@@ -212,6 +215,20 @@ class Passes:
         sweep.run(goals, self._search)
         return AlignedPass(alignment, sweep, goals, tolerance, drop_what_cancels(alignment, first))
 
+    def _with_discarded_layers(self, plain: AlignedPass, first: Probe, links: int) -> AlignedPass:
+        """Where the wrong tensor is passed on, the layers that made the right one seem to be missing, and their
+        neighbours take their partners. If pairing them too tells a shorter story, that is the one."""
+        before, earlier = plain.alignment, self.mapping.truncate(links)
+        ours = Structure(before.port.graph.with_discarded(), before.port.weights)
+        given = (before.inputs, self.mapping, before.unpaired, before.pairer.forced)
+        aligned = self._sweep(Alignment(before.pass_name, ours, before.reference, *given), first)
+        if 0 < _mistakes(aligned.alignment) < _mistakes(before):
+            return aligned
+        self.mapping.truncate(links)
+        for link in earlier:
+            self.mapping.add(link)
+        return plain
+
     def _with_one_probe(self, name: PassName, theirs: Structure, links: int) -> AlignedPass:
         """A value taken out with .item(), or a shape that depends on data, is right only for the weights that it
         was recorded with. So record with the probe's own weights, until the pairing stops changing them."""
@@ -226,6 +243,10 @@ class Passes:
         finally:
             self.port.restore()
         return replace(aligned, is_replayable=False)
+
+
+def _mistakes(alignment: Alignment) -> int:
+    return len({(each.cause, each.alike) for each in alignment.diagnoses})
 
 
 def _is_clean(alignment: Alignment) -> bool:

@@ -132,11 +132,18 @@ class Graph:
     outputs: dict[str, Node]
     updated: dict[str, Node]  # the new values of the weights that the pass wrote
     escapes: tuple[Origin, ...] = ()  # where float data left PyTorch, so that a replay can't follow it
+    discarded: tuple[Node, ...] = ()  # calls of layers whose results nothing needs, and all that follows from them
+    also_live: tuple[Node, ...] = ()
+
+    def with_discarded(self) -> Graph:
+        """As if the discarded results were needed, so that their layers can be paired."""
+        nodes = sorted({*self.nodes, *ancestry(self.discarded)[0]}, key=lambda node: node.index)
+        return Graph(nodes, self.outputs, self.updated, self.escapes, also_live=self.discarded)
 
     @cached_property
     def live(self) -> list[Node]:
         """The nodes that reach an output."""
-        needed = set(ancestry(self.outputs.values())[0])
+        needed = set(ancestry([*self.outputs.values(), *self.also_live])[0])
         return [node for node in self.nodes if node in needed]
 
     @cached_property

@@ -129,7 +129,14 @@ class GraphBuilder:
     def finish(self, outputs: dict[str, Node], updated: dict[str, Node]) -> Graph:
         needed = set(ancestry([*outputs.values(), *updated.values()])[0])
         nodes = [node for node in self._nodes if node in needed]
-        return Graph(nodes, outputs, updated, tuple(self.escapes))
+        live = set(ancestry(outputs.values())[0])
+        idle = {node for node in self._nodes if node.kind == "weight" and node not in live and node.name not in updated}
+        discarded = []
+        for node in self._nodes if idle else ():
+            if node.is_float and node.op != "running_statistic" and not idle.isdisjoint(node.inputs):
+                idle.add(node)
+                discarded.append(node)
+        return Graph(nodes, outputs, updated, tuple(self.escapes), tuple(discarded))
 
     def _run_constant(self, execute: Callable[[], Any], written: list[Any], source: Any) -> Any:
         result = execute()

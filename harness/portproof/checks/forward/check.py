@@ -85,15 +85,26 @@ def _second_size(comparison: Comparison, outcome: Outcome) -> None:
 
 
 def _with_unused_module(comparison: Comparison, first: AlignedPass, finding: Finding) -> Finding:
-    """A missing layer is often built, and then left out of forward."""
-    used = {node.name for node in first.alignment.port.graph.leaves("weight")}
+    """A missing layer is often built, and then left out of forward, or called for nothing."""
+    graph = first.alignment.port.graph
+    used = {node.name for node in graph.leaves("weight")}
     idle = [weight for weight in comparison.port.weights.values() if weight.name not in used]
     wanted = [
         sorted(weight.shape) for weight in comparison.reference.weights.values() if weight.layer in finding.reference
     ]
-    layers = list(dict.fromkeys(weight.layer for weight in idle if sorted(weight.shape) in wanted))
+    idle = [weight for weight in idle if sorted(weight.shape) in wanted]
+    layers = list(dict.fromkeys(weight.layer for weight in idle))
     if finding.cause != "missing-layer" or not layers:
         return finding
+    read = {item.name: node.origin for node in graph.discarded for item in node.inputs if item.kind == "weight"}
+    calls = {weight.layer: read[weight.name] for weight in idle if weight.name in read}
+    if calls:
+        last = max(calls.values(), key=lambda origin: origin.number)
+        return replace(
+            finding,
+            fix=f"The port calls {some_of(list(calls), 2)}, but no output depends on the result. Pass it on.",
+            where=folding.interleaved([finding.where, last.places[:1]]),
+        )
     return replace(
         finding, fix=f"{finding.fix} The port builds {some_of(layers, 2)}, of that shape, but never calls it."
     )
