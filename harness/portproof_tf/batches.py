@@ -1,7 +1,7 @@
 """The fixed inputs, made from a seed. RandomState's streams are frozen, so every NumPy makes the same ones."""
 
 import zlib
-from typing import Any, Dict, Mapping, Sequence
+from typing import Any, Dict, List, Mapping, Sequence
 
 import numpy as np
 
@@ -17,6 +17,15 @@ def make_batch(specs: Sequence[Mapping[str, Any]], seed: int, index: int = 0) ->
         spec["name"]: _from_file(spec["file"], index) if spec.get("file") else _drawn(spec, seed, index)
         for spec in specs
     }
+
+
+def padded(specs: Sequence[Mapping[str, Any]]) -> List[Dict[str, Any]]:
+    """The specs, asking that the last sequence of integers end in its lowest value.
+
+    That is nearly always the padding token, which a draw from a whole vocabulary would never give. It is a key of the
+    spec because a trace without it was recorded on the plain draw.
+    """
+    return [dict(spec, padded=True) for spec in specs]
 
 
 def read_array(file: str) -> np.ndarray:
@@ -44,7 +53,10 @@ def _drawn(spec: Mapping[str, Any], seed: int, index: int) -> np.ndarray:
     shape, dtype, bounds = tuple(spec["shape"]), np.dtype(spec.get("dtype") or "float32"), spec.get("range")
     if dtype.kind != "f":
         low, high = bounds or (0, 2)
-        return np.asarray(random.randint(int(low), int(high), shape, dtype=np.int64)).astype(dtype)
+        values = np.asarray(random.randint(int(low), int(high), shape, dtype=np.int64)).astype(dtype)
+        if spec.get("padded") and len(shape) > 1 and shape[-1] > 2:
+            values.flat[-1] = low
+        return values
     if not bounds:
         return np.asarray(random.standard_normal(shape)).astype(dtype)
     low, high = bounds

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from portproof_tf import compiled, taps
-from portproof_tf.batches import make_batch
+from portproof_tf.batches import make_batch, padded
 from portproof_tf.errors import UserError
 from portproof_tf.memory import Room
 from portproof_tf.nodes import as_array
@@ -55,8 +55,8 @@ def record(side: Side, job: Mapping[str, Any], writer: TraceWriter) -> None:
     model = {
         "framework": side.framework,
         "seed": job["seed"],
-        "inputs": side.input_specs,
-        "targets": side.target_specs,
+        "inputs": padded(side.input_specs),
+        "targets": padded(side.target_specs),
         "weights": [
             dict(info._asdict(), probe=side.recipes[name], double=name in doubles)
             for name, info in side.weights.items()
@@ -132,7 +132,7 @@ def _resized_batch(side: Side, traced: Pass, batch: Batch) -> Optional[Batch]:
             for axis in range(2, len(shape)) if channels_first else range(1, len(shape) - 1):
                 shape[axis] += axis not in fixed
         specs.append(dict(spec, shape=shape))
-    resized = make_batch(specs + side.target_specs, side.job["seed"], 0)
+    resized = make_batch(padded(specs + side.target_specs), side.job["seed"], 0)
     return resized if any(resized[name].shape != batch[name].shape for name in batch) else None
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from portproof_tf import compiled, taps
-from portproof_tf.batches import make_batch
+from portproof_tf.batches import make_batch, padded
 from portproof_tf.bundles import Bundle
 from portproof_tf.calling import Functions
 from portproof_tf.checkpoints import Checkpoint
@@ -71,7 +71,7 @@ class Side(abc.ABC):
         self._passes: Dict[Any, Pass] = {}
 
     def batch(self, index: int = 0) -> Dict[str, np.ndarray]:
-        return make_batch(self.input_specs + self.target_specs, self.job["seed"], index)
+        return make_batch(padded(self.input_specs + self.target_specs), self.job["seed"], index)
 
     def traced(self, kind: str, batch: Batch) -> Pass:
         """`kind` is "eval", "train" or "losses". Weights that this pass is the first to use join `weights`."""

@@ -155,3 +155,88 @@ def test_an_input_divided_by_variances():
     only_error(
         compare(reference, Net(lambda m, x: m.conv((x - mean) / variance), conv=nn.Conv2d(3, 2, 3)), PICTURE), "scale"
     )
+
+
+def test_heads_split_without_a_transpose():
+    class Unturned(ByHand):
+        def forward(self, x):
+            q, k, v = (part.reshape(len(x), 2, 5, 4) for part in self.qkv(x).chunk(3, -1))
+            return self.out(((q @ k.mT / 2).softmax(-1) @ v).transpose(1, 2).flatten(2))
+
+    x = keras.Input(SEQUENCE[1:])
+    report = compare(keras.Model(x, layers.MultiHeadAttention(2, 4)(x, x)), Unturned(2), SEQUENCE)
+    assert ".transpose(1, 2)" in only_error(report, "layout").fix
+
+
+def test_a_mean_over_the_whole_batch():
+    reference = stack((3, 6), layers.Dense(4), layers.Lambda(lambda x: x - tf.reduce_mean(x, 1, keepdims=True)))
+    port = Net(lambda m, x: (y := m.first(x)) - y.mean(), first=nn.Linear(6, 4))
+    assert only_error(compare(reference, port, (3, 6)), "axis").fix == "Use dim=1, keepdim=True."
+
+
+def test_a_result_that_is_thrown_away():
+    x = y = keras.Input((6,))
+    for _ in range(3):
+        y = y + layers.Dense(6)(layers.ReLU()(layers.LayerNormalization(epsilon=1e-5)(layers.Dense(6)(y))))
+
+    def forward(m, x):
+        y = m.norm(m.first(x))
+        y = x.relu()
+        return x + m.second(y)
+
+    blocks = [Net(forward, first=nn.Linear(6, 6), norm=nn.LayerNorm(6), second=nn.Linear(6, 6)) for _ in range(3)]
+    finding = only_error(compare(keras.Model(x, y), nn.Sequential(*blocks), (3, 6)), "wiring")
+    assert any("y = x.relu()" in place.source for place in finding.where[:3])
+
+
+def test_outputs_in_another_order():
+    x = keras.Input((6,))
+    hidden = layers.Dense(4, "tanh")(x)
+    reference = keras.Model(x, [hidden, layers.Dense(4, "relu")(hidden)])
+
+    def forward(m, x):
+        hidden = m.first(x).tanh()
+        result = m.second(hidden).relu()
+        return result, hidden
+
+    report = compare(reference, Net(forward, first=nn.Linear(6, 4), second=nn.Linear(4, 4)), (3, 6))
+    assert any("return result, hidden" in place.source for place in only_error(report, "wiring").where[:2])
+
+
+def test_a_positional_encoding_that_is_wrong_or_missing():
+    def encoding(base):
+        positions = torch.arange(5.0)[:, None]
+        rates = base ** (-torch.arange(8) / 8)
+        return (positions * rates).sin()
+
+    reference = stack(SEQUENCE, layers.Dense(8), layers.Lambda(lambda x: x + encoding(100).numpy()), layers.Dense(2))
+
+    def port(table):
+        return Net(lambda m, x: m.out(table(m.first(x))), first=nn.Linear(8, 8), out=nn.Linear(8, 2))
+
+    wrong = only_error(compare(reference, port(lambda x: x + encoding(1000)), SEQUENCE), "scale")
+    assert "rates = base" in wrong.where[0].source
+    assert "positional" in only_error(compare(reference, port(lambda x: x), SEQUENCE), "missing-layer").message
+
+
+def test_noise_that_stays_on_in_evaluation_mode():
+    reference = stack((3, 6), layers.GaussianNoise(0.1), layers.Dense(2))
+    port = Net(lambda m, x: m.out(x + 0.1 * torch.randn_like(x)), out=nn.Linear(6, 2))
+    assert "self.training" in only_error(compare(reference, port, (3, 6)), "mode").fix
+
+
+def test_an_lstm_with_a_layer_too_many_and_one_that_gives_its_cell_state():
+    reference = stack(SEQUENCE, layers.LSTM(4), layers.Dense(2))
+
+    def port(depth, which):
+        lstm = nn.LSTM(8, 4, depth, batch_first=True)
+        return Net(lambda m, x: m.out(m.lstm(x)[1][which][-1]), lstm=lstm, out=nn.Linear(4, 2))
+
+    assert "num_layers" in only_error(compare(reference, port(2, 0), SEQUENCE), "extra-layer").fix
+    assert "cell state" in only_error(compare(reference, port(1, 1), SEQUENCE), "wiring").port_does
+
+
+def test_the_padding_token_of_a_large_vocabulary_is_tried():
+    reference = stack((2, 5), layers.Embedding(9999, 4, mask_zero=True), layers.GlobalAveragePooling1D(), dtype="int32")
+    port = Net(lambda m, tokens: m.table(tokens).mean(1), table=nn.Embedding(9999, 4))
+    only_error(compare(reference, port, None), "mask")

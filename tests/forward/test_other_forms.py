@@ -182,3 +182,15 @@ def gumbel(temperature):
 def test_a_function_of_pytorch_that_does_several_things(reference, inputs, right, wrong):
     assert_passes(compare(reference, right, inputs))
     assert compare(reference, wrong, inputs).verdict == "fail"
+
+
+def test_a_gru_with_a_layer_for_each_gate():
+    def forward(m, x):
+        state = x.new_zeros(len(x), 4)
+        for step in x.unbind(1):
+            keep, reset = (gate(torch.cat([step, state], 1)).sigmoid() for gate in (m.keep, m.reset))
+            state = keep * state + (1 - keep) * m.candidate(torch.cat([step, reset * state], 1)).tanh()
+        return state
+
+    port = Net(forward, **{name: nn.Linear(12, 4) for name in ("keep", "reset", "candidate")})
+    assert_passes(compare(stack(SEQUENCE, layers.GRU(4, reset_after=False)), port, SEQUENCE))

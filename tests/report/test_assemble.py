@@ -78,6 +78,8 @@ def test_an_unused_accept_is_a_warning_on_its_line(tmp_path, encoding):
 
 def test_a_mistyped_cause_gets_a_suggestion():
     assert "Did you mean padding" in report_of(settings=accepting("*", cause="pading")).findings[0].fix
+    unfinished = dict.fromkeys(CHECKS, "Not done.")
+    assert report_of(settings=accepting("*", cause="pading"), incomplete=unfinished).findings
 
 
 def test_an_accept_for_a_check_that_did_not_run_is_not_unused():

@@ -46,7 +46,7 @@ class Family:
             return [cells.arranged(lambda positions: positions[rows][index]) for cells in held]
 
         def linked(own: list[Cells], shared: list[Cells], **fields: object) -> Iterator[Link]:
-            return links_between(*((own, shared) if is_port else (shared, own)), **fields)
+            return links_between(own, shared, **fields) if is_port else links_between(shared, own, **fields)
 
         start, has_bias = 0, False
         for member in order:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -34,13 +34,6 @@ def probe_value(name: str, built: torch.Tensor, seed: int) -> torch.Tensor:
     return (noise - 0.5) * 0.6
 
 
-def near(name: str, built: torch.Tensor, seed: int) -> torch.Tensor:
-    """A value that keeps the signs of the built one, and yet has no zero and no one in it."""
-    return built.float().where(built != 0, 0.05) * (
-        0.75 + torch.rand(built.shape, generator=generator_for(name, seed)) / 2
-    )
-
-
 @dataclass(frozen=True)
 class Givens:
     """The reference's leaves."""
@@ -51,6 +44,18 @@ class Givens:
     opaque: Mapping[str, torch.Tensor]
     seed: int
     held: frozenset[str] = frozenset()  # weights that stay as built, because the port has them as constants
+
+    def jittered(self, reference: Structure) -> Givens:
+        """With learnt weights that keep their signs and rough sizes, and none of which is zero or one."""
+
+        def weight(name: str) -> torch.Tensor:
+            value = self.weight(name).float()
+            if not reference.weights[name].trainable:
+                return value
+            noise = torch.rand(value.shape, generator=generator_for(name, self.seed + 1))
+            return value.where(value != 0, 0.05) * (0.75 + noise / 2)
+
+        return replace(self, weight=weight)
 
 
 class Probe:

@@ -109,13 +109,14 @@ class Sweep:
     def run(self, goals: Callable[[Sweep], list[Goal]], explainer: Explainer) -> None:
         alignment = self.alignment
         while True:
-            failure = self._advance(len(self._nodes), explainer)
+            failure, met = self._advance(len(self._nodes), explainer), list[Goal]()
             if failure is None:
                 wanted = goals(self)
                 failure = self._first_failing(wanted)
                 if failure is None:
                     break
-            if not self._pair_otherwise(*failure):
+                met = wanted[: [goal.end for goal in wanted].index(failure[1])]
+            if not self._pair_otherwise(*failure, met):
                 self._explain(failure[0], explainer)
         if not alignment.is_paired:
             alignment.is_paired, alignment.cuts, alignment.goals = True, self.cuts, wanted
@@ -329,8 +330,8 @@ class Sweep:
         self._loose = [node for node in self._replay.values if node not in self._flows]
         self._forget_loose()
 
-    def _pair_otherwise(self, suspect: Goal, noticed: Node) -> bool:
-        """Tied units all match until they merge. Try their other pairings before blaming the port."""
+    def _pair_otherwise(self, suspect: Goal, noticed: Node, met: list[Goal]) -> bool:
+        """Tied units all match until they merge. Try their other pairings, of those that keep the `met` goals."""
         flow = self._flows.get(suspect.end) or self._flows.get(noticed) or self._flow_into(noticed)
         choices = self._ties.open_for(flow.choices)
         if not choices or self._fixes.get(suspect.end, 0) > 1:
@@ -339,7 +340,8 @@ class Sweep:
 
         def clears() -> bool:
             self._undo(start)
-            return self._clears(suspect, stop)
+            is_clear = self._clears(suspect, stop)
+            return is_clear and (suspect.end in self._position or self._first_failing(met) is None)
 
         if self._ties.settle(choices, clears):
             self._withdraw(start)

@@ -67,6 +67,8 @@ def recognise(part: Part) -> str | None:
     slope, top, floor = float(values[0] / _GRID[0]), float(values[-1]), float(values[0])
     fitted = {
         f"F.leaky_relu(x, {number(slope)})": lambda x: F.leaky_relu(x, slope),
+        f"x.clamp(max={number(top)})": lambda x: x.clamp(max=top),
+        f"x.clamp(min={number(floor)})": lambda x: x.clamp(min=floor),
         f"x.clamp({number(floor)}, {number(top)})": lambda x: x.clamp(floor, top),
         f"F.elu(x, {number(round(-floor, 3))})": lambda x: F.elu(x, round(-floor, 3)),
     }

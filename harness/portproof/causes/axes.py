@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
 
 import torch
@@ -12,6 +13,7 @@ from portproof.align.alignment import Diagnosis
 from portproof.align.segment import Segment
 from portproof.causes.code import spelling
 from portproof.causes.editing import applied, port_nodes, reference_nodes
+from portproof.causes.grafting import Difference
 
 _OVER_AXES: dict[str, Callable[..., torch.Tensor]] = {
     "mean": torch.mean, "sum": torch.sum, "max": torch.amax, "min": torch.amin,
@@ -69,7 +71,11 @@ def propose_heads(segment: Segment) -> Iterator[Diagnosis]:
         return
     for node in port_nodes(segment, "move"):
         now = segment.now(node)
-        if now.op != "reshape" or node.origin.stock or node.origin.call not in ("view", "reshape", "unflatten", "flatten"):
+        if (
+            now.op != "reshape"
+            or node.origin.stock
+            or node.origin.call not in ("view", "reshape", "unflatten", "flatten")
+        ):
             continue
         source, shape = now.inputs[0], now.shape
         if len(source.shape) < len(shape) == 4:
@@ -87,6 +93,26 @@ def propose_heads(segment: Segment) -> Iterator[Diagnosis]:
         yield Diagnosis("layout", problem, fix, *does, (node,), theirs, {node: edit}, alike=fix, line="call")
 
 
+def explain_head_count(difference: Difference) -> Diagnosis | None:
+    parts = (difference.ours, difference.theirs)
+    if not all(part.having("matmul") and part.having("softmax") for part in parts):
+        return None
+    ours, theirs = (part.having("softmax")[0] for part in parts)
+    if ours.size == theirs.size or ours.shape[-2:] != theirs.shape[-2:]:
+        return None
+    # The axes before the last two are the samples and the heads, in any grouping.
+    samples = max((node.shape[0] for node in parts[1].side.graph.leaves("input") if node.shape), default=1)
+    used, wanted = (math.prod(node.shape[:-2]) / samples for node in (ours, theirs))
+    if used.is_integer() and wanted.is_integer():
+        fix = f"Use {wanted:g} head{'s' * (wanted > 1)}, not {used:g}."
+    else:
+        fix = f"Use {wanted / used:g} times as many heads."
+    does = [f"makes attention weights of shape {node.shape}" for node in (ours, theirs)]
+    splits = [node for node in parts[0].dynamic if node.op == "reshape" and node not in parts[0].side.graph.masks]
+    problem = "The features are split into other heads in {layers}."
+    return Diagnosis("layout", problem, fix, does[0], does[1], (*splits[:1], ours), alike="heads")
+
+
 def _split_heads(shape: tuple[int, ...], x: torch.Tensor) -> torch.Tensor:
     return x.reshape(shape[0], shape[2], shape[1], shape[3]).transpose(1, 2)
 
@@ -99,7 +125,7 @@ def propose_order(segment: Segment) -> Iterator[Diagnosis]:
     for node in port_nodes(segment, "move"):
         now = segment.now(node)
         parts = now.arguments["tensors"] if now.op in ("cat", "stack") else []
-        if 1 < len(parts) <= 4 and node not in segment.alignment.port.graph.static:
+        if 1 < len(parts) <= 4 and not node.origin.stock and node not in segment.alignment.port.graph.static:
             for order in itertools.islice(itertools.permutations(range(len(parts))), 1, None):
                 names = ["abcd"[position] for position in order]
                 does = [f"joins ({', '.join(each)})" for each in (sorted(names), names)]

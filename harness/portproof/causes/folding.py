@@ -120,6 +120,13 @@ def _returns_after(stack: Sequence[Place]) -> Iterator[Place]:
             return
 
 
+def returning(node: Node) -> tuple[Place, ...]:
+    """The next `return` of each function that was running when this node was made, the outermost first."""
+    stack = [place for place in reversed(node.origin.places) if not place.library]
+    lines = [next((n for n in range(p.line, p.line + 40) if _is_return(p.file, n)), p.line) for p in stack]
+    return tuple(Place(place.file, line) for place, line in zip(stack, lines, strict=True))
+
+
 def _is_return(file: str, line: int) -> bool:
     return linecache.getline(file, line).lstrip().startswith("return ")
 
@@ -146,6 +153,10 @@ def findings(located: Sequence[Located], check: str) -> list[Finding]:
 
 def _same_mistake(first: Located, second: Located) -> bool:
     one, other = first.diagnosis, second.diagnosis
+    # One of PyTorch's layers with a part too many, or with other heads, is wrong in several places within.
+    calls = [{node.origin.number for node in each.blamed if node.origin.stock} for each in (one, other)]
+    if calls[0] & calls[1] and {one.cause, other.cause} in ({"extra-layer", "wiring"}, {"layout"}):
+        return True
     if one.cause != other.cause:
         return False
     if one.cause == "bias" and len({each.fix.startswith("Use bias=") for each in (one, other)}) > 1:

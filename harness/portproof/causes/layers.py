@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from portproof.align.alignment import Diagnosis
 from portproof.align.loops import Cell
 from portproof.align.structure import Structure
@@ -11,6 +13,7 @@ from portproof.causes.grafting import Difference, Part
 from portproof.graph.node import Node, ancestry
 from portproof.record.vocabulary import number_in
 
+SAMPLING = "sampling layer"
 _NORMALISING = ("add", "sub", "mul", "div", "neg")
 
 
@@ -71,27 +74,40 @@ def unpaired(difference: Difference) -> Diagnosis | None:
     theirs = [unit for unit in _units(difference.theirs) if unit.weights]
     extra = [unit for unit in ours if unit not in pairer.partners and _is_layer(alignment.port, unit)]
     missing = [unit for unit in theirs if not pairer.takers.get(unit) and _is_layer(alignment.reference, unit)]
+    if (reused := _reused(difference, ours, missing)) is not None:
+        return reused
     if extra and missing and extra[0].kind == missing[0].kind == "affine":
         return None
     if (partial := _scale_or_bias(difference, extra, missing)) is not None:
         return partial
     if extra:
         detail = f"with weights {weight_shapes(extra[0])}"
-        return lone(difference, kind_in_words(extra[0]), True, detail, tuple(unit.site for unit in extra))
+        found = lone(difference, kind_in_words(extra[0]), True, detail, tuple(unit.site for unit in extra))
+        is_stacked = any(other.site.origin.number == extra[0].site.origin.number for other in pairer.partners)
+        fix = "Lower num_layers, or set bidirectional=False: the reference has fewer."
+        return replace(found, fix=fix) if is_stacked and extra[0].site.kind == "recurrent" else found
     if missing:
         unit = next((unit for unit in missing if unit.kind != "affine"), missing[0])
         return lone(difference, kind_in_words(unit), False, f"with weights {weight_shapes(unit)}")
+    return _bias(difference)
+
+
+def _reused(difference: Difference, ours: list[Unit], missing: list[Unit]) -> Diagnosis | None:
+    """A layer whose weights were paired at another use, where the reference has a layer of its own."""
+    alignment = difference.segment.alignment
     for unit in ours:
-        option = pairer.partners.get(unit, [None])[0]
         linked = {link.reference.leaf.name for leaf in unit.weights for link in alignment.mapping.of(leaf)}
-        if option and option.is_linked and linked.isdisjoint(leaf.name for leaf in option.reference.weights):
+        partners = [option.reference for option in alignment.pairer.partners.get(unit, ()) if option.is_linked]
+        if unit not in alignment.pairer.partners:
+            partners = [other for other in missing if other.kind == unit.kind]
+        if linked and partners and linked.isdisjoint(leaf.name for leaf in partners[0].weights):
             problem = (
-                f"The weights of {{layers}} are used where the reference uses "
-                f"{alignment.reference.name(option.reference)}."
+                f"The weights of {{layers}} are used where the reference uses {alignment.reference.name(partners[0])}."
             )
             does = ("uses one layer in two places", "has a layer for each")
-            return Diagnosis("wiring", problem, "Call the layer that belongs here.", *does, (unit.site,), line="call")
-    return _bias(difference)
+            fix = "Call the layer that belongs here."
+            return Diagnosis("wiring", problem, fix, *does, (unit.site,), alike="reused", line="call")
+    return None
 
 
 def _scale_or_bias(difference: Difference, extra: list[Unit], missing: list[Unit]) -> Diagnosis | None:
@@ -249,7 +265,7 @@ def dropout(difference: Difference) -> Diagnosis | None:
     does = (_dropout_words(alignment.port, ours), _dropout_words(alignment.reference, theirs))
     blamed = (ours.site, _draw(ours)) if ours else ()
     if (ours is None or theirs is None) and (only := ours or theirs) and _draw(only).op != "uniform":
-        return lone(difference, "sampling layer", ours is not None, blamed=blamed)
+        return lone(difference, SAMPLING, ours is not None, blamed=blamed)
     if alignment.pass_name in ("eval", "resized") and (ours is None or theirs is None):
         problem = (
             "Dropout stays on in evaluation mode in {layers}."

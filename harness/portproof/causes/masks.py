@@ -8,7 +8,10 @@ from portproof.causes.grafting import Difference, Part, as_the_reference
 from portproof.graph.node import Node, ancestry
 from portproof.record.vocabulary import number_in
 
-_SENSE = "Check its sense: true means attend in scaled_dot_product_attention, and block in nn.MultiheadAttention. "
+_SENSE = (
+    "Check its bounds, and its sense: true means attend in scaled_dot_product_attention, and block in "
+    "nn.MultiheadAttention. "
+)
 
 
 def explain(difference: Difference) -> Diagnosis | None:
@@ -28,7 +31,17 @@ def explain(difference: Difference) -> Diagnosis | None:
     else:
         problem = "The reference's mask is not applied in {layers}."
     fix = _SENSE * bool(ours and theirs and reader.origin.in_model) + as_the_reference(difference.theirs)
-    return Diagnosis("mask", problem, fix, blamed=tuple(ours), line="call", alike=problem)
+    blamed = (*ours[:1], *_tests_behind(difference.ours, ours)[:1], *ours[1:])
+    return Diagnosis("mask", problem, fix, blamed=blamed, line="call", alike=problem)
+
+
+def _tests_behind(part: Part, applying: list[Node]) -> list[Node]:
+    """The comparisons and the fixed patterns that a mask is made of."""
+    graph = part.side.graph
+    given = [item for node in applying for item in node.inputs if item in graph.masks or item in graph.static]
+    made = ancestry(given, lambda node: node not in graph.masks and node not in graph.static)[0]
+    tests = [node for node in made if node.op in ("lt", "le", "gt", "ge", "eq", "ne") and node not in applying[:1]]
+    return tests or [node for node in made if node.origin.made_at and node.size > 1 and node.kind == "constant"]
 
 
 def _applying(segment: Segment, part: Part, nodes: list[Node]) -> list[Node]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,7 +9,7 @@ from dataclasses import replace
 from portproof.align.alignment import Diagnosis
 from portproof.align.cells import VIEWS, behind_moves
 from portproof.align.matching import relative_error
-from portproof.causes import activations, kernels, layers, masks, non_finite, resizing, scaling, spread
+from portproof.causes import activations, axes, kernels, layers, masks, non_finite, resizing, scaling, spread, tables
 from portproof.causes.code import as_code, in_words, spelling
 from portproof.causes.grafting import Difference, Part, as_the_reference
 from portproof.causes.norms import epsilons
@@ -22,9 +21,15 @@ Rule = Callable[[Difference], Diagnosis | None]
 
 
 def name(difference: Difference, in_loss: bool) -> Diagnosis:
-    rules: list[Rule] = [non_finite.explain, layers.dropout, layers.recurrence, layers.unpaired, layers.statistics]
-    rules += [kernels.explain, lambda each: scaling.explain(each, in_loss), masks.explain]
-    rules += [_loss] if in_loss else [_movement, _order, _activation, _one_kind, _wiring]
+    rules: list[Rule] = [non_finite.explain, axes.explain_head_count, layers.dropout, layers.recurrence]
+    rules += [
+        layers.unpaired,
+        layers.statistics,
+        kernels.explain,
+        lambda each: scaling.explain(each, in_loss),
+        masks.explain,
+    ]
+    rules += [_loss] if in_loss else [_movement, _order, tables.explain, _activation, _one_kind, _wiring]
     found = next((diagnosis for rule in rules if (diagnosis := _by(rule, difference))), None) or _unexplained(
         difference
     )
@@ -44,7 +49,9 @@ def completed(found: Diagnosis, difference: Difference) -> Diagnosis:
     if not found.patches:
         trial = difference.trial
         found = replace(found, patches=difference.patches, error=trial.before, error_after_fix=trial.after)
-    blamed = found.blamed or tuple(ours.steps or [node for node in ours.dynamic if not node.origin.stock])
+    is_omission = found.cause in ("scale", "activation", "missing-layer")
+    moves = [node for node in ours.dynamic if not node.origin.stock and not is_omission]
+    blamed = found.blamed or tuple(ours.steps or moves)
     if not blamed:
         site = difference.site
         reader = site.reader or next(iter(ours.side.graph.consumers.get(site.node, ())), site.node)
@@ -240,17 +247,6 @@ def _one_kind(difference: Difference) -> Diagnosis | None:
     pooling = [part.having("pool", "reduce", "softmax") for part in (ours, theirs)]
     if not all(pooling):
         return None
-    if ours.having("matmul") and theirs.having("matmul") and pooling[0][0].size != pooling[1][0].size:
-        does = [f"makes attention weights of shape {nodes[0].shape}" for nodes in pooling]
-        fix = _heads_fix(theirs, pooling[0][0], pooling[1][0])
-        return Diagnosis(
-            "layout",
-            "The features are split into other heads in {layers}.",
-            fix,
-            does[0],
-            does[1],
-            tuple(ours.dynamic[:1] + pooling[0]),
-        )
     ops = [{node.op.replace("amax", "max").replace("_safe", "") for node in nodes} for nodes in pooling]
     if ops[0] == ops[1] and not ours.having("pool"):
         return Diagnosis(
@@ -259,15 +255,6 @@ def _one_kind(difference: Difference) -> Diagnosis | None:
             blamed=tuple(pooling[0]),
         )
     return Diagnosis("pooling", "The pooling differs from the reference's in {layers}.", blamed=tuple(pooling[0]))
-
-
-def _heads_fix(theirs: Part, our_weights: Node, their_weights: Node) -> str:
-    """The axes of attention weights before the last two are the samples and the heads, in any grouping."""
-    samples = max((node.shape[0] for node in theirs.side.graph.leaves("input") if node.shape), default=1)
-    wanted, used = (math.prod(node.shape[:-2]) / samples for node in (their_weights, our_weights))
-    if wanted.is_integer() and used.is_integer() and our_weights.shape[-2:] == their_weights.shape[-2:]:
-        return f"Use {wanted:g} head{'s' * (wanted > 1)}, not {used:g}."
-    return f"Use {their_weights.size / our_weights.size:g} times as many heads."
 
 
 def _wiring(difference: Difference) -> Diagnosis | None:
@@ -279,6 +266,8 @@ def _wiring(difference: Difference) -> Diagnosis | None:
             return None
         return Diagnosis("wiring", "The same tensors are combined in another way in {layers}.", line="call")
     side = difference.segment.alignment.reference
+    if not ours.steps and [node.kind for node in ours.inputs] == ["recurrent"] and any(map(side.in_loop, theirs.steps)):
+        return _another_result(difference)
     sources = [side.node_name(node) if node.kind != "input" else node.name for node in theirs.inputs]
     does = f"{in_words(theirs.dynamic) if theirs.dynamic else 'passes on the result'} of {' and '.join(sources)}"
     if len(theirs.inputs) > len(ours.inputs):
@@ -294,6 +283,16 @@ def _wiring(difference: Difference) -> Diagnosis | None:
         else f"Pass the counterpart of {sources[0]}'s result."
     )
     return Diagnosis("wiring", problem, fix, reference_does=does, line="call", alike=problem + in_words(theirs.dynamic))
+
+
+def _another_result(difference: Difference) -> Diagnosis:
+    layer = node = difference.ours.inputs[0]
+    while node.origin.number == layer.origin.number and (readers := difference.ours.side.graph.consumers[node]):
+        node = readers[0]
+    problem = "Another result of the recurrent layer is passed on than the reference's, at {layers}."
+    fix = "Check which one: the layer returns (every step's output, h), and an LSTM (every step's output, (h, c))."
+    does = f"passes on {('its outputs', 'its last hidden state', 'its cell state')[layer.result or 0]}"
+    return Diagnosis("wiring", problem, fix, does, "passes on another", (node, layer), line="call", alike=problem)
 
 
 def _unexplained(difference: Difference) -> Diagnosis:

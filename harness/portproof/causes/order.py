@@ -1,4 +1,4 @@
-"""An activation on the wrong side of a sum, as at the end of a residual block."""
+"""Things in the wrong order: an activation and the sum of a residual block, or the outputs."""
 
 from __future__ import annotations
 
@@ -8,9 +8,32 @@ from portproof.align.alignment import Diagnosis
 from portproof.align.segment import Segment
 from portproof.causes.code import spelling
 from portproof.causes.editing import port_nodes, reference_nodes
+from portproof.causes.folding import returning
 from portproof.graph.node import Node
 
+SWAPPED_OUTPUTS = "outputs"  # the `alike` of that mistake
 _ARITHMETIC = frozenset({"add", "sub", "rsub", "mul", "div", "neg", "cast"})
+
+
+def propose_outputs(segment: Segment) -> Iterator[Diagnosis]:
+    outputs = segment.alignment.port.graph.outputs
+    if segment.end.op != "result" or segment.alignment.pass_name == "losses":
+        return
+    given = segment.end.inputs[0]
+    for path, other in outputs.items():
+        if other is not given and other.shape == given.shape:
+            yield Diagnosis(
+                "wiring",
+                "The outputs come in another order than the reference's.",
+                "Return them in the reference's order.",
+                f'returns as output "{path}" what the reference returns in another place',
+                "",
+                (given,),
+                (segment.goal,),
+                {segment.end: segment.end.rewired({given: other})},
+                alike=SWAPPED_OUTPUTS,
+                evidence={"places": returning(max(outputs.values(), key=lambda node: node.index))},
+            )
 
 
 def propose(segment: Segment) -> Iterator[Diagnosis]:

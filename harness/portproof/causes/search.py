@@ -41,6 +41,7 @@ CAUSES: tuple[Cause, ...] = (
     axes.propose_per_sample,
     axes.propose_heads,
     order.propose,
+    order.propose_outputs,
     scaling.propose_repeated,
 )
 LOSS_CAUSES: tuple[Cause, ...] = (loss_calls.propose_logits, loss_calls.propose_broadcast, loss_calls.propose_arguments)

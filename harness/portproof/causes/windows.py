@@ -275,5 +275,5 @@ def _worded(ours: Window, theirs: Window) -> Diagnosis:
     problem = f"The {noun} pads differently from the reference in {{layers}}."
     alike = f"{ours.kind} {ours.fill} {theirs.fill} {max(theirs.stride) > 1}"
     fix = _padding_fix(theirs) + " Do not cut the result." * bool(ours.cropped)
-    does = _padding_words(ours) + ", once its result is cut" * bool(ours.cropped)
-    return Diagnosis("padding", problem, fix, does, _padding_words(theirs), alike=alike)
+    used = _padding_words(ours) + ", once its result is cut" * bool(ours.cropped)
+    return Diagnosis("padding", problem, fix, used, _padding_words(theirs), alike=alike)

@@ -102,13 +102,7 @@ class Passes:
                 return found
         if theirs.graph.leaves("opaque"):
             raise _nothing_to_compare(theirs, found)
-        built = self.recordings.givens(name, which="built")
-
-        def weight(key: str) -> torch.Tensor:
-            value = built.weight(key)
-            return probe.near(key, value, self.seed) if theirs.weights[key].trainable else value
-
-        found = Probe(theirs, replace(built, weight=weight))
+        found = Probe(theirs, self.recordings.givens(name, which="built").jittered(theirs))
         if found.first_nan() is not None:
             raise _nothing_to_compare(theirs, found)
         return found
@@ -121,6 +115,11 @@ class Passes:
         free = {leaf.name for unit in norms for leaf in unit.leaves}
         held = frozenset(key for key, weight in theirs.weights.items() if not weight.trainable and key not in free)
         return Probe(theirs, replace(self.recordings.givens(name), held=held), level)
+
+    def _witness(self, name: PassName, theirs: Structure) -> Probe:
+        """A second probe, on which a constant that was fitted to the first must hold too."""
+        givens = self._probe(name, theirs, probe.WITNESS).givens
+        return Probe(theirs, givens.jittered(theirs), probe.WITNESS)
 
     def _port_graph(self, name: PassName, batch: Mapping[str, torch.Tensor]) -> Graph:
         return record_program(self.port, name, batch)
@@ -210,7 +209,7 @@ class Passes:
         tolerance = max(tolerance, self.settings.tolerance.get("forward", 0))
         outputs = inputs.output_goals(port, reference, self.axes)
         goals = Terms(port, reference) if name == "losses" else lambda sweep: outputs
-        witness = functools.cache(lambda: self._probe(name, alignment.reference, probe.WITNESS))
+        witness = functools.cache(lambda: self._witness(name, alignment.reference))
         sweep = Sweep(alignment, first, tolerance, witness if first.level else None)
         sweep.run(goals, self._search)
         return AlignedPass(alignment, sweep, goals, tolerance, drop_what_cancels(alignment, first))

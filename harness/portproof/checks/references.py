@@ -20,7 +20,7 @@ from portproof.record.passes import record_program, record_twin, run_pass
 from portproof.record.program import Program
 from portproof.record.size import within_memory
 from portproof.watch.build import BuildLog, watching
-from portproof_tf.batches import make_batch
+from portproof_tf.batches import make_batch, padded
 from portproof_tf.probes import sample_cells
 
 
@@ -41,7 +41,7 @@ class TorchReference:
         self.losses_source = "function" if has_losses else None
         self.absent: dict[PassName, str] = {}
         self.failed: dict[PassName, str] = {}
-        self._batch = make_batch(project.input_specs() + project.target_specs(), seed)
+        self._batch = make_batch(padded(project.input_specs() + project.target_specs()), seed)
         self._seed = seed
         self.graphs: dict[PassName, Graph] = {"eval": self._record("eval")}
         if project.reference.onnx:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,7 @@ from portproof.graph.place import Place
 from portproof.record import vocabulary
 from portproof.record.bindings import Bindings, Window
 from portproof.record.dispatch import written_arguments
+from portproof.record.places import MAX_PLACES
 from portproof_tf.memory import Room
 
 aten = torch.ops.aten
@@ -81,7 +83,7 @@ class GraphBuilder:
             return execute()
         is_constant = not self.is_live(arguments) or op.startswith(_SHAPE_ONLY)
         if is_constant or (op == "fill" and not self.is_live({"value": arguments["value"]})):
-            return self._run_constant(execute, written, arguments.get("self"))
+            return self._run_constant(function, execute, written, arguments)
         nodes = self.nodes_for(arguments)
         before = Window.of(arguments["self"]) if op == "as_strided" else None
         result = execute()
@@ -138,17 +140,29 @@ class GraphBuilder:
                 discarded.append(node)
         return Graph(nodes, outputs, updated, tuple(self.escapes), tuple(discarded))
 
-    def _run_constant(self, execute: Callable[[], Any], written: list[Any], source: Any) -> Any:
+    def _run_constant(
+        self, function: Any, execute: Callable[[], Any], written: list[Any], arguments: Mapping[str, Any]
+    ) -> Any:
         result = execute()
         for tensor in written:
             if isinstance(tensor, torch.Tensor) and (self.bindings.node(tensor) or self.bindings.was_written(tensor)):
                 self.bindings.write(tensor, self._constant(tensor))
         if isinstance(result, torch.Tensor):
-            inherited = self._origin_of(source).made_at if isinstance(source, torch.Tensor) else ()
             self._made_at.setdefault(
-                id(result), (result, replace(self.origin, made_at=inherited or self.origin.places))
+                id(result), (result, replace(self.origin, made_at=self._lines(function, arguments)))
             )
         return result
+
+    def _lines(self, function: Any, arguments: Mapping[str, Any]) -> tuple[Place, ...]:
+        """Where a constant's values come from: the lines on which numbers went into it, the latest first."""
+        given = [each for item in arguments.values() for each in (item if isinstance(item, list) else [item])]
+        origins = [self._origin_of(item) for item in given if isinstance(item, torch.Tensor)]
+        sources = [origin.made_at for origin in sorted(origins, key=lambda origin: -origin.number)]
+        inherited = [place for row in itertools.zip_longest(*sources) for place in row if place]
+        numbers = [item for name, item in arguments.items() if name != "alpha" and isinstance(item, int | float)]
+        is_setting = numbers and (torch.Tag.pointwise in function.tags or "diagonal" in arguments)
+        own = self.origin.places[:1] if is_setting else ()
+        return tuple(dict.fromkeys([*own, *inherited]))[:MAX_PLACES] if inherited else self.origin.places
 
     def _origin_of(self, constant: torch.Tensor) -> Origin:
         known = self._made_at.get(id(constant))

@@ -34,7 +34,7 @@ def unused_accepts(findings: Sequence[Finding], settings: Settings, ran: Sequenc
     """A warning for each entry that matches nothing, though the check that finds its cause ran."""
     for entry in settings.accept:
         check = causes().get(entry.cause, causes()["unused-accept"]).check
-        if check not in ran or any(_covered(finding, entry) for finding in findings):
+        if (check not in ran and entry.cause in causes()) or any(_covered(finding, entry) for finding in findings):
             continue
         yield Finding(
             cause="unused-accept",

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from portproof.causes import folding
+from portproof.causes.layers import SAMPLING
 from portproof.checks.comparison import Comparison
 from portproof.checks.forward import architecture, statistics, table
 from portproof.checks.judging import judge
@@ -53,6 +54,8 @@ def _training_mode(comparison: Comparison, first: AlignedPass, outcome: Outcome)
         outcome.incomplete["forward"] = f"Training mode could not be compared. {problem}"
         return
     judge(comparison, aligned, "forward", outcome)
+    if not any(SAMPLING in (each.port_does, each.reference_does) for each in aligned.alignment.diagnoses):
+        outcome.findings = [_as_a_mode(finding) for finding in outcome.findings]
     roles = {leaf.name: role for unit in first.alignment.port.units for leaf, role in unit.leaves.items()}
     # A norm in the wrong place stores other statistics too.
     misplaced = {layer for each in outcome.findings if each.cause in ("wiring", "layer-order") for layer in each.port}
@@ -64,6 +67,18 @@ def _training_mode(comparison: Comparison, first: AlignedPass, outcome: Outcome)
     located = [folding.Located(each, aligned.alignment) for each in statistics.differences(aligned.sweep, stored)]
     for finding in folding.findings(located, "forward"):
         outcome.findings.append(replace(finding, severity="warning") if finding.cause == "framework" else finding)
+
+
+def _as_a_mode(finding: Finding) -> Finding:
+    """Noise that one side lacks in evaluation mode, when both have it in training."""
+    if SAMPLING not in (finding.port_does, finding.reference_does):
+        return finding
+    is_ours = finding.port_does == SAMPLING
+    message = (
+        f"Only the {'port' if is_ours else 'reference'} adds noise in evaluation mode, at {some_of(finding.port, 2)}."
+    )
+    fix = "Add the noise only if self.training." if is_ours else "Add the noise whatever self.training is."
+    return replace(finding, cause="mode", check="forward", message=message, fix=fix)
 
 
 def _second_size(comparison: Comparison, outcome: Outcome) -> None:

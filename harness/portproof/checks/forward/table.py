@@ -21,7 +21,8 @@ def rows(aligned: AlignedPass, with_pictures: bool) -> list[LayerRow]:
     free = free_run(alignment, aligned.sweep.probe, with_fixes=False) if with_pictures else None
     failing: dict[Unit, float | None] = {}
     for diagnosis in alignment.diagnoses:
-        start = min((node.index for node in diagnosis.blamed[diagnosis.line == "between" :]), default=0)
+        blamed = diagnosis.blamed[diagnosis.line == "between" :]
+        start = next((node.index for node in blamed if not node.is_leaf), 0)
         after = [
             unit for unit in alignment.port.units if unit.weights and unit.end.index >= start
         ] or alignment.port.units[-1:]

@@ -11,6 +11,7 @@ from portproof.align.sweep import Sweep
 from portproof.align.terms import Addend, Terms, contribution, summed
 from portproof.causes.code import in_words, number
 from portproof.causes.folding import interleaved, places_of
+from portproof.causes.order import SWAPPED_OUTPUTS
 from portproof.checks.comparison import Comparison
 from portproof.checks.init.spelling import spelt
 from portproof.checks.judging import judge
@@ -34,7 +35,12 @@ def check(comparison: Comparison) -> Outcome:
     lone = list(_lone_terms(comparison, aligned.sweep, terms))
     judge(comparison, aligned, "losses", outcome, whole=not lone)
     if not lone and (swap := as_one_swap(aligned, outcome.findings)):
-        outcome.findings = [swap, *(each for each in outcome.findings if not each.cause.startswith("loss-"))]
+        outcome.findings = [each for each in outcome.findings if not each.cause.startswith("loss-")]
+        is_told = any(each.diagnosis.alike == SWAPPED_OUTPUTS for each in comparison.located)
+        if is_told and comparison.fails(comparison.findings):
+            outcome.incomplete["losses"] = "The loss is given the outputs in the wrong order. Mend that first."
+        else:
+            outcome.findings.insert(0, swap)
     outcome.findings += lone
     outcome.remarks += _idle_terms(aligned.sweep, terms)
     if any(aligned.sweep.is_excused(goal.end) for goal in aligned.alignment.goals):

@@ -214,10 +214,8 @@ def _unexplained(backward: Backward, mismatches: list[Mismatch]) -> Diagnosis:
     sites = tuple(unit.site for unit in port.using.get(name, ()))[:1]
     if not worst.is_finite:
         return _non_finite(backward, sites)
-    problem = (
-        f"The gradient of {name} differs from the reference's, as do those of "
-        f"{len({each.link.port.leaf.name for each in mismatches}) - 1} weights before it."
-    )
+    others = len({each.link.port.leaf.name for each in mismatches}) - 1
+    problem = f"The gradient of {name} differs from the reference's{f', as do {others} more' * bool(others)}."
     return Diagnosis(
         "gradient",
         problem,

@@ -22,7 +22,7 @@ from portproof.checks.updates.training import Run
 from portproof.errors import UserError
 from portproof.report.finding import Finding
 from portproof.watch.steps import watching_steps
-from portproof_tf.batches import make_batch
+from portproof_tf.batches import make_batch, padded
 from portproof_tf.training_probes import run_batches
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ def batches_of(comparison: Comparison, steps: int, run: int) -> list[dict[str, n
     """In the reference's layout. Rows from a file come from the fixed batch, since the file may be gone."""
     reference, project = comparison.reference, comparison.project
     if reference.trace is None:
-        specs, seed = project.input_specs() + project.target_specs(), comparison.options.seed
+        specs, seed = padded(project.input_specs() + project.target_specs()), comparison.options.seed
     else:
         model = reference.trace.section("model")
         specs, seed = model["inputs"] + model["targets"], model["seed"]
