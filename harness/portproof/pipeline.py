@@ -45,7 +45,7 @@ def prepare(project: Project, options: Options, pending: Pending | None) -> Comp
     options.progress("Recording the reference")
     reference: Reference = TracedReference(pending.result()) if pending else TorchReference(project, options.seed)
     port.target_names = reference.target_names
-    if sum(value.numel() for value in port.built.values()) < SMALL_MODEL:
+    if port.size < SMALL_MODEL:
         torch.set_num_threads(1)
     return Comparison(project, options, reference, port, log)
 

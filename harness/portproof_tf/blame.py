@@ -34,6 +34,10 @@ _REMEDIES = (
         'If the reference is a PyTorch model, say so with `framework = "torch"` under [reference] in port.toml.',
     ),
     (
+        r"is incompatible with the layer|Invalid input shape for input|input depth must be evenly divisible",
+        "Shapes in port.toml and --input are in the reference's layout, batch axis included: usually channels last.",
+    ),
+    (
         r"only supports? NHWC",
         "TensorFlow's own CPU kernels take only channels last. Set TF_ENABLE_ONEDNN_OPTS=1, whose kernels take either.",
     ),

@@ -11,6 +11,7 @@ GB = 2**30
 # What a run takes, as measured: the frameworks, and bytes for each weight and for each value that a pass computes.
 FRAMEWORKS = GB
 PER_WEIGHT = 16
+PER_WEIGHT_IN_ONE_PROCESS = 26  # with a PyTorch reference, which stays in memory beside the port
 PER_TRAINED_WEIGHT = 56
 PER_VALUE = 16
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -36,17 +37,18 @@ def installed() -> float:
 class Room:
     """What fits in memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, per_weight: int = PER_WEIGHT) -> None:
+        self._per_weight = per_weight
         self._installed = installed()
         self._free = max(self._installed - FRAMEWORKS, 0)
 
     def holds(self, weights: int) -> bool:
-        return weights * PER_WEIGHT <= self._free
+        return weights * self._per_weight <= self._free
 
     def require_weights(self, whose: str, weights: int) -> None:
         if not self.holds(weights):
             problem = "{} has at least {:,} weights, past the limit of {:,.0f}".format(
-                whose, weights, self._free / PER_WEIGHT
+                whose, weights, self._free / self._per_weight
             )
             raise self._refusal(problem, "Build both sides with fewer or narrower layers, or compare them by parts")
 

@@ -240,3 +240,20 @@ def test_the_padding_token_of_a_large_vocabulary_is_tried():
     reference = stack((2, 5), layers.Embedding(9999, 4, mask_zero=True), layers.GlobalAveragePooling1D(), dtype="int32")
     port = Net(lambda m, tokens: m.table(tokens).mean(1), table=nn.Embedding(9999, 4))
     only_error(compare(reference, port, None), "mask")
+
+
+class OnePlus(layers.Layer):
+    def build(self, shape):
+        self.gain = self.add_weight(shape[-1:], "zeros")
+
+    def call(self, x):
+        return x * (1 + self.gain)
+
+
+def test_a_scale_that_is_stored_less_one():
+    reference = stack((3, 6), layers.Dense(4), OnePlus(), layers.Dense(2))
+    parts = {"first": nn.Linear(6, 4), "gain": torch.zeros(4), "out": nn.Linear(4, 2)}
+    assert (
+        "+ 1"
+        in only_error(compare(reference, Net(lambda m, x: m.out(m.first(x) * m.gain), **parts), (3, 6)), "scale").fix
+    )

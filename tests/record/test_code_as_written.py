@@ -89,3 +89,15 @@ def test_live_models_come_back_as_they_were():
     assert_passes(compare(model, model, SHAPE))
     assert not model.training and torch.equal(state, torch.get_rng_state())
     assert all(torch.equal(value, before[name]) for name, value in model.state_dict().items())
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, named in PORTPROOF_TEST_GPUS")
+def test_the_real_port_runs_on_a_gpu_without_tf32():
+    seen = set()
+
+    def watched(x):
+        seen.add((x.device.type, torch.backends.cudnn.allow_tf32))
+        return x.relu()
+
+    assert_passes(compare(plain, lambda: plain(watched), SHAPE, device="cuda"))
+    assert ("cuda", False) in seen and ("cuda", True) not in seen

@@ -118,6 +118,10 @@ class Leaves:
     def forget(self, name: str) -> None:
         self._converted.pop(name, None)
 
+    def release(self) -> None:
+        self._converted.clear()
+        self.probe.release()
+
     def weight(self, name: str) -> torch.Tensor:
         if name not in self._converted:
             mapping = self._alignment.mapping

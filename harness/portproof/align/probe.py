@@ -92,6 +92,10 @@ class Probe:
         self._calibrate()
         return self._replay.value(node)
 
+    def release(self) -> None:
+        self._weights.clear()
+        self._replay.values.clear()
+
     def first_nan(self) -> Node | None:
         """Where the NaN comes from, if one reaches an output."""
 

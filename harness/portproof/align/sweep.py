@@ -79,7 +79,7 @@ class Sweep:
         }
         theirs = [node for node in reference.live if node not in reference.static and node not in reference.masks]
         self._matcher = Matcher([node for node in theirs if node.op not in VIEWS], probe.value)
-        self._replay = Replay(self.leaves, alignment.patches)
+        self._replay = Replay(self._given, alignment.patches)
         self._loose: list[Node] = []  # values in the replay that belong to no step: of weights, and of edits
         self._steps: list[_Step] = []
         self._flows: dict[Node, _Flow] = {}
@@ -93,6 +93,15 @@ class Sweep:
     def value(self, node: Node) -> torch.Tensor:
         """Of either side's node; the port's as computed from the last cut points."""
         return self.probe.value(node) if node.side == "reference" and node.index >= 0 else self._replay.value(node)
+
+    def release(self) -> None:
+        """Free every value. One that is asked for later is computed again."""
+        self._replay.values.clear()
+        self.leaves.release()
+
+    def _given(self, node: Node) -> torch.Tensor | None:
+        cut = self.cuts.get(node)
+        return self.leaves(node) if cut is None else cut.apply(self.probe.value(cut.reference))
 
     def is_excused(self, node: Node) -> bool:
         return self._flow_into(node).excused

@@ -1,10 +1,12 @@
-"""A kernel that one side normalises before using it, and the other uses as it is."""
+"""Weights that the two sides prepare differently before they use them."""
 
 from __future__ import annotations
 
 from portproof.align.alignment import Diagnosis
+from portproof.align.cells import VIEWS
 from portproof.align.structure import Structure
 from portproof.align.units import Unit
+from portproof.causes.code import as_code
 from portproof.causes.grafting import Difference
 from portproof.graph.node import ancestry
 
@@ -15,7 +17,7 @@ _ADDING = {
 }
 
 
-def explain(difference: Difference) -> Diagnosis | None:
+def explain_normalised(difference: Difference) -> Diagnosis | None:
     alignment = difference.segment.alignment
     for node in difference.ours.having("matmul", "convolution"):
         unit = alignment.port.owner.get(node)
@@ -33,6 +35,25 @@ def explain(difference: Difference) -> Diagnosis | None:
         fix = "Remove it: the layer would learn differently." if ours else _ADDING[theirs]
         return Diagnosis(cause, problem, fix, does[0], does[1], (unit.site,), (partner.site,), alike=ours or theirs)
     return None
+
+
+def explain_prepared(difference: Difference) -> Diagnosis | None:
+    """The same operations on the activations, as in x * (1 + w) against x * w, or with another part of a table."""
+    parts = (difference.ours, difference.theirs)
+    prepared = [
+        [node for node in part.nodes if any(map(part.side.is_trainable, part.side.graph.static.get(node, ())))]
+        for part in parts
+    ]
+    steps = [[node.op for node in part.steps] for part in parts]
+    if steps[0] != steps[1] or len(steps[0]) != 1 or parts[0].steps[0].kind != "elementwise":
+        return None
+    if all(node.op in VIEWS for nodes in prepared for node in nodes):
+        return None
+    does = [as_code(nodes).replace("out = ", "uses ") or "uses them as they are" for nodes in prepared]
+    cause = "wiring" if all(node.kind == "move" for nodes in prepared for node in nodes) else "scale"
+    problem = "The weights of {layers} are prepared differently before their use."
+    fix = f"Prepare them as the reference does: it {does[1]}."
+    return Diagnosis(cause, problem, fix, does[0], does[1], (*parts[0].steps, *prepared[0]), alike=fix, line="call")
 
 
 def _normalisation(side: Structure, unit: Unit) -> str:

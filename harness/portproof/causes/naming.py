@@ -25,11 +25,15 @@ def name(difference: Difference, in_loss: bool) -> Diagnosis:
     rules += [
         layers.unpaired,
         layers.statistics,
-        kernels.explain,
+        kernels.explain_normalised,
         lambda each: scaling.explain(each, in_loss),
         masks.explain,
     ]
-    rules += [_loss] if in_loss else [_movement, _order, tables.explain, _activation, _one_kind, _wiring]
+    rules += (
+        [_loss]
+        if in_loss
+        else [_movement, _order, tables.explain, kernels.explain_prepared, _activation, _one_kind, _wiring]
+    )
     found = next((diagnosis for rule in rules if (diagnosis := _by(rule, difference))), None) or _unexplained(
         difference
     )

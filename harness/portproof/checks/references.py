@@ -91,7 +91,7 @@ def build_program(project: Project, side: str, seed: int, target_names: tuple[st
     """Import and build one PyTorch side, with every write to its weights logged."""
     # Otherwise transformers imports TensorFlow here too, which takes longer than all the checks.
     environment = {} if project.reference.live is not None else {"USE_TF": "0"}
-    with within_memory(f"The {side}"), watching() as log:
+    with within_memory(side), watching() as log:
         with mock.patch.dict(os.environ, environment), setting.building():
             functions = getattr(project, side).load()
         program = Program(functions, seed, target_names)

@@ -71,6 +71,10 @@ class Program:
         }
 
     @property
+    def size(self) -> int:
+        return sum(value.numel() for value in self.built.values())
+
+    @property
     def precision(self) -> torch.dtype:
         return coarsest(value.dtype for value in self.built.values())
 
@@ -107,7 +111,11 @@ class Program:
         """Run on a device, at full float32 precision. Afterwards the weights are back on the CPU, as built."""
         switches: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn] if device != "cpu" else []
         before = [switch.allow_tf32 for switch in switches]
+        # `.cuda()` did nothing while the model was built, and `.to()` leaves plain attributes behind.
+        held = [(vars(module), dict(vars(module))) for module in self.model.modules()] if switches else []
         try:
+            for attributes, own in held:
+                attributes.update({key: value.to(device) for key, value in own.items() if type(value) is torch.Tensor})
             if device != "cpu":
                 for switch in switches:
                     switch.allow_tf32 = False
@@ -117,6 +125,8 @@ class Program:
         finally:
             for switch, allowed in zip(switches, before, strict=True):
                 switch.allow_tf32 = allowed
+            for attributes, own in held:
+                attributes.update({key: value for key, value in own.items() if type(value) is torch.Tensor})
             if device != "cpu":
                 self.model.cpu()
             self.device = "cpu"

@@ -11,13 +11,13 @@ from torch import nn
 from torch.nn.modules import module as module_hooks
 from torch.nn.parameter import is_lazy
 
-from portproof_tf.memory import Room
+from portproof_tf.memory import PER_WEIGHT, PER_WEIGHT_IN_ONE_PROCESS, Room
 
 
 @contextlib.contextmanager
-def within_memory(whose: str) -> Iterator[None]:
+def within_memory(side: str) -> Iterator[None]:
     """A parameter is registered before its initialiser runs, and until then it takes no memory."""
-    room, made = Room(), 0
+    room, made = Room(PER_WEIGHT if side == "port" else PER_WEIGHT_IN_ONE_PROCESS), 0
     alive: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 
     def count(module: nn.Module, name: str, tensor: torch.Tensor | None) -> None:
@@ -28,7 +28,7 @@ def within_memory(whose: str) -> Iterator[None]:
         made += tensor.numel()
         if not room.holds(made):
             made = sum(each.numel() for each in alive.values())  # parts may have been thrown away
-            room.require_weights(whose, made)
+            room.require_weights(f"The {side}", made)
 
     with module_hooks.register_module_parameter_registration_hook(count):
         yield

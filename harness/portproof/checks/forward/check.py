@@ -20,8 +20,11 @@ from portproof.report.text import some_of
 def check(comparison: Comparison) -> Outcome:
     outcome, reference = Outcome(), comparison.reference
     first = comparison.passes.align("eval")
+    if not comparison.options.pictures:
+        first.sweep.release()
     judge(comparison, first, "forward", outcome)
     outcome.layers = table.rows(first, comparison.options.pictures)
+    first.sweep.release()
     if comparison.options.partial:
         return _as_far_as_it_goes(first, outcome)
     outcome.findings = [_with_unused_module(comparison, first, finding) for finding in outcome.findings]
@@ -53,9 +56,6 @@ def _training_mode(comparison: Comparison, first: AlignedPass, outcome: Outcome)
     except UserError as problem:
         outcome.incomplete["forward"] = f"Training mode could not be compared. {problem}"
         return
-    judge(comparison, aligned, "forward", outcome)
-    if not any(SAMPLING in (each.port_does, each.reference_does) for each in aligned.alignment.diagnoses):
-        outcome.findings = [_as_a_mode(finding) for finding in outcome.findings]
     roles = {leaf.name: role for unit in first.alignment.port.units for leaf, role in unit.leaves.items()}
     # A norm in the wrong place stores other statistics too.
     misplaced = {layer for each in outcome.findings if each.cause in ("wiring", "layer-order") for layer in each.port}
@@ -64,8 +64,12 @@ def _training_mode(comparison: Comparison, first: AlignedPass, outcome: Outcome)
         for name, role in roles.items()
         if role in ("mean", "variance") and first.alignment.port.weights[name].layer not in misplaced
     }
-    located = [folding.Located(each, aligned.alignment) for each in statistics.differences(aligned.sweep, stored)]
-    for finding in folding.findings(located, "forward"):
+    drifts = [folding.Located(each, aligned.alignment) for each in statistics.differences(aligned.sweep, stored)]
+    aligned.sweep.release()
+    judge(comparison, aligned, "forward", outcome)
+    if not any(SAMPLING in (each.port_does, each.reference_does) for each in aligned.alignment.diagnoses):
+        outcome.findings = [_as_a_mode(finding) for finding in outcome.findings]
+    for finding in folding.findings(drifts, "forward"):
         outcome.findings.append(replace(finding, severity="warning") if finding.cause == "framework" else finding)
 
 
@@ -88,6 +92,7 @@ def _second_size(comparison: Comparison, outcome: Outcome) -> None:
     except UserError:
         outcome.remarks.append("The reference also takes inputs of another size, and the port does not.")
         return
+    aligned.sweep.release()
     count = len(outcome.findings)
     judge(comparison, aligned, "forward", outcome)
     shapes = ", ".join(

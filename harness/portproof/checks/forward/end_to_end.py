@@ -49,7 +49,9 @@ def real_port(
     comparison: Comparison, aligned: AlignedPass, weights: Tensors, observed: Observation
 ) -> Iterator[Tensors]:
     """The results of the user's own module, on the chosen device, with these weights and the reference's draws."""
-    port, name, device = comparison.port, aligned.alignment.pass_name, comparison.options.device
+    port, name = comparison.port, aligned.alignment.pass_name
+    # A GPU's fused kernels draw inside themselves, where a draw can't be shared.
+    device = "cpu" if aligned.alignment.draws.links else comparison.options.device
     batch = comparison.port_batch(comparison.reference.batch(name))
     with port.on(device):
         port.load(weights)

@@ -26,6 +26,7 @@ from portproof.checks.updates.training import Training, read_training
 from portproof.errors import UserError
 from portproof.report.finding import Finding, Outcome
 from portproof.watch.order import order_findings
+from portproof_tf.memory import Room
 from portproof_tf.training_probes import Arrays, pattern
 
 if TYPE_CHECKING:
@@ -56,6 +57,7 @@ def check(comparison: Comparison) -> Outcome:
 
     outcome = Outcome()
     try:
+        Room().require_training(comparison.port.size)
         if isinstance(reference, TorchReference):
             training = examine_reference(comparison, reference.program)
         else:
