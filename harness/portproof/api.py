@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from portproof.convert.target import Target
 from portproof.errors import UserError
 from portproof.project.options import Options, chosen_checks
 from portproof.project.project import Project
@@ -108,7 +109,7 @@ def export(
     """
     from portproof.convert import export as exporting
 
-    target = exporting.Target(Path(output), None if mapping is None else Path(mapping), force, overwrite)
+    target = Target(Path(output), None if mapping is None else Path(mapping), force, overwrite)
     for name, kind in (("trace", Path), ("reference_python", os.fspath)):
         if options.get(name) is not None:
             options[name] = kind(options[name])

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import difflib
 import functools
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from portproof.align.cells import behind_moves
 from portproof.align.families import families
+from portproof.align.likeness import fused_position, likeness
 from portproof.align.linking import Linker, Way, kernels_fit, matched_leaves, row_count
 from portproof.align.loops import Cell
 from portproof.align.matching import Cut
@@ -87,7 +86,8 @@ class Pairer:
             near = {other: 0.0 for other in self.reference.units if self.reference.name(other) in wanted}
             readers = []
         near |= dict.fromkeys(readers, 0.0)
-        ways = {other: self._ways(unit, piece, other, linker) for other in near if self._is_open(other, unit)}
+        near_and_open = [other for other in near if self._is_open(other, unit)]
+        ways = {other: self._ways(unit, piece, other, linker) for other in near_and_open}
         ways = {other: found for other, found in ways.items() if found}
         sure = [other for other in ways if (other in readers or wanted) and ways[other][0].fits]
         if len(sure) == 1 and not wanted and self._is_doubled(unit, sure[0]):
@@ -98,8 +98,7 @@ class Pairer:
         ranked = [option for other in rivals for option in ways[other]]
         if len(ranked) > 1:
             ranked.sort(key=lambda option: self._unlikeness(unit, piece, option))
-        free = [other for other in near if self._is_open(other, unit)]
-        joint = [option for other in free for option in self._joint(unit, piece, other, linker.tracer.cuts)]
+        joint = [option for other in near_and_open for option in self._joint(unit, piece, other, linker.tracer.cuts)]
         joint.sort(key=lambda option: (near[option.reference], self._unlikeness(unit, piece, option)))
         if joint and not sure:
             nearest = near[joint[0].reference]
@@ -303,13 +302,11 @@ class Pairer:
         """Orders the trials among units that all match so far: what follows them, then their names."""
         other = option.reference
         if option.piece != WHOLE or len(unit.pieces) > 1:
-            ours = piece if len(unit.pieces) > 1 else _fused_position(self.port.name(unit))
-            theirs = option.piece if option.piece != WHOLE else _fused_position(self.reference.name(other))
+            ours = piece if len(unit.pieces) > 1 else fused_position(self.port.name(unit))
+            theirs = option.piece if option.piece != WHOLE else fused_position(self.reference.name(other))
             return float(ours != theirs) + 1e-7 * other.site.index
-        path = difflib.SequenceMatcher(None, _path(self.port, unit), _path(self.reference, other)).ratio()
-        names = _likeness(self.port.name(unit), self.reference.name(other))
-        turned = _runs_backwards(self.port, unit) != _runs_backwards(self.reference, other)
-        return self._onward(unit, other, _LOOKAHEAD) + self._apart(unit, other) + turned - 0.3 * path - 0.1 * names
+        alike = likeness(self.port, unit, self.reference, other)
+        return self._onward(unit, other, _LOOKAHEAD) + self._apart(unit, other) - alike
 
 
 def _part(unit: Unit) -> object:
@@ -318,41 +315,3 @@ def _part(unit: Unit) -> object:
 
 def _is_lookup(unit: Unit) -> bool:
     return unit.site.kind == "move"
-
-
-def _words(name: str) -> list[str]:
-    return re.findall(r"[a-z]+|\d+", name.lower())
-
-
-def _fused_position(name: str) -> int | None:
-    """Where a projection of this name usually lies in a fused one."""
-    positions = {"q": 0, "query": 0, "wq": 0, "k": 1, "key": 1, "wk": 1, "v": 2, "value": 2, "wv": 2}
-    return next((positions[word] for word in reversed(_words(name)) if word in positions), None)
-
-
-@functools.lru_cache(maxsize=4096)
-def _likeness(ours: str, theirs: str) -> float:
-    if (position := _fused_position(ours)) is not None and _fused_position(theirs) is not None:
-        return 3.0 * (position == _fused_position(theirs))
-    return difflib.SequenceMatcher(None, " ".join(_words(ours)[-3:]), " ".join(_words(theirs)[-3:])).ratio()
-
-
-def _runs_backwards(side: Structure, unit: Unit) -> bool:
-    if unit.kind != "cell":
-        return False
-    named = {word for leaf in unit.weights for word in _words(leaf.name)}
-    return bool(unit.site.arguments.get("reverse")) or not named.isdisjoint({"backward", "reverse", "bw", "bwd"})
-
-
-def _path(side: Structure, unit: Unit) -> list[str]:
-    """What a unit's result meets next, with its position at each merge."""
-    node = unit.end
-    steps: list[str] = []
-    outputs = {output: path for path, output in side.graph.outputs.items()}
-    while len(steps) < 6 and (readers := side.graph.consumers[node]):
-        previous, node = node, readers[0]
-        if node.op == "cat" or (node.kind == "matmul" and node not in side.owner):
-            steps.append(f"{node.op} {node.inputs.index(previous)}")
-        elif node.kind not in ("move", "norm") and node.op not in ("mul", "add", "div", "sub"):
-            steps.append(node.kind if node.kind != "elementwise" else node.op)
-    return [*steps, *(f"output {outputs[node]}" for _ in range(3) if node in outputs)]

@@ -15,6 +15,7 @@ from portproof.align.layout import Layout
 from portproof.align.matching import best_of
 from portproof.align.segment import Segment, Trial
 from portproof.align.structure import Structure
+from portproof.align.units import Unit
 from portproof.causes.code import as_code, in_words
 from portproof.graph.node import Node, ancestry
 from portproof.record.replay import Patches, ReplayError
@@ -53,6 +54,12 @@ class Part:
     def steps(self) -> list[Node]:
         """The operations that compute on activations."""
         return [node for node in self.dynamic if node.kind != "move" and node not in self.side.graph.masks]
+
+    @property
+    def units(self) -> list[Unit]:
+        side = self.side
+        found = (unit for node in self.nodes for unit in (*side.starting_at.get(node, ()), side.owner.get(node)))
+        return list(dict.fromkeys(unit for unit in found if unit))
 
     def having(self, *kinds_or_ops: str) -> list[Node]:
         return [node for node in self.dynamic if node.kind in kinds_or_ops or node.op in kinds_or_ops]

@@ -1,19 +1,15 @@
-"""Differences in whole layers: one that a side lacks, dropout, a recurrence, stored against batch statistics."""
+"""Differences in whole layers: one that a side lacks or uses twice, a bias, stored against batch statistics."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
 from portproof.align.alignment import Diagnosis
-from portproof.align.loops import Cell
 from portproof.align.structure import Structure
 from portproof.align.units import Unit
-from portproof.causes.code import in_words, number
 from portproof.causes.grafting import Difference, Part
 from portproof.graph.node import Node, ancestry
-from portproof.record.vocabulary import number_in
 
-SAMPLING = "sampling layer"
 _NORMALISING = ("add", "sub", "mul", "div", "neg")
 
 
@@ -29,20 +25,13 @@ def kind_in_words(unit: Unit) -> str:
             if unit.site.kind == "norm" or len(roles) > 1
             else f"learnt {min(roles)}".replace("other", "weight")
         )
-    return "recurrent layer" if unit.kind == "cell" else "dropout" if _draw(unit).op == "uniform" else "noise"
+    return (
+        "recurrent layer" if unit.kind == "cell" else "dropout" if next(iter(unit.leaves)).op == "uniform" else "noise"
+    )
 
 
 def weight_shapes(unit: Unit) -> str:
     return ", ".join(str(leaf.shape) for leaf in unit.weights[:2])
-
-
-def _units(part: Part) -> list[Unit]:
-    side = part.side
-    return list(
-        dict.fromkeys(
-            unit for node in part.nodes for unit in (*side.starting_at.get(node, ()), side.owner.get(node)) if unit
-        )
-    )
 
 
 def lone(difference: Difference, noun: str, extra: bool, detail: str = "", blamed: tuple[Node, ...] = ()) -> Diagnosis:
@@ -70,8 +59,8 @@ def lone(difference: Difference, noun: str, extra: bool, detail: str = "", blame
 def unpaired(difference: Difference) -> Diagnosis | None:
     alignment = difference.segment.alignment
     pairer = alignment.pairer
-    ours = [unit for unit in _units(difference.ours) if unit.weights]
-    theirs = [unit for unit in _units(difference.theirs) if unit.weights]
+    ours = [unit for unit in difference.ours.units if unit.weights]
+    theirs = [unit for unit in difference.theirs.units if unit.weights]
     extra = [unit for unit in ours if unit not in pairer.partners and _is_layer(alignment.port, unit)]
     missing = [unit for unit in theirs if not pairer.takers.get(unit) and _is_layer(alignment.reference, unit)]
     if (reused := _reused(difference, ours, missing)) is not None:
@@ -159,7 +148,7 @@ def _is_layer(side: Structure, unit: Unit) -> bool:
 def _bias(difference: Difference) -> Diagnosis | None:
     alignment = difference.segment.alignment
     for part in (difference.ours, difference.theirs):
-        for unit in _units(part):
+        for unit in part.units:
             spare = [cells.leaf for cells in unit.bias] if unit.end in part.nodes else []
             spare += [leaf for leaf, role in unit.leaves.items() if role in ("shift", "scale")]
             spare = [leaf for leaf in spare if not alignment.mapping.of(leaf) and part.side.is_trainable(leaf)]
@@ -191,7 +180,7 @@ def _bias(difference: Difference) -> Diagnosis | None:
 def statistics(difference: Difference) -> Diagnosis | None:
     """One side normalises with its stored statistics, and the other with the batch's."""
     parts = (difference.ours, difference.theirs)
-    stored = [any("variance" in unit.leaves.values() for unit in _units(part)) for part in parts]
+    stored = [any("variance" in unit.leaves.values() for unit in part.units) for part in parts]
     if stored[0] == stored[1] or not _uses_batch(parts[stored[0]]):
         return None
     does = [f"normalises with {'its stored' if each else 'the batch'} statistics" for each in stored]
@@ -215,124 +204,4 @@ def _uses_batch(part: Part) -> bool:
         node.kind == "reduce" and 0 in (node.arguments.get("dim") or [0])
         for node in nodes
         if not isinstance(node.arguments.get("dim"), int)
-    )
-
-
-def _draw(unit: Unit) -> Node:
-    return next(iter(unit.leaves))
-
-
-def _rate(side: Structure, unit: Unit) -> float | None:
-    for node in ancestry([unit.site], lambda item: item is not unit.site and item not in side.graph.static)[0]:
-        constant = number_in(node.arguments.get("other")) or number_in(node.arguments.get("self"))
-        if constant is not None and side.graph.static.get(node):
-            if node.op in ("ge", "gt"):
-                return constant
-            if node.op in ("lt", "le") or (node.op == "add" and 0 < constant < 1):
-                return 1 - constant
-    return None
-
-
-def _dropout_words(side: Structure, unit: Unit | None) -> str:
-    if unit is None:
-        return "drops nothing"
-    rate, draw = _rate(side, unit), _draw(unit)
-    if rate is None:
-        return f"draws {draw.op} noise of shape {draw.shape}"
-    shared = (
-        "each cell alone"
-        if draw.size == unit.site.size
-        else f"by one mask of shape {draw.shape} over {unit.site.shape}"
-    )
-    return f"drops {number(round(rate, 6))} of the values, {shared}"
-
-
-def dropout(difference: Difference) -> Diagnosis | None:
-    alignment = difference.segment.alignment
-    ours, theirs = (
-        next((unit for unit in _units(part) if unit.kind == "random"), None)
-        for part in (difference.ours, difference.theirs)
-    )
-    if ours is None and theirs is None:
-        return None
-    if ours is None and theirs is not None and (takers := alignment.pairer.takers.get(theirs)):
-        ours = takers[0][0]
-    if theirs is None and ours is not None and (partners := alignment.pairer.partners.get(ours)):
-        theirs = partners[0].reference
-    if any(unit.kind == "cell" for unit in _units(difference.theirs)) and ours is None:
-        fix = "PyTorch's recurrent layers have no dropout inside a step: loop over a cell, with one mask for all steps."
-        return Diagnosis("dropout", "The reference's recurrent layer has dropout that {layers} lacks.", fix)
-    does = (_dropout_words(alignment.port, ours), _dropout_words(alignment.reference, theirs))
-    blamed = (ours.site, _draw(ours)) if ours else ()
-    if (ours is None or theirs is None) and (only := ours or theirs) and _draw(only).op != "uniform":
-        return lone(difference, SAMPLING, ours is not None, blamed=blamed)
-    if alignment.pass_name in ("eval", "resized") and (ours is None or theirs is None):
-        problem = (
-            "Dropout stays on in evaluation mode in {layers}."
-            if ours
-            else "The reference keeps its randomness in evaluation mode, at {layers}."
-        )
-        fix = f"Pass training={'self.training' if ours else True} to F.dropout" + (
-            ", or use nn.Dropout." if ours else "."
-        )
-        return Diagnosis("mode", problem, fix, *does, blamed, alike=fix)
-    if theirs is None:
-        problem = "The port has dropout that the reference lacks: {layers}."
-        return Diagnosis(
-            "dropout", problem, "Remove it.", *does, blamed, alike="extra", evidence={"lone": ("extra", does[0])}
-        )
-    fix = _dropout_fix(alignment.reference, theirs)
-    if ours is None:
-        problem = "The reference has dropout that the port lacks, at {layers}."
-        kind = "path" if _draw(theirs).size == theirs.site.shape[0] else "cells"
-        return Diagnosis(
-            "dropout", problem, fix, *does, alike=f"missing {kind}", evidence={"lone": ("missing", does[1])}
-        )
-    if does[0] == does[1] and _rate(alignment.port, ours) is None:
-        return None  # the noise is alike; what is done with it differs
-    return Diagnosis("dropout", "The dropout differs from the reference's in {layers}.", fix, *does, blamed, alike=fix)
-
-
-def _dropout_fix(side: Structure, unit: Unit) -> str:
-    rate, draw = _rate(side, unit), _draw(unit)
-    if rate is None:
-        return ""
-    shown = number(round(rate, 6))
-    if draw.size == unit.site.size:
-        return f"Use F.dropout(x, {shown}, self.training)."
-    if draw.size == unit.site.shape[0]:
-        return f'Drop whole samples: torchvision.ops.stochastic_depth(x, {shown}, "row", self.training).'
-    return (
-        f"Share the mask as the reference does, x * F.dropout(x.new_ones{draw.shape}, {shown}, "
-        "self.training); nn.Dropout1d and nn.Dropout2d drop whole channels."
-    )
-
-
-def recurrence(difference: Difference) -> Diagnosis | None:
-    ours, theirs = (
-        [unit for unit in _units(part) if isinstance(unit, Cell)] for part in (difference.ours, difference.theirs)
-    )
-    pairer = difference.segment.alignment.pairer
-    if not ours or not theirs or any(unit not in pairer.partners for unit in ours):
-        return None
-    steps = [
-        [node for node in part.dynamic if part.side.in_loop(node)] for part in (difference.ours, difference.theirs)
-    ]
-    masked = [any(node.op == "where" or node.arguments.get("mask") is not None for node in nodes) for nodes in steps]
-    if masked[0] != masked[1]:
-        does = [f"{'holds' if each else 'updates'} its state on padded steps" for each in masked]
-        fix = "Hold the state over padding: h = torch.where(real, new_h, h)." if masked[1] else "Run over every step."
-        return Diagnosis(
-            "mask", "Padding is treated differently in {layers}.", fix, does[0], does[1], (ours[0].site,), line="call"
-        )
-    hints = []
-    if any(node.op in ("clamp", "hardtanh", "minimum", "clamp_min") for node in steps[1]):
-        hints.append("its gates use a hard sigmoid")
-    if theirs[0].dimensions[0] == 3 and len(theirs[0].biases) < 2:
-        hints.append("it resets the state before the product (reset_after=False), which nn.GRU can't")
-    detail = f": {' and '.join(hints)}" if hints else ""
-    fix = f"Write the cell as the reference does, in a loop over time{detail}. Check its first state too."
-    does = [in_words(nodes[-14:]) for nodes in steps]
-    return Diagnosis(
-        "recurrent", "The recurrence differs from the reference's in {layers}.", fix, does[0], does[1], (ours[0].site,)
     )

@@ -9,7 +9,20 @@ from dataclasses import replace
 from portproof.align.alignment import Diagnosis
 from portproof.align.cells import VIEWS, behind_moves
 from portproof.align.matching import relative_error
-from portproof.causes import activations, axes, kernels, layers, masks, non_finite, resizing, scaling, spread, tables
+from portproof.causes import (
+    activations,
+    axes,
+    kernels,
+    layers,
+    masks,
+    non_finite,
+    randomness,
+    recurrence,
+    resizing,
+    scaling,
+    spread,
+    tables,
+)
 from portproof.causes.code import as_code, in_words, spelling
 from portproof.causes.grafting import Difference, Part, as_the_reference
 from portproof.causes.norms import epsilons
@@ -21,7 +34,7 @@ Rule = Callable[[Difference], Diagnosis | None]
 
 
 def name(difference: Difference, in_loss: bool) -> Diagnosis:
-    rules: list[Rule] = [non_finite.explain, axes.explain_head_count, layers.dropout, layers.recurrence]
+    rules: list[Rule] = [non_finite.explain, axes.explain_head_count, randomness.explain, recurrence.explain]
     rules += [
         layers.unpaired,
         layers.statistics,
@@ -32,7 +45,16 @@ def name(difference: Difference, in_loss: bool) -> Diagnosis:
     rules += (
         [_loss]
         if in_loss
-        else [_movement, _order, tables.explain, kernels.explain_prepared, _activation, _one_kind, _wiring]
+        else [
+            _movement,
+            _order,
+            tables.explain,
+            kernels.explain_prepared,
+            _activation,
+            _one_kind,
+            recurrence.explain_result,
+            _wiring,
+        ]
     )
     found = next((diagnosis for rule in rules if (diagnosis := _by(rule, difference))), None) or _unexplained(
         difference
@@ -270,8 +292,6 @@ def _wiring(difference: Difference) -> Diagnosis | None:
             return None
         return Diagnosis("wiring", "The same tensors are combined in another way in {layers}.", line="call")
     side = difference.segment.alignment.reference
-    if not ours.steps and [node.kind for node in ours.inputs] == ["recurrent"] and any(map(side.in_loop, theirs.steps)):
-        return _another_result(difference)
     sources = [side.node_name(node) if node.kind != "input" else node.name for node in theirs.inputs]
     does = f"{in_words(theirs.dynamic) if theirs.dynamic else 'passes on the result'} of {' and '.join(sources)}"
     if len(theirs.inputs) > len(ours.inputs):
@@ -287,16 +307,6 @@ def _wiring(difference: Difference) -> Diagnosis | None:
         else f"Pass the counterpart of {sources[0]}'s result."
     )
     return Diagnosis("wiring", problem, fix, reference_does=does, line="call", alike=problem + in_words(theirs.dynamic))
-
-
-def _another_result(difference: Difference) -> Diagnosis:
-    layer = node = difference.ours.inputs[0]
-    while node.origin.number == layer.origin.number and (readers := difference.ours.side.graph.consumers[node]):
-        node = readers[0]
-    problem = "Another result of the recurrent layer is passed on than the reference's, at {layers}."
-    fix = "Check which one: the layer returns (every step's output, h), and an LSTM (every step's output, (h, c))."
-    does = f"passes on {('its outputs', 'its last hidden state', 'its cell state')[layer.result or 0]}"
-    return Diagnosis("wiring", problem, fix, does, "passes on another", (node, layer), line="call", alike=problem)
 
 
 def _unexplained(difference: Difference) -> Diagnosis:

@@ -8,8 +8,11 @@ from typing import Any
 import torch
 
 from portproof.align.alignment import Diagnosis
+from portproof.align.loops import Cell
 from portproof.align.segment import Segment
+from portproof.causes.code import in_words
 from portproof.causes.editing import applied, port_nodes
+from portproof.causes.grafting import Difference
 from portproof.graph.node import Node
 from portproof.record.vocabulary import number_in
 
@@ -84,3 +87,51 @@ def _masks(segment: Segment, layer: Node) -> Iterator[Node]:
                 if len(seen) < 4 and not any(torch.equal(mask, other) for other in seen):
                     seen.append(mask)
                     yield Node("port", "constant", "constant", (steps, batch), False, value=mask)
+
+
+def explain(difference: Difference) -> Diagnosis | None:
+    ours, theirs = (
+        [unit for unit in part.units if isinstance(unit, Cell)] for part in (difference.ours, difference.theirs)
+    )
+    pairer = difference.segment.alignment.pairer
+    if not ours or not theirs or any(unit not in pairer.partners for unit in ours):
+        return None
+    steps = [
+        [node for node in part.dynamic if part.side.in_loop(node)] for part in (difference.ours, difference.theirs)
+    ]
+    masked = [any(node.op == "where" or node.arguments.get("mask") is not None for node in nodes) for nodes in steps]
+    if masked[0] != masked[1]:
+        does = [f"{'holds' if each else 'updates'} its state on padded steps" for each in masked]
+        fix = "Hold the state over padding: h = torch.where(real, new_h, h)." if masked[1] else "Run over every step."
+        return Diagnosis(
+            "mask", "Padding is treated differently in {layers}.", fix, does[0], does[1], (ours[0].site,), line="call"
+        )
+    hints = []
+    if any(node.op in ("clamp", "hardtanh", "minimum", "clamp_min") for node in steps[1]):
+        hints.append("its gates use a hard sigmoid")
+    if theirs[0].dimensions[0] == 3 and len(theirs[0].biases) < 2:
+        hints.append("it resets the state before the product (reset_after=False), which nn.GRU can't")
+    detail = f": {' and '.join(hints)}" if hints else ""
+    fix = f"Write the cell as the reference does, in a loop over time{detail}. Check its first state too."
+    does = [in_words(nodes[-14:]) for nodes in steps]
+    return Diagnosis(
+        "recurrent", "The recurrence differs from the reference's in {layers}.", fix, does[0], does[1], (ours[0].site,)
+    )
+
+
+def explain_result(difference: Difference) -> Diagnosis | None:
+    """The layer itself agrees, and another of its results is taken."""
+    ours, theirs = difference.ours, difference.theirs
+    if (
+        ours.steps
+        or [node.kind for node in ours.inputs] != ["recurrent"]
+        or not any(map(theirs.side.in_loop, theirs.steps))
+    ):
+        return None
+    layer = node = ours.inputs[0]
+    while node.origin.number == layer.origin.number and (readers := ours.side.graph.consumers[node]):
+        node = readers[0]
+    problem = "Another result of the recurrent layer is passed on than the reference's, at {layers}."
+    fix = "Check which one: the layer returns (every step's output, h), and an LSTM (every step's output, (h, c))."
+    does = f"passes on {('its outputs', 'its last hidden state', 'its cell state')[layer.result or 0]}"
+    return Diagnosis("wiring", problem, fix, does, "passes on another", (node, layer), line="call", alike=problem)

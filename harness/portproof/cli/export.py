@@ -44,7 +44,8 @@ def command(
 
     Nothing is written if the port diverges, unless --force is given.
     """
-    from portproof.convert.export import Target, export
+    from portproof.convert.export import export
+    from portproof.convert.target import Target
     from portproof.project.project import Project
     from portproof.report.assemble import failed
     from portproof.report.outputs import Outputs

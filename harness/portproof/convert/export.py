@@ -2,37 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from portproof.atomic import refuse_unwritable
-from portproof.errors import UserError
 from portproof.report.finding import MODEL_CHECKS
 from portproof.session import imported, started
 
 if TYPE_CHECKING:
+    from portproof.convert.target import Target
     from portproof.project.options import Options
     from portproof.project.project import Project
     from portproof.report.report import Report
-
-SUFFIXES = (".safetensors", ".pt", ".pth")
-
-
-@dataclass(frozen=True)
-class Target:
-    weights: Path
-    mapping: Path | None = None
-    force: bool = False  # write even if the port diverges
-    overwrite: bool = False
-
-    def check(self) -> None:
-        if self.weights.suffix.lower() not in SUFFIXES:
-            raise UserError(f"Can't tell the format of {self.weights}. End its name in .safetensors or .pt.")
-        for path in filter(None, (self.weights, self.mapping)):
-            refuse_unwritable(path, overwrite=self.overwrite)
-        if self.mapping is not None and self.mapping.resolve() == self.weights.resolve():
-            raise UserError("The weights and the mapping were given the same file. Give each a name of its own.")
 
 
 def export(project: Project, target: Target, options: Options) -> Report:

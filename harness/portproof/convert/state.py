@@ -24,7 +24,7 @@ from portproof.report.report import Report
 from portproof.report.text import counted, error_text, some_of
 
 if TYPE_CHECKING:
-    from portproof.convert.export import Target
+    from portproof.convert.target import Target
 
 
 def write_proved(comparison: Comparison, report: Report, target: Target) -> Report:

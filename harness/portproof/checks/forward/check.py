@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from portproof.causes import folding
-from portproof.causes.layers import SAMPLING
+from portproof.causes.randomness import SAMPLING
 from portproof.checks.comparison import Comparison
 from portproof.checks.forward import architecture, statistics, table
 from portproof.checks.judging import judge
