@@ -262,3 +262,29 @@ def test_a_mean_and_a_log_variance_swapped_are_one_mistake():
     finding = only_error(report, "loss-arguments")
     assert set(finding.port) == {"mean", "spread"}
     assert "spread, mean =" in finding.where[0].source
+
+
+def test_a_write_under_no_grad_inside_a_loss_cuts_no_gradient():
+    def similarity(out, y, model):
+        return {"cosine": tf.reduce_mean(keras.losses.cosine_similarity(y, out))}
+
+    assert_passes(compare(similarity, lambda o, y, m: {"cosine": -F.cosine_similarity(o, y).mean()}, VALUES))
+    only_error(compare(similarity, lambda o, y, m: {"cosine": -F.cosine_similarity(o, y, 0).mean()}, VALUES), "axis")
+
+
+def test_a_wrong_sign_in_a_term_that_only_the_port_adds_apart():
+    def together(out, y, model):
+        return {"total": tf.reduce_mean(tf.square(out - y) + 0.1 * tf.abs(out))}
+
+    assert_passes(compare(together, lambda o, y, m: {"total": fit(o, y) + 0.1 * o.abs().mean()}, VALUES))
+    assert len(errors(compare(together, lambda o, y, m: {"total": fit(o, y) - 0.1 * o.abs().mean()}, VALUES))) == 1
+
+
+def test_connectionist_temporal_classification():
+    def aligned(out, y, model):
+        return {"ctc": tf.nn.ctc_loss(tf.constant([[1, 2]]), out[None], [2], [4], False, blank_index=0)[0]}
+
+    def ours(out, y, model):
+        return {"ctc": F.ctc_loss(out[:, None].log_softmax(-1), torch.tensor([[1, 2]]), [4], [2], reduction="sum")}
+
+    assert_passes(compare(aligned, ours, VALUES))

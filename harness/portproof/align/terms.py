@@ -125,7 +125,7 @@ class Terms:
         for number, side in enumerate((ours, theirs)):
             for each in list(side):
                 # A constant, or a further part of a term that reads the same tensors, belongs to that term.
-                kin = [group for group in groups if not sources[each] or sources[each] == sources[group[number][0]]]
+                kin = [group for group in groups if any(sources[each] <= sources[terms[0]] for terms in group)]
                 if kin and not _agree(sweep, *kin[-1]):
                     kin[-1][number].append(each)
                     side.remove(each)

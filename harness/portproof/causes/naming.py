@@ -195,7 +195,7 @@ def _earlier_moves(difference: Difference) -> list[Node]:
 
 
 def _signature(part: Part) -> list[str]:
-    return [node.kind if node.kind != "elementwise" else node.op for node in part.steps]
+    return [spelling(node) if node.kind in ("elementwise", "softmax") else node.kind for node in part.steps]
 
 
 def _order(difference: Difference) -> Diagnosis | None:

@@ -63,6 +63,11 @@ def propose_statistic(segment: Segment) -> Iterator[Diagnosis]:
                 edit,
                 alike="n",
             )
+        elif now.op == "linalg_vector_norm" and now.arguments["ord"] != 2 and node.origin.in_model:
+            does = [f"takes the {number(each)}-norm" for each in (now.arguments["ord"], 2)]
+            problem = "Another norm is taken than the reference's in {layers}."
+            theirs, edit = tuple(reference_nodes(segment, "reduce")[-1:]), {node: now.changed(ord=2)}
+            yield Diagnosis("norm-statistic", problem, "Use p=2.", does[0], does[1], (node,), theirs, edit, alike="p")
         elif now.op == "native_group_norm":
             channels, ours = now.arguments["C"], now.arguments["group"]
             for groups in (count for count in range(1, channels + 1) if channels % count == 0 and count != ours):

@@ -100,6 +100,9 @@ class Passes:
         for level in (probe.NORMAL, None):
             if (found := self._probe(name, theirs, level)).first_nan() is None:
                 return found
+        observed = self.reference.observed(name, "probe")
+        if observed and not any(np.isnan(value).any() for value in observed.outputs.values()):
+            return found  # the NaN is the twin's own, which judging reports
         if theirs.graph.leaves("opaque"):
             raise _nothing_to_compare(theirs, found)
         found = Probe(theirs, self.recordings.givens(name, which="built").jittered(theirs))

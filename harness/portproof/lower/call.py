@@ -49,6 +49,7 @@ class Call:
     values: Sequence[Any]
     real: torch.dtype  # what stands for every float: float32, or float64 when the whole twin runs in it
     used: Container[Any]
+    is_folded: bool = False  # constants alone, which keep their float64: 1e-307 is no zero there
 
     def __getitem__(self, attribute: str) -> Any:
         return self.operation.attrs[attribute]
@@ -67,7 +68,7 @@ class Call:
         if value.dtype == np.float32 and self.real == torch.float64:
             value = np.array(as_written(value)) if value.ndim == 0 else value.astype(np.float64)
         tensor = torch.from_numpy(value)
-        return tensor.to(self.real) if tensor.is_floating_point() else tensor
+        return tensor.to(self.real) if tensor.is_floating_point() and not self.is_folded else tensor
 
     def tensor(self, position: int = 0) -> torch.Tensor:
         return self.as_tensor(self.values[position])
@@ -100,6 +101,8 @@ class Call:
 
     def dtype(self, attribute: str) -> torch.dtype:
         name = self[attribute]
+        if name == "float64" and self.is_folded:
+            return torch.float64
         if name in ("float16", "bfloat16", "float32", "float64"):
             return self.real
         if name in ("complex64", "complex128"):

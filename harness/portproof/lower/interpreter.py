@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -121,7 +121,7 @@ class Twin:
         found = RULES.get(operation.type)
         if found is not None and not found.direct and all(isinstance(value, np.ndarray) for value in call.values):
             with _unrecorded():
-                results = found.compute(call)
+                results = found.compute(replace(call, is_folded=True))
                 return list(map(_on_host, results)) if isinstance(results, list) else _on_host(results)
         self._announce(operation)
         if found is None:

@@ -97,6 +97,9 @@ class GraphBuilder:
             self._split(nodes, result, drops_axis=op == "unbind")
         elif isinstance(result, torch.Tensor):
             node = self._single(op, _pure(function) if written else function, nodes, result, before)
+            if written and not torch.is_grad_enabled() and result.grad_fn is not None and op not in _IN_PLACE_VIEWS:
+                given = {"self": nodes["self"], "value": node}
+                node = self.add("unseen_write", result, function=vocabulary.unseen_write, arguments=given, tracked=True)
             (self.bindings.write if written and op not in _IN_PLACE_VIEWS else self.bindings.bind)(result, node)
         elif isinstance(result, list | tuple):
             self.bind_results(op, function, nodes, result)

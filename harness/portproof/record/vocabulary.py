@@ -26,7 +26,7 @@ _NAMES: dict[Kind, str] = {
     "loss": """nll_loss_forward nll_loss2d_forward mse_loss binary_cross_entropy binary_cross_entropy_with_logits
         smooth_l1_loss huber_loss soft_margin_loss multi_margin_loss _ctc_loss""",
     "elementwise": """cast where masked_fill hardtanh hardswish hardsigmoid leaky_relu elu celu gelu silu mish softplus
-        log_sigmoid_forward _prelu_kernel threshold relu softshrink hardshrink floor_divide rsub""",
+        log_sigmoid_forward _prelu_kernel threshold relu softshrink hardshrink floor_divide rsub unseen_write""",
     "recurrent": "recurrent",
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
@@ -61,6 +61,11 @@ def number_in(argument: Any) -> float | None:
 
 def cast(self: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return self.to(dtype)
+
+
+def unseen_write(self: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """A write under torch.no_grad() changes the values, and leaves the gradient as it was."""
+    return value.detach() + (self - self.detach()).nan_to_num(0.0)
 
 
 def densify(indices: torch.Tensor, values: torch.Tensor, size: list[int]) -> torch.Tensor:
