@@ -69,7 +69,7 @@ class Room:
 
     def _refusal(self, problem: str, remedy: str) -> UserError:
         return UserError(
-            "{} for {:.3g} GB of memory. {}. If there is more memory or swap, set {}.".format(
+            "{} for {:.4g} GB of memory, 1 of which the frameworks take. {}. {} states how much there is.".format(
                 problem, self._installed / GB, remedy, SETTING
             )
         )

@@ -194,3 +194,23 @@ def test_a_gru_with_a_layer_for_each_gate():
 
     port = Net(forward, **{name: nn.Linear(12, 4) for name in ("keep", "reset", "candidate")})
     assert_passes(compare(stack(SEQUENCE, layers.GRU(4, reset_after=False)), port, SEQUENCE))
+
+
+def test_a_gate_that_is_split_after_its_conditioning_is_added():
+    def gated(x):
+        other = ops.tanh(x)
+        values, gates = (layers.Dense(4)(x) + layers.Dense(4, use_bias=False)(other) for _ in range(2))
+        return ops.tanh(values) * ops.sigmoid(gates)
+
+    def forward(m, x):
+        values, gates = (m.both(x) + m.conditioning(x.tanh())).chunk(2, 1)
+        return values.tanh() * gates.sigmoid()
+
+    port = Net(forward, both=nn.Linear(6, 8), conditioning=nn.Linear(6, 8, bias=False))
+    assert_passes(compare(model_of(VECTOR, gated), port, VECTOR))
+
+
+def test_a_bag_that_leaves_its_padding_out():
+    reference = stack((2, 7), layers.Embedding(11, 4, mask_zero=True), layers.GlobalAveragePooling1D(), dtype="int32")
+    assert_passes(compare(reference, nn.EmbeddingBag(11, 4, padding_idx=0), TOKENS))
+    only_error(compare(reference, nn.EmbeddingBag(11, 4), TOKENS), "mask")

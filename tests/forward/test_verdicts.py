@@ -109,3 +109,16 @@ def test_pairs_settle_what_values_cannot():
 def test_a_partial_port_is_told_what_comes_next(reference):
     report = compare(reference, port(lambda m, x: m.norm(m.hidden(x))), SHAPE, partial=True)
     assert (report.verdict, report.next_layer, errors(report)) == ("error", "out", [])
+
+
+def test_no_layout_of_a_square_input_hides_that_the_port_transposes_it():
+    import keras
+
+    nodes, links = keras.Input((5, 3)), keras.Input((5, 5))
+    graph = keras.Model([nodes, links], keras.ops.matmul(links, layers.Dense(2)(nodes)))
+
+    def port(turn):
+        return Net(lambda m, nodes, links: turn(links) @ m.mix(nodes), mix=nn.Linear(3, 2))
+
+    assert_passes(compare(graph, port(lambda links: links), None))
+    assert compare(graph, port(lambda links: links.mT), None).verdict == "fail"

@@ -52,6 +52,7 @@ STYLES = {
     "writes-through-views": lambda act: plain(lambda x: through_views(x, act)),
     "writes-through-a-mask": lambda act: plain(lambda x: through_a_mask(x, act)),
     "cuda": lambda act: plain(lambda x: act(x.cuda() + torch.zeros(1, device="cuda"))).cuda().to("cuda:0"),
+    "cuda-types": lambda act: plain(lambda x: act(x.type(torch.cuda.FloatTensor) * torch.cuda.FloatTensor([1.0]))),
     "data-parallel": lambda act: nn.DataParallel(plain(act)),
     "compiled": lambda act: torch.compile(plain(act)),
     "torchscript": scripted,

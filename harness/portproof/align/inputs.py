@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 
 from portproof.align.alignment import Goal, result_of
@@ -15,11 +15,11 @@ MAX_LAYOUTS = 16
 
 
 def candidate_axes(
-    shapes: Mapping[str, Sequence[int]], known: Axes, reference: Graph, is_torch: bool
+    shapes: Mapping[str, Sequence[int]], targets: Collection[str], known: Axes, reference: Graph, is_torch: bool
 ) -> Iterator[Axes]:
     """Axis orders for a batch, the likeliest first. Those that move the batch axis come last."""
     options = {
-        name: [known[name]] if name in known else _orders(name, shape, reference, is_torch)
+        name: [known[name]] if name in known else _orders(name, shape, reference, is_torch, name in targets)
         for name, shape in shapes.items()
     }
     ranks = sorted(
@@ -39,12 +39,17 @@ def _simplicity(ranks: tuple[int, ...]) -> tuple[int, int]:
     return max(ranks, default=0), len(set(ranks))
 
 
-def _orders(name: str, shape: Sequence[int], reference: Graph, is_torch: bool) -> list[tuple[int, ...]]:
+def _orders(
+    name: str, shape: Sequence[int], reference: Graph, is_torch: bool, is_target: bool
+) -> list[tuple[int, ...]]:
     identity = tuple(range(len(shape)))
     if len(shape) < 3:
         return [identity, (1, 0)] if len(shape) == 2 else [identity]
     orders = usual_orders(len(shape))
     is_picture = len(shape) > 3 or _meets_convolution(name, reference)
+    if not is_picture and not is_target:
+        # To turn a square input, such as an adjacency matrix, would hide that the port reads it the wrong way round.
+        orders = [order for order in orders if order == identity or [shape[axis] for axis in order] != list(shape)]
     return orders if is_picture and not is_torch else list(dict.fromkeys([identity, *orders]))
 
 

@@ -57,8 +57,12 @@ class Ties:
     def settle(self, choices: Sequence[Choice], works: Callable[[], bool]) -> bool:
         """Keep the first other combination that works; if none does, the present one."""
         kept = self._ranks
-        for ranks in itertools.islice(_other_ranks([choice.count for choice in choices]), TRIALS):
-            self._ranks = kept | {(each.unit, each.piece): rank for each, rank in zip(choices, ranks, strict=True)}
+        for steps in itertools.islice(_other_ranks([choice.count for choice in choices]), TRIALS):
+            # Counted from the present ranks, so that what earlier trials settled changes last.
+            self._ranks = kept | {
+                (each.unit, each.piece): (kept.get((each.unit, each.piece), 0) + step) % each.count
+                for each, step in zip(choices, steps, strict=True)
+            }
             combination = frozenset(item for item in self._ranks.items() if item[1])
             if combination not in self._adopted and works():
                 self._adopted.add(combination)

@@ -160,7 +160,12 @@ class _Finder:
     def _pieces(self, unit: Unit) -> list[torch.Tensor | slice] | None:
         """Fused layers (query, key and value; a mean and a variance) are split where their result is."""
         ends = set(self.graph.outputs.values())
-        moves, exits, queue = [], [], [unit.end]
+        whole = unit.end
+        for _ in range(3):  # a conditioning may be added, or a gate applied, before the split
+            readers = self.graph.consumers[whole]
+            if len(readers) == 1 and readers[0].kind == "elementwise" and readers[0].shape == whole.shape:
+                whole = readers[0]
+        moves, exits, queue = [], [], [whole]
         while queue:
             node = queue.pop()
             readers = self.graph.consumers[node]
@@ -174,10 +179,11 @@ class _Finder:
         width = unit.kernel[0].shape[0]
         try:
             labels = {unit.site: self._output_labels(unit, width)}
-            for node in ancestry(exits, lambda node: node is unit.site or node in self.graph.static)[0]:
-                source = next(item for item in node.inputs if item in labels)
+            for node in ancestry(exits, lambda node: node.index <= unit.site.index or node in self.graph.static)[0]:
+                if (source := next((item for item in node.inputs if item in labels), None)) is None:
+                    continue
                 labels[node] = move_labels(node, labels, fixed_positions) if node.kind == "move" else labels[source]
-        except (ReplayError, RuntimeError, StopIteration):
+        except (ReplayError, RuntimeError):
             return None
         rows: dict[Node, set[int]] = {}
         for node in exits:

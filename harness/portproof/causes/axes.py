@@ -13,6 +13,7 @@ from portproof.align.alignment import Diagnosis
 from portproof.align.segment import Segment
 from portproof.causes.code import spelling
 from portproof.causes.editing import applied, port_nodes, reference_nodes
+from portproof.causes.folding import HEAD_COUNT
 from portproof.causes.grafting import Difference
 
 _OVER_AXES: dict[str, Callable[..., torch.Tensor]] = {
@@ -110,7 +111,7 @@ def explain_head_count(difference: Difference) -> Diagnosis | None:
     does = [f"makes attention weights of shape {node.shape}" for node in (ours, theirs)]
     splits = [node for node in parts[0].dynamic if node.op == "reshape" and node not in parts[0].side.graph.masks]
     problem = "The features are split into other heads in {layers}."
-    return Diagnosis("layout", problem, fix, does[0], does[1], (*splits[:1], ours), alike="heads")
+    return Diagnosis("layout", problem, fix, does[0], does[1], (*splits[:1], ours), alike=HEAD_COUNT)
 
 
 def _split_heads(shape: tuple[int, ...], x: torch.Tensor) -> torch.Tensor:

@@ -60,7 +60,7 @@ def as_code(nodes: Sequence[Node]) -> str:
         expression = _expression(node, {key: text(value) for key, value in _stated(node).items()})
         readers = sum(node in later.inputs for later in nodes[position + 1 :])
         if readers == 1 and len(expression) < 48:
-            names[node] = f"({expression})" if node.op in _OPERATORS else expression
+            names[node] = f"({expression})" if node.op in (*_OPERATORS, "rsub") else expression
         else:
             names[node] = "out" if node is nodes[-1] else f"t{len(statements) + 1}"
             statements.append(f"{names[node]} = {expression}")

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from portproof.align.alignment import Alignment, Diagnosis
+from portproof.align.cells import behind_moves
 from portproof.graph.node import Node
 from portproof.graph.place import Place
 from portproof.report.finding import Finding
@@ -27,6 +28,7 @@ _SETTINGS = (
     "norm-statistic",
 )
 MAX_PLACES = 8
+HEAD_COUNT = "heads"  # the `alike` of that mistake
 _NEARBY = 4  # units between an extra layer and a missing one of the same kind, for them to be one that moved
 
 
@@ -68,6 +70,12 @@ def unseen(
     known = {spot for each in earlier for spot in each.spots}
     segments = {each.segment for each in alike} - {None}
     located = [each for diagnosis in diagnoses if (each := Located(diagnosis, alignment)).segment not in segments]
+    mended = {spot for each in alike for spot in each.spots}
+    located = [
+        each
+        for each in located
+        if each.diagnosis.cause != "loss-formula" or mended.isdisjoint(map(_spot, each.diagnosis.blamed))
+    ]
     modes = {spot for each in earlier for spot in each.spots if each.diagnosis.cause == "mode"}
     same_cause = {(each.diagnosis.cause, each.diagnosis.alike) for each in alike if each.diagnosis.alike}
     return [
@@ -159,6 +167,10 @@ def _same_mistake(first: Located, second: Located) -> bool:
         return True
     if one.cause != other.cause:
         return False
+    # Once the heads are mended by a graft, they are joined as if there were still as many as before.
+    layers = [{behind_moves(node).origin.layer for node in each.blamed} for each in (one, other)]
+    if HEAD_COUNT in (one.alike, other.alike) and layers[0] & layers[1]:
+        return True
     if one.cause == "bias" and len({each.fix.startswith("Use bias=") for each in (one, other)}) > 1:
         return False  # a layer's bias and a norm's weights are two settings, even in one segment
     if (one.alike and one.alike == other.alike) or (one.end is not None and one.end is other.end):

@@ -77,7 +77,8 @@ def unpaired(difference: Difference) -> Diagnosis | None:
         return replace(found, fix=fix) if is_stacked and extra[0].site.kind == "recurrent" else found
     if missing:
         unit = next((unit for unit in missing if unit.kind != "affine"), missing[0])
-        return lone(difference, kind_in_words(unit), False, f"with weights {weight_shapes(unit)}")
+        found = lone(difference, kind_in_words(unit), False, f"with weights {weight_shapes(unit)}")
+        return replace(found, counterparts=(unit.site,))
     return _bias(difference)
 
 

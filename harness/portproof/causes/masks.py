@@ -19,6 +19,8 @@ def explain(difference: Difference) -> Diagnosis | None:
     ours, theirs = (_applying(segment, part, part.dynamic) for part in (difference.ours, difference.theirs))
     if not (ours or theirs or difference.site.node in segment.alignment.port.graph.masks):
         return None
+    if all(_scales_numbers(segment, part) for part in (difference.ours, difference.theirs)):
+        return None
     tests = [node for node in (*ours, *theirs) if node.op in ("ne", "eq")]
     if not reader.origin.in_model and all(number_in(node.arguments["other"]) is None for node in tests):
         return None  # labels in a loss are no mask
@@ -33,6 +35,14 @@ def explain(difference: Difference) -> Diagnosis | None:
     fix = _SENSE * bool(ours and theirs and reader.origin.in_model) + as_the_reference(difference.theirs)
     blamed = (*ours[:1], *_tests_behind(difference.ours, ours)[:1], *ours[1:])
     return Diagnosis("mask", problem, fix, blamed=blamed, line="call", alike=problem)
+
+
+def _scales_numbers(segment: Segment, part: Part) -> bool:
+    """Integers times a table, as in the embedding of a time step, are no mask."""
+    graph = part.side.graph
+    products = [node for node in part.having("mul", "div") if not graph.masks.isdisjoint(node.inputs)]
+    tables = [item for node in products for item in node.inputs if item in graph.static and item.is_float]
+    return any(len(segment.value(table).unique()) > 2 for table in tables)
 
 
 def _tests_behind(part: Part, applying: list[Node]) -> list[Node]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from portproof.align.alignment import Diagnosis
+from portproof.align.cells import behind_moves
 from portproof.align.loops import Cell
 from portproof.align.segment import Segment
 from portproof.causes.code import in_words
@@ -62,6 +63,25 @@ def propose(segment: Segment) -> Iterator[Diagnosis]:
         for mask in _masks(segment, first):
             does = ("updates its state on padded steps", "holds its state over padded steps")
             yield edit("mask", (*overrun, *does), lambda now, mask=mask: now.changed(mask=mask))
+
+
+def propose_both_ends(segment: Segment) -> Iterator[Diagnosis]:
+    """At the last step, the backward direction has read one step only."""
+    for node in port_nodes(segment, "move"):
+        now = segment.now(node)
+        joined = behind_moves(now.inputs[0])
+        if now.op != "select" or [part.kind for part in joined.inputs] != ["recurrent"] * 2:
+            continue
+
+        def both_ends(outputs: torch.Tensor, axis: int = now.arguments["dim"]) -> torch.Tensor:
+            forwards, backwards = outputs.chunk(2, -1)
+            return torch.cat([forwards.select(axis, -1), backwards.select(axis, 0)], -1)
+
+        problem = "One step is taken from both directions of a bidirectional layer, in {layers}."
+        fix = "Take the last state of each: torch.cat([h[-2], h[-1]], -1)."
+        does = ("takes one step's output", "takes the forward direction's last step, and the backward one's first")
+        edit = {node: applied(both_ends, node, now.inputs[0])}
+        yield Diagnosis("recurrent", problem, fix, *does, (node, joined), patches=edit, alike=fix, line="call")
 
 
 def _from_zeros(node: Node) -> Node:

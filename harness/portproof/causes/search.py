@@ -36,6 +36,7 @@ CAUSES: tuple[Cause, ...] = (
     resizing.propose,
     norms.propose_statistic,
     axes.propose_order,
+    recurrence.propose_both_ends,
     recurrence.propose,
     axes.propose_axis,
     axes.propose_per_sample,

@@ -24,7 +24,7 @@ def explain(difference: Difference) -> Diagnosis | None:
         fix = (
             "Compute it as the reference does: compare its constants, its first position and the order of its columns."
         )
-        blamed = (*ours[:1], *parts[0].steps[:1], *ours[1:])
+        blamed = (*ours[:1], *parts[0].having("elementwise")[-1:], *ours[1:])
         return Diagnosis("scale", problem, fix, does[0], does[1], blamed, alike="table", line="call")
     table, plain = (ours[0], parts[1]) if ours else (theirs[0], parts[0])
     if any(number_in(node.arguments.get("other")) is None for node in plain.steps):
@@ -39,7 +39,7 @@ def explain(difference: Difference) -> Diagnosis | None:
 
 def _tables(part: Part) -> list[Node]:
     side = part.side
-    pointwise = [node for node in part.steps if node.kind == "elementwise"]
+    pointwise = part.having("elementwise")
     held = [item for node in pointwise for item in node.inputs if item in side.graph.static and item.is_float]
     leaves = ancestry(held, lambda node: node.is_leaf)[1]
     fixed = [leaf for leaf in leaves if leaf.kind != "draw" and not side.is_trainable(leaf) and leaf.is_float]

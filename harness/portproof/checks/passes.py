@@ -171,7 +171,7 @@ class Passes:
             key: array.shape for key, array in batch.items() if name == "losses" or key in self.reference.input_names
         }
         is_torch = isinstance(self.reference, TorchReference)
-        options = list(inputs.candidate_axes(shapes, self.axes, theirs.graph, is_torch))
+        options = list(inputs.candidate_axes(shapes, self.reference.target_names, self.axes, theirs.graph, is_torch))
         best: tuple[tuple[bool, int], inputs.Axes, Alignment] | None = None
         problems: list[UserError] = []
         for number, axes in enumerate(options):

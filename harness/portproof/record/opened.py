@@ -24,11 +24,15 @@ def _glu(input: torch.Tensor, dim: int = -1) -> torch.Tensor:
 
 
 def _embedding_bag(input: torch.Tensor, weight: torch.Tensor, **options: Any) -> torch.Tensor | None:
-    unusual = any(options[name] is not None for name in ("max_norm", "per_sample_weights", "padding_idx"))
-    if input.dim() != 2 or unusual:
+    unusual = any(options[name] is not None for name in ("max_norm", "per_sample_weights"))
+    mode, padding = options["mode"], options["padding_idx"]
+    if input.dim() != 2 or unusual or (mode == "max" and padding is not None):
         return None
     rows = F.embedding(input, weight)
-    return rows.amax(1) if options["mode"] == "max" else rows.sum(1) if options["mode"] == "sum" else rows.mean(1)
+    if padding is None:
+        return rows.amax(1) if mode == "max" else rows.sum(1) if mode == "sum" else rows.mean(1)
+    real = (input != padding % len(weight))[..., None].to(rows.dtype)
+    return (rows * real).sum(1) / (1 if mode == "sum" else real.sum(1).clamp(min=1))
 
 
 _OPENED: dict[Any, Callable[..., Any]] = {F.glu: _glu, F.embedding_bag: _embedding_bag}

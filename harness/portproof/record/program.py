@@ -217,7 +217,7 @@ class Program:
 
     @contextlib.contextmanager
     def _running(self, training: bool) -> Iterator[None]:
-        with setting.OnCpu() if self.device == "cpu" else contextlib.nullcontext(), warnings.catch_warnings():
+        with setting.on_cpu() if self.device == "cpu" else contextlib.nullcontext(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             with self.functions.running(f"model.train() in {self.functions.label}"):
                 self.model.train(training)

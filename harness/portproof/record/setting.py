@@ -17,6 +17,7 @@ from portproof.record.places import user_places
 
 _BUILT_AT = "_portproof_built_at"
 _FROZEN_AT = "_portproof_frozen_at"
+_TENSOR_TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Byte", "Bool")
 
 
 def _plain(places: tuple[Place, ...]) -> tuple[tuple[str, int, bool], ...]:
@@ -52,8 +53,17 @@ def building() -> Iterator[None]:
         mock.patch.object(nn.Module, "__init__", noting_init),
         mock.patch.object(nn.Module, "compile", lambda *args, **kwargs: None),
         mock.patch.object(torch, "compile", uncompiled),
-        OnCpu(),
+        on_cpu(),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def on_cpu() -> Iterator[None]:
+    """Requests for a GPU do nothing, in the older spellings too."""
+    types = {f"{kind}Tensor": getattr(torch, f"{kind}Tensor") for kind in _TENSOR_TYPES}
+    idle = dict.fromkeys(("set_device", "synchronize"), lambda *args, **kwargs: None)
+    with mock.patch.multiple(torch.cuda, **types, **idle), _OnCpu():
         yield
 
 
@@ -62,15 +72,15 @@ def _on_cpu(argument: Any) -> Any:
     return torch.device("cpu") if is_gpu else argument
 
 
-class OnCpu(TorchFunctionMode):
-    """Requests for a GPU do nothing."""
-
+class _OnCpu(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         if name in ("cuda", "pin_memory"):
             return args[0]
         if name == "requires_grad_" or (name == "__set__" and func.__self__.__name__ == "requires_grad"):
             vars(args[0])[_FROZEN_AT] = _plain(user_places())
+        if name == "type":
+            args = tuple(each.replace(".cuda.", ".") if isinstance(each, str) else each for each in args)
         if name in ("to", "_parse_to"):
             args = tuple(_on_cpu(argument) for argument in args)
         if kwargs and "device" in kwargs:

@@ -37,7 +37,7 @@ def check(comparison: Comparison) -> Outcome:
         if "resized" in reference.passes and not first.alignment.excused:
             _second_size(comparison, outcome)
     if comparison.fails([finding for finding in outcome.findings if finding.check == "architecture"]):
-        reason = "The outputs differ until the architecture does not. Every other segment was compared alone."
+        reason = "The outputs can't agree before the architecture is mended. Every other part was compared alone."
         outcome.incomplete.setdefault("forward", reason)
     return outcome
 
