@@ -62,8 +62,7 @@ def building() -> Iterator[None]:
 def on_cpu() -> Iterator[None]:
     """Requests for a GPU do nothing, in the older spellings too."""
     types = {f"{kind}Tensor": getattr(torch, f"{kind}Tensor") for kind in _TENSOR_TYPES}
-    idle = dict.fromkeys(("set_device", "synchronize"), lambda *args, **kwargs: None)
-    with mock.patch.multiple(torch.cuda, **types, **idle), _OnCpu():
+    with mock.patch.multiple(torch.cuda, **types), _OnCpu():
         yield
 
 
