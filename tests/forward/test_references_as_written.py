@@ -116,7 +116,9 @@ def test_a_reference_that_gives_nan_only_with_probe_weights():
     reference = stack(SHAPE, layers.Dense(6, lambda x: tf.sqrt(x - 2), False, positive), layers.Dense(2))
     inputs = {"x": {"shape": SHAPE, "range": [2, 3]}}
     right = port(lambda x: (x - 2).sqrt(), bias=False)
-    assert_passes(compare(reference, right, inputs))
+    report = compare(reference, right, inputs)
+    assert_passes(report)
+    assert any("NaN on some probes" in remark for remark in report.remarks)
     right.out.bias = None
     only_error(compare(reference, right, inputs), "bias")
 

@@ -44,6 +44,7 @@ class AlignedPass:
     tolerance: float
     cancelled: list[Diagnosis] = field(default_factory=list)  # differences inside that no output shows
     is_replayable: bool = True  # false if values leave PyTorch, so that the graph holds for one probe only
+    lacks_extremes: bool = False  # the quiet or the loud probe makes the reference give NaN
 
 
 class Passes:
@@ -87,6 +88,9 @@ class Passes:
                 for level in _levels_that_matter(alignment):
                     if (extreme := self._probe(name, theirs, level)).first_nan() is None:
                         self.sweep_again(aligned, extreme, EXTREME_TOLERANCE)
+                    else:
+                        aligned.lacks_extremes = True
+            aligned.lacks_extremes |= first.level is None and not theirs.graph.leaves("opaque")
         return self.aligned[name]
 
     def sweep_again(self, aligned: AlignedPass, on: Probe, tolerance: float = ROUNDING) -> None:

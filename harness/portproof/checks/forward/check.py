@@ -29,6 +29,10 @@ def check(comparison: Comparison) -> Outcome:
         return _as_far_as_it_goes(first, outcome)
     outcome.findings = [_with_unused_module(comparison, first, finding) for finding in outcome.findings]
     outcome.findings += architecture.notes(first.alignment, first.cancelled)
+    if first.lacks_extremes:
+        outcome.remarks.append(
+            "The reference gives NaN on some probes, so a wrong epsilon or a missing clip may have gone unseen."
+        )
     if comparison.precision != torch.float32:
         name = str(comparison.precision).removeprefix("torch.")
         outcome.remarks.append(f"Layers were compared in float32; the real models, to the rounding of {name}.")
@@ -58,7 +62,8 @@ def _training_mode(comparison: Comparison, first: AlignedPass, outcome: Outcome)
         return
     roles = {leaf.name: role for unit in first.alignment.port.units for leaf, role in unit.leaves.items()}
     # A norm in the wrong place stores other statistics too.
-    misplaced = {layer for each in outcome.findings if each.cause in ("wiring", "layer-order") for layer in each.port}
+    moved = [each for each in outcome.findings if each.cause in ("wiring", "layer-order") and comparison.fails([each])]
+    misplaced = {layer for each in moved for layer in each.port}
     stored = {
         name: role
         for name, role in roles.items()
