@@ -43,7 +43,7 @@ def test_a_reference_is_refused(room_for_a_million_weights):
 
 
 def test_too_many_values_ask_for_a_smaller_batch(room_for_a_million_weights):
-    assert_passes(compare(nn.Linear(1000, 500), nn.Linear(1000, 500), SHAPE))
+    assert_passes(compare(nn.Linear(1000, 600), nn.Linear(1000, 600), SHAPE))
     report = compare(nn.Linear(1000, 500), nn.Linear(1000, 500), (1000, 1000))
     assert report.exit_status == 2 and "Reduce the batch size" in report.problem
 

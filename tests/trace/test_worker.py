@@ -151,6 +151,7 @@ def test_eight_runs_at_once_agree_and_leave_a_sound_cache(make_folder, tmp_path,
         ("tf.compat.v1.layers.dense", "needs Keras 2"),
     ],
 )
-def test_old_code_on_a_new_tensorflow_gets_the_remedy(make_folder, line, remedy):
+def test_old_code_on_a_new_tensorflow_gets_the_remedy(make_folder, monkeypatch, line, remedy):
+    monkeypatch.delenv("TF_USE_LEGACY_KERAS", raising=False)  # transformers sets it when another test imports that
     with pytest.raises(UserError, match=rf"(?s)reference.py:2.*{remedy}.*--reference-python"):
         record(make_folder({"reference.py": f"import tensorflow as tf\n{line}"}))

@@ -48,7 +48,7 @@ class GraphBuilder:
         self._nodes.append(node)
         if kind == "weight":
             self._weights += node.size
-        elif not like._is_view():
+        elif kind != "move":  # nearly all of which are views
             self._values += node.size
             self._room.require_values(self.side, self._weights, self._values)
         return node
