@@ -20,7 +20,7 @@ from portproof.trace.launch import Pending, start
 from portproof_tf import stand_ins
 from portproof_tf.surroundings import Surroundings
 
-# Graphs are many small objects and no garbage. By default, the collector spends a fifth of a run on them.
+# Graphs are many small objects and no garbage. By default, the collector goes through them again and again.
 _SELDOM = (50_000, 20, 100)
 
 

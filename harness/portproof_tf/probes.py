@@ -1,9 +1,11 @@
 """Probe weights, regenerated from small recipes in both processes. NumPy only."""
 
 import functools
-from typing import Any, Dict, Iterator, Mapping, Sequence
+from typing import Any, Dict, Mapping, Sequence
 
 import numpy as np
+
+from portproof_tf.lazy import Lazy
 
 # Prime, so that the rows of a tiled kernel don't repeat.
 POOL_SIZE = 262147
@@ -38,25 +40,12 @@ def probe_value(recipe: Recipe, shape: Sequence[int], seed: int) -> np.ndarray:
     return cells.reshape(shape)
 
 
-class ProbeWeights(Mapping[str, np.ndarray]):
-    """By name, the weights whose recipe is not "built". Each is made when looked up, to save memory."""
-
-    def __init__(self, recipes: Mapping[str, Recipe], shapes: Mapping[str, Sequence[int]], seed: int) -> None:
-        self._recipes = {name: recipe for name, recipe in recipes.items() if recipe["kind"] != "built"}
-        self._shapes = shapes
-        self._seed = seed
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        return probe_value(self._recipes[name], self._shapes[name], self._seed)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._recipes
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._recipes)
-
-    def __len__(self) -> int:
-        return len(self._recipes)
+def probe_weights(
+    recipes: Mapping[str, Recipe], shapes: Mapping[str, Sequence[int]], seed: int
+) -> Mapping[str, np.ndarray]:
+    """By name, the weights whose recipe is not "built"."""
+    drawn = {name: recipe for name, recipe in recipes.items() if recipe["kind"] != "built"}
+    return Lazy(drawn, lambda name: probe_value(drawn[name], shapes[name], seed))
 
 
 def sample_cells(size: int) -> np.ndarray:

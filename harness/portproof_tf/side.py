@@ -19,7 +19,7 @@ from portproof_tf.export import Exported
 from portproof_tf.notes import Notes
 from portproof_tf.operations import DRAWS, KNOWN
 from portproof_tf.origins import is_plain
-from portproof_tf.probes import ProbeWeights, Recipe
+from portproof_tf.probes import Recipe, probe_weights
 from portproof_tf.roles import weight_uses
 from portproof_tf.versions import keras_package, tf1
 
@@ -112,7 +112,7 @@ class Side(abc.ABC):
 
     def probe_weights(self) -> Mapping[str, np.ndarray]:
         """The weights whose probe value is not their built one, each made when it is looked up."""
-        return ProbeWeights(self.recipes, {name: info.shape for name, info in self.weights.items()}, self.job["seed"])
+        return probe_weights(self.recipes, {name: info.shape for name, info in self.weights.items()}, self.job["seed"])
 
     @abc.abstractmethod
     def read(self, name: str) -> np.ndarray:

@@ -10,6 +10,7 @@ import torch
 
 from portproof.align.cells import Cells
 from portproof.graph.node import Node
+from portproof_tf.lazy import Lazy
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,9 +88,9 @@ class WeightMapping:
             if links
         }
 
-    def convert(self, reference: Callable[[str], torch.Tensor]) -> Converted:
+    def convert(self, reference: Callable[[str], torch.Tensor]) -> Mapping[str, torch.Tensor]:
         """Every paired weight of the port. A result may be a view of the reference's tensor."""
-        return Converted(self.pairs, lambda name: self.value(name, reference))
+        return Lazy(self.pairs, lambda name: self.value(name, reference))
 
     def value(self, name: str, reference: Callable[[str], torch.Tensor]) -> torch.Tensor:
         links = self._by_port[name]
@@ -107,28 +108,7 @@ class WeightMapping:
 
 
 def _reshaped(cells: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-    """A dense kernel whose columns are reordered is copied in the order in which it lies, which is ten times faster."""
+    """A dense kernel whose columns are reordered is copied in the order in which it lies, which is faster."""
     if len(shape) == 2 and cells.dim() > 2 and cells.shape[0] == shape[0] and cells.stride(0) == 1:
         return cells.movedim(0, -1).reshape(shape[::-1]).t()
     return cells.reshape(shape)
-
-
-class Converted(Mapping[str, torch.Tensor]):
-    """Weights that are made when they are looked up, so that a large model is never held once more."""
-
-    def __init__(self, names: Iterable[str], make: Callable[[str], torch.Tensor]) -> None:
-        self._names, self._make = dict.fromkeys(names), make
-
-    def __getitem__(self, name: str) -> torch.Tensor:
-        if name not in self._names:
-            raise KeyError(name)
-        return self._make(name)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)

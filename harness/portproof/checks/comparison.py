@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-from portproof.align.mapping import Converted, WeightMapping
+from portproof.align.mapping import WeightMapping
 from portproof.causes.folding import Located
 from portproof.checks.passes import Passes
 from portproof.checks.references import Reference, tensors
@@ -20,6 +20,7 @@ from portproof.record.program import Program, coarsest
 from portproof.report.accept import accepted_reason
 from portproof.report.finding import Finding
 from portproof.watch.build import BuildLog
+from portproof_tf.lazy import Lazy
 
 
 class Comparison:
@@ -59,7 +60,7 @@ class Comparison:
                 spare = [cells.leaf.name for cells in unit.bias if unit in aligned.alignment.pairer.partners]
                 values |= {name: torch.zeros_like(values[name]) for name in spare}
         paired = self.mapping.convert(lambda name: self.passes.recordings.weight(name, which))
-        return Converted(values, lambda name: paired[name] if name in paired else values[name])
+        return Lazy(values, lambda name: paired[name] if name in paired else values[name])
 
     def shared_draws(
         self, name: PassName, draws: Mapping[str, np.ndarray]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Literal
 
@@ -17,7 +17,8 @@ from portproof.lower.stored import StoredGraph, read_graph
 from portproof.record.marks import Marks
 from portproof.trace.file import Trace
 from portproof_tf.batches import make_batch
-from portproof_tf.probes import ProbeWeights
+from portproof_tf.lazy import Lazy
+from portproof_tf.probes import probe_weights
 
 
 class TracedReference:
@@ -44,7 +45,7 @@ class TracedReference:
         self._specs = model["inputs"] + model["targets"]
         self._seed = model["seed"]
         recipes = {entry["name"]: entry["probe"] for entry in model["weights"]}
-        self._probe = ProbeWeights(recipes, {name: weight.shape for name, weight in self.weights.items()}, self._seed)
+        self._probe = probe_weights(recipes, {name: weight.shape for name, weight in self.weights.items()}, self._seed)
         self._doubles = {entry["name"] for entry in model["weights"] if entry["double"]}
         self._graphs: dict[PassName, StoredGraph] = {}
 
@@ -75,7 +76,11 @@ class TracedReference:
         groups = self.trace.section(prefix)
         if groups is None:
             return None
-        return Observation(**{group: _Arrays(self.trace, f"{prefix}/{group}/", keys) for group, keys in groups.items()})
+
+        def arrays(group: str) -> Mapping[str, np.ndarray]:
+            return Lazy(groups[group], lambda key: self.trace.array(f"{prefix}/{group}/{key}"))
+
+        return Observation(**{group: arrays(group) for group in groups})
 
     def run(
         self, name: PassName, inputs: Mapping[str, torch.Tensor], weights: Mapping[str, torch.Tensor], marks: Marks
@@ -85,23 +90,3 @@ class TracedReference:
             tidied = functools.partial(tidy, is_tensorflow_1=self.framework.startswith("TensorFlow 1."))
             self._graphs[name] = read_graph(self.trace.section("graph/" + name), self.trace.array, tidied)
         return Twin(self._graphs[name], inputs, weights, marks).run()
-
-
-class _Arrays(Mapping[str, np.ndarray]):
-    """Reads each array from the trace when it is asked for."""
-
-    def __init__(self, trace: Trace, prefix: str, keys: list[str]) -> None:
-        self._trace = trace
-        self._paths = {key: prefix + key for key in keys}
-
-    def __getitem__(self, key: str) -> np.ndarray:
-        return self._trace.array(self._paths[key])
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._paths
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._paths)
-
-    def __len__(self) -> int:
-        return len(self._paths)

@@ -11,7 +11,6 @@ import torch
 
 from portproof.align import inputs
 from portproof.align.effects import free_run
-from portproof.align.mapping import Converted
 from portproof.align.matching import relative_error
 from portproof.align.probe import Probe, generator_for
 from portproof.checks.comparison import Comparison
@@ -20,6 +19,7 @@ from portproof.checks.references import tensors
 from portproof.graph.reference import Observation, WeightSet
 from portproof.record.passes import run_pass
 from portproof.record.replay import ReplayError
+from portproof_tf.lazy import Lazy
 
 FLOOR = 3e-5  # a correct ResNet50 differs by 1.7e-5 end to end
 NOISE_FACTOR = 30  # times what the port's own result moves when its weights move by one unit in the last place
@@ -82,7 +82,7 @@ def port_agreement(comparison: Comparison, aligned: AlignedPass, which: WeightSe
             on = observed_probe(comparison, aligned, which, observed, is_nudged)
             replay = free_run(alignment, on, with_fixes=True)
             return {goal.name: replay.value(goal.end) for goal in goals}
-        values = Converted(weights, lambda key: nudged(key, weights[key], precision)) if is_nudged else weights
+        values = Lazy(weights, lambda key: nudged(key, weights[key], precision)) if is_nudged else weights
         with real_port(comparison, aligned, values, observed) as results:
             return {theirs: _plain(results[ours]) for theirs, ours in paths.items()}
 
