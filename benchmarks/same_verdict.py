@@ -18,7 +18,7 @@ PORTS = Path(__file__).resolve().parent.parent / "ports"
 CORRECT = ("stylizer", "spiking_exact", "spikingjelly", "mobilenet_v2", "distilbert")
 SETTINGS = list(itertools.product((1, 2), (True, False)))
 # PyTorch has no environment variable for oneDNN.
-WITHOUT_ONEDNN = "import torch; torch.backends.mkldnn.enabled = False; from portproof.cli import main; main()"
+WITHOUT_ONEDNN = "import torch; torch.backends.mkldnn.enabled = False; from portproof.app.cli import main; main()"
 
 
 def compare(port: Path, seed: int, threads: int, onednn: bool) -> subprocess.CompletedProcess[str]:

@@ -4,5 +4,5 @@
 set -eu
 cd "$(dirname "$0")/.."
 
-folder="fixtures/format$(.venv/bin/python -c 'from portproof_tf.tracefile import FORMAT; print(FORMAT)')"
+folder="fixtures/format$(.venv/bin/python -c 'from portproof_shared.tracefile import FORMAT; print(FORMAT)')"
 .venv/bin/portproof record "$folder" --no-cache -o "$folder/reference.trace"

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from portproof_tf.surroundings import Surroundings
+from portproof_shared.surroundings import Surroundings
 
 ROOT = Path(__file__).resolve().parent.parent
 

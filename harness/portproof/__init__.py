@@ -11,14 +11,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from portproof.api import assert_parity, compare, export
+    from portproof.app.api import assert_parity, compare, export
     from portproof.report.report import Report
 
 __version__ = "0.1.0"
 __all__ = ["Report", "assert_parity", "compare", "export"]
 
 # Imported on first use, so that the command starts fast.
-_HOMES = dict.fromkeys(__all__, "portproof.api") | {"Report": "portproof.report.report"}
+_HOMES = dict.fromkeys(__all__, "portproof.app.api") | {"Report": "portproof.report.report"}
 
 
 def __getattr__(name: str) -> Any:

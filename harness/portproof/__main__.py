@@ -1,5 +1,5 @@
 """`python -m portproof`."""
 
-from portproof.cli import main
+from portproof.app.cli import main
 
 main()

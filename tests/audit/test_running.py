@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from portproof import cli
+from portproof.app import cli
 from portproof.audit.run import audit
 
 CLASSIFIER = Path(__file__).parent / "scripts" / "classifier.py"

@@ -11,8 +11,8 @@ import sys
 import pytest
 import torch
 
-from portproof import pipeline
-from portproof.cli import COMMANDS, run
+from portproof.app import pipeline
+from portproof.app.cli import COMMANDS, run
 from portproof.project.project import Project
 
 NET = "from torch import nn\n\n\ndef build():\n    return nn.Sequential(nn.Linear(3, 4), nn.{}(), nn.Linear(4, 2))\n"
@@ -116,7 +116,7 @@ def test_the_quick_commands_import_no_framework(tmp_path):
     calls = [["--help"], ["explain", "padding"], ["init", str(tmp_path)], *([name, "--help"] for name in COMMANDS)]
     code = f"""
 import sys
-from portproof.cli import run
+from portproof.app.cli import run
 assert not any(map(run, {calls!r}))
 assert not {{"numpy", "torch", "tensorflow", "pydantic"}} & set(sys.modules)
 """

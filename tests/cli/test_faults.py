@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from portproof.app.cli import run
 from portproof.atomic import replacing
-from portproof.cli import run
 from portproof.errors import UserError
 
 ROOT = Path(__file__).resolve().parents[2]

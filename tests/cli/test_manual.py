@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from pydantic import BaseModel
 
-from portproof.cli import COMMANDS, group
+from portproof.app.cli import COMMANDS, group
 from portproof.project import settings
 from portproof.project.toml import settings_from
 

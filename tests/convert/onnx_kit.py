@@ -7,16 +7,16 @@ import numpy as np
 import onnx
 import torch
 
-from portproof.convert import exporter
-from portproof.convert.frozen import Frozen
-from portproof.from_onnx import witness
-from portproof.from_onnx.importer import transcribe
+from portproof.app.convert import exporter
+from portproof.app.convert.frozen import Frozen
+from portproof.frontends.trace.file import Trace
+from portproof.frontends.trace.job import make_job
+from portproof.onnx import witness
+from portproof.onnx.importer import transcribe
 from portproof.project.options import Options
 from portproof.project.project import Project
-from portproof.trace.file import Trace
-from portproof.trace.job import make_job
-from portproof_tf import main
-from portproof_tf.tracefile import TraceWriter
+from portproof_shared.tracefile import TraceWriter
+from portproof_worker import main
 
 
 def freeze(model, inputs) -> Frozen:

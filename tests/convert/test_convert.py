@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import portproof
-from portproof.cli import run
+from portproof.app.cli import run
 
 ROOT = Path(__file__).resolve().parents[2]
 IMAGES = np.random.default_rng(0).normal(size=(3, 8, 8, 3)).astype(np.float32)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import portproof
-from portproof.cli import run
+from portproof.app.cli import run
 
 ROOT = Path(__file__).resolve().parents[2]
 layers = keras.layers

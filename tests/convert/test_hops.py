@@ -7,13 +7,13 @@ import pytest
 import tensorflow as tf
 from convert.onnx_kit import exported, freeze, stirred
 
-from portproof.convert import exporter
-from portproof.convert.draft import write_verified
+from portproof.app.convert import exporter
+from portproof.app.convert.draft import write_verified
 from portproof.errors import UserError
-from portproof.from_onnx import witness
-from portproof.from_onnx.hops import WrongConversion
-from portproof.from_onnx.importer import transcribe
-from portproof.from_onnx.repairs import REPAIRS
+from portproof.onnx import witness
+from portproof.onnx.hops import WrongConversion
+from portproof.onnx.importer import transcribe
+from portproof.onnx.repairs import REPAIRS
 from portproof.project.options import Options
 
 IMAGE = (2, 6, 7, 3)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from portproof.cli import run
+from portproof.app.cli import run
 from portproof.explain.catalogue import causes
 from portproof.explain.pages import explanation, markdown
 from portproof.report.finding import CHECKS
@@ -53,7 +53,7 @@ def test_a_mistyped_cause_gets_a_suggestion(capsys):
 
 
 def test_it_imports_no_framework():
-    script = "import sys; from portproof.cli import run; run(['explain', 'padding']); print(*sys.modules)"
+    script = "import sys; from portproof.app.cli import run; run(['explain', 'padding']); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert {"torch", "tensorflow", "numpy"}.isdisjoint(loaded.splitlines()[-1].split())
 

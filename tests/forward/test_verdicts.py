@@ -6,7 +6,7 @@ from forward.forward_kit import Net, assert_passes, compare, errors, only_error,
 from keras import layers
 from torch import nn
 
-from portproof.align.matching import ROUNDING
+from portproof.mapping.matching import ROUNDING
 
 SHAPE = (3, 4)
 

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from portproof.checks.preprocessing.diagnosis import Diagnosis, diagnose, surveyed
-from portproof_tf.survey import Unusable, make_plan, survey
+from portproof_shared.survey import Unusable, make_plan, survey
 
 
 @pytest.fixture(scope="session")

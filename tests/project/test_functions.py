@@ -11,7 +11,7 @@ import pytest
 from portproof.errors import UserError
 from portproof.project.project import Project
 from portproof.project.source import Source
-from portproof_tf.surroundings import Surroundings
+from portproof_shared.surroundings import Surroundings
 
 BUILD = "def build(): return 1\n"
 NEEDS_ONNX = pytest.mark.skipif(not find_spec("onnx2torch"), reason="the onnx extra is not installed")

@@ -10,7 +10,7 @@ import pytest
 
 from portproof.errors import UserError
 from portproof.project.project import Project
-from portproof_tf.batches import make_batch
+from portproof_shared.batches import make_batch
 
 CLEAN = """\
 samples = ["images/test/*.jpg"]

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from portproof.graph.place import Place
+from portproof.ir.place import Place
 from portproof.project.options import Options
 from portproof.project.settings import Settings
 from portproof.report.assemble import assemble

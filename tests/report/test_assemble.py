@@ -1,7 +1,7 @@
 import pytest
 from report.sample_reports import finding, full_report, report_of
 
-from portproof.graph.place import Place
+from portproof.ir.place import Place
 from portproof.project.options import Options
 from portproof.project.settings import Settings
 from portproof.project.toml import read_settings

@@ -1,6 +1,6 @@
 from report.sample_reports import finding, report_of
 
-from portproof.graph.place import Place
+from portproof.ir.place import Place
 from portproof.project.options import Options
 from portproof.report.assemble import failed
 from portproof.report.checklist import checklist, next_action

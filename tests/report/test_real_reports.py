@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import jsonschema
 import pytest
 
-from portproof.cli import run
+from portproof.app.cli import run
 
 PORTS = Path(__file__).resolve().parents[2] / "ports"
 SCHEMA = json.loads((files("portproof.report") / "schema.json").read_text())

@@ -1,7 +1,7 @@
 import pytest
 from report.sample_reports import awkward_report, finding, full_report, layers, report_of
 
-from portproof.graph.place import Place
+from portproof.ir.place import Place
 from portproof.report.assemble import failed
 from portproof.report.terminal import plain_text, show
 

@@ -12,12 +12,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from portproof.cli import run
+from portproof.app.cli import run
 from portproof.errors import UserError
+from portproof.frontends.trace import cache
+from portproof.frontends.trace.launch import start
 from portproof.project.options import Options
 from portproof.project.project import Project
-from portproof.trace import cache
-from portproof.trace.launch import start
 
 REFERENCE = """\
 import glob, os

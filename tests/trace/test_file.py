@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from portproof.errors import UserError
-from portproof.trace.file import Trace
-from portproof_tf.tracefile import FORMAT, HEADER, MAGIC, TraceWriter
+from portproof.frontends.trace.file import Trace
+from portproof_shared.tracefile import FORMAT, HEADER, MAGIC, TraceWriter
 
 
 def written(folder: Path | None = None, section: object = None, **content: np.ndarray) -> bytes:

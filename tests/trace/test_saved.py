@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from portproof.cli import run
+from portproof.app.cli import run
 from portproof.errors import UserError
-from portproof.lower.reference import TracedReference
+from portproof.frontends.trace.job import make_job
+from portproof.frontends.trace.launch import start
+from portproof.frontends.trace.live import record_live
+from portproof.frontends.twin.reference import TracedReference
 from portproof.project.options import Options
 from portproof.project.project import Project
-from portproof.trace.job import make_job
-from portproof.trace.launch import start
-from portproof.trace.live import record_live
 
 KERNEL = np.sin(np.arange(12, dtype="float32")).reshape(3, 4)
 BIAS = np.array([0.5, -0.25, 0.1, 0.3], "float32")

@@ -14,10 +14,10 @@ from pathlib import Path
 import pytest
 
 from portproof.errors import UserError
+from portproof.frontends.trace import cache
+from portproof.frontends.trace.launch import start
 from portproof.project.options import Options
 from portproof.project.project import Project
-from portproof.trace import cache
-from portproof.trace.launch import start
 
 # Starts a child too, and writes both process ids when it is ready to be stopped.
 HANGS = """

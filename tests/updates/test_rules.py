@@ -16,8 +16,8 @@ from portproof.checks.updates.fitting import Response
 from portproof.checks.updates.optimizers import StandIn
 from portproof.checks.updates.rules import NOTHING_AROUND, TOLERANCE, Rule, gaps
 from portproof.checks.updates.stock import Constructor
-from portproof_tf import training_optimizers
-from portproof_tf.training_probes import GRADIENT_SIZES, rule_rates
+from portproof_shared.training_probes import GRADIENT_SIZES, rule_rates
+from portproof_worker import training_optimizers
 
 K3, K2, LEGACY, TF1 = keras.optimizers, tf_keras.optimizers, tf_keras.optimizers.legacy, tf.compat.v1.train
 STEADY, FALLING = rule_rates([0.01]), rule_rates([0.01, 0.001])

@@ -7,14 +7,14 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
-from portproof import pipeline
+from portproof.app import pipeline
+from portproof.frontends.trace.job import make_job
+from portproof.frontends.trace.launch import Pending, start
+from portproof.frontends.trace.live import record_live
 from portproof.project.options import Options
 from portproof.project.project import Project
 from portproof.report.finding import Finding
 from portproof.report.report import Report
-from portproof.trace.job import make_job
-from portproof.trace.launch import Pending, start
-from portproof.trace.live import record_live
 
 Edit = tuple[str, str]
 CHECKS = ("architecture", "weights", "forward", "losses", "gradients", "updates")

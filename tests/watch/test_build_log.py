@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from portproof.watch.build import watching
-from portproof.watch.writes import Origin
+from portproof.observe.events.build import watching
+from portproof.observe.events.writes import Origin
 
 ARRAY = np.arange(12, dtype=np.float32).reshape(3, 4)
 

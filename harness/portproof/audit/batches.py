@@ -13,9 +13,9 @@ from torch.autograd.graph import Node
 
 from portproof.audit.losses import DIFFERENCES, LOSSES, PRODUCTS
 from portproof.audit.scene import Call, Forward, Observer, Scene
-from portproof.graph.place import Place
+from portproof.ir.place import Place
+from portproof.observe.events.writes import Write
 from portproof.report.finding import Finding
-from portproof.watch.writes import Write
 
 _ROWS, _COLUMNS = 128, 512
 _FEWEST_REPEATS = 3

@@ -13,13 +13,13 @@ from torch.autograd.graph import Node
 from portproof.audit.scene import Call, Observer, Scene, graph_behind
 from portproof.audit.start import Start
 from portproof.checks.init.setup import Setup, layer_of
-from portproof.graph.place import Place
+from portproof.ir.place import Place
+from portproof.observe.events.order import not_optimized
+from portproof.observe.events.steps import Step, parameters_of
+from portproof.observe.events.tensors import checksum
+from portproof.observe.events.writes import Origin
 from portproof.report.finding import Finding
 from portproof.report.text import counted
-from portproof.watch.order import not_optimized
-from portproof.watch.steps import Step, parameters_of
-from portproof.watch.tensors import checksum
-from portproof.watch.writes import Origin
 
 _FLAT = frozenset({"round", "floor", "ceil", "trunc", "sign", "sgn"})  # a gradient passes, but it is zero
 _ZEROS = "zeros"

@@ -8,7 +8,7 @@ import torch
 from torch.autograd.graph import Node
 
 from portproof.audit.scene import Call, Observer, Scene, made_at
-from portproof.graph.place import Place
+from portproof.ir.place import Place
 from portproof.report.finding import Finding
 
 ELEMENTWISE_LOSSES = frozenset(

@@ -14,11 +14,11 @@ from torch.nn.modules.dropout import _DropoutNd
 
 from portproof.audit.losses import LOSSES
 from portproof.audit.scene import Call, Forward, Observer, Scene
-from portproof.graph.place import Place
-from portproof.record.places import user_places
+from portproof.ir.place import Place
+from portproof.observe.events.steps import Step
+from portproof.observe.events.writes import Origin
+from portproof.observe.record.places import user_places
 from portproof.report.finding import Finding
-from portproof.watch.steps import Step
-from portproof.watch.writes import Origin
 
 _METRICS = LOSSES | {"argmax", "topk", "eq"}
 _DROPOUTS = frozenset({"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"})

@@ -13,10 +13,10 @@ import torch
 from torch.autograd.graph import Node
 
 from portproof.audit.scene import Call, Observer, Scene, made_at, notes
-from portproof.graph.place import Place
+from portproof.ir.place import Place
+from portproof.observe.events.steps import Step
+from portproof.observe.events.tensors import storage_of
 from portproof.report.finding import Finding
-from portproof.watch.steps import Step
-from portproof.watch.tensors import storage_of
 
 _FIXES = {
     "log": "Keep its argument above zero: add a small constant, clamp it, or use log_softmax or logsigmoid.",

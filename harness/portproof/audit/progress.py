@@ -13,10 +13,10 @@ from torch.optim import lr_scheduler
 
 from portproof.audit.losses import BINARY_LOSSES, CLASS_LOSSES
 from portproof.audit.scene import Call, Observer, Scene
-from portproof.graph.place import Place
+from portproof.ir.place import Place
+from portproof.observe.events.lines import argument_lines
+from portproof.observe.events.steps import Step, parameters_of
 from portproof.report.finding import Finding
-from portproof.watch.lines import argument_lines
-from portproof.watch.steps import Step, parameters_of
 
 _FEWEST_STEPS = 10
 _CELLS = 256

@@ -15,11 +15,11 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from portproof.audit.scene import Call, Forward, Observer, Scene, graph_behind, node_of, notes
-from portproof.record.places import user_places
-from portproof.record.setting import built_at
-from portproof.watch.patching import wrapped
-from portproof.watch.steps import Listener, Step, watching_steps
-from portproof.watch.tensors import tensors_in
+from portproof.observe.events.patching import wrapped
+from portproof.observe.events.steps import Listener, Step, watching_steps
+from portproof.observe.events.tensors import tensors_in
+from portproof.observe.record.places import user_places
+from portproof.observe.record.setting import built_at
 
 # A script that goes this long without a step is not going to take one.
 MAX_PASSES_A_STEP = 300

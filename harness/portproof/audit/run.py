@@ -21,14 +21,14 @@ from portproof.audit.script import run_script
 from portproof.audit.start import Start
 from portproof.audit.state import State
 from portproof.checks.init.timeline import timeline
+from portproof.observe.events.build import watching
+from portproof.observe.events.order import order_findings
+from portproof.observe.events.patching import wrapped
 from portproof.report.assemble import assemble_audit, failed
 from portproof.report.finding import Outcome
 from portproof.report.report import Report
 from portproof.report.text import counted
-from portproof.watch.build import watching
-from portproof.watch.order import order_findings
-from portproof.watch.patching import wrapped
-from portproof_tf import blame
+from portproof_shared import blame
 
 CHECKS = ("init", "preprocessing", "forward", "losses", "gradients", "updates", "state")
 # Causes that can stop a script, so that its crash needs no other explanation.

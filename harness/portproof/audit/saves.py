@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from portproof.watch.patching import wrapped
+from portproof.observe.events.patching import wrapped
 
 _CHECKPOINTS = frozenset({".pt", ".pth", ".ckpt", ".bin", ".tar", ".pkl", ".safetensors"})
 _ARRAYS = _CHECKPOINTS | {".npy", ".npz", ".pickle", ".mat", ".weights"}

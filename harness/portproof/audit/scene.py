@@ -12,12 +12,12 @@ from torch import nn
 from torch.autograd.graph import Node
 from torch.nn.parameter import is_lazy
 
-from portproof.graph.place import Place
-from portproof.record.places import user_places
+from portproof.ir.place import Place
+from portproof.observe.events.build import BuildLog
+from portproof.observe.events.steps import Step, StepLog, parameters_of
+from portproof.observe.events.tensors import tensors_in
+from portproof.observe.record.places import user_places
 from portproof.report.finding import Finding
-from portproof.watch.build import BuildLog
-from portproof.watch.steps import Step, StepLog, parameters_of
-from portproof.watch.tensors import tensors_in
 
 
 @dataclass

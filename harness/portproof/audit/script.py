@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from portproof.audit.relay import Enough
-from portproof.record import setting
+from portproof.observe.record import setting
 
 
 def run_script(path: Path, arguments: Sequence[str]) -> BaseException | None:

@@ -12,10 +12,10 @@ from torch import nn
 from portproof.audit.scene import Call, Observer, Scene
 from portproof.checks.init import fresh, loading
 from portproof.checks.init.setup import Setup, layer_of
+from portproof.observe.events.steps import Step
+from portproof.observe.events.tensors import storage_of
+from portproof.observe.events.writes import Origin
 from portproof.report.finding import Finding
-from portproof.watch.steps import Step
-from portproof.watch.tensors import storage_of
-from portproof.watch.writes import Origin
 
 
 class Start(Observer):

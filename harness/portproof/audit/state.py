@@ -10,9 +10,9 @@ from torch import nn
 from torch.autograd.graph import Node
 
 from portproof.audit.scene import Call, Forward, Observer, Scene, made_at, node_of, notes
-from portproof.graph.place import Place
+from portproof.ir.place import Place
+from portproof.observe.events.tensors import tensors_in
 from portproof.report.finding import Finding
-from portproof.watch.tensors import tensors_in
 
 _NOT_STATE = frozenset({"_parameters", "_modules"})
 

@@ -8,19 +8,19 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-from portproof.align.mapping import WeightMapping
-from portproof.causes.folding import Located
 from portproof.checks.passes import Passes
 from portproof.checks.references import Reference, tensors
-from portproof.graph.reference import PassName, WeightSet
+from portproof.diagnose.folding import Located
+from portproof.ir.reference import PassName, WeightSet
+from portproof.mapping.mapping import WeightMapping
+from portproof.observe.events.build import BuildLog
+from portproof.observe.record.draws import SharedDraws
+from portproof.observe.record.program import Program, coarsest
 from portproof.project.options import Options
 from portproof.project.project import Project
-from portproof.record.draws import SharedDraws
-from portproof.record.program import Program, coarsest
 from portproof.report.accept import accepted_reason
 from portproof.report.finding import Finding
-from portproof.watch.build import BuildLog
-from portproof_tf.lazy import Lazy
+from portproof_shared.lazy import Lazy
 
 
 class Comparison:

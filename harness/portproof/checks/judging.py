@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from portproof.align.alignment import Diagnosis
-from portproof.causes import folding
-from portproof.causes.folding import Located
 from portproof.checks.comparison import Comparison
 from portproof.checks.forward import architecture, end_to_end
 from portproof.checks.passes import AlignedPass
-from portproof.graph.reference import WeightSet
+from portproof.diagnose import folding
+from portproof.diagnose.folding import Located
+from portproof.ir.reference import WeightSet
+from portproof.mapping.alignment import Diagnosis
 from portproof.report.finding import Finding, Outcome
 from portproof.report.text import some_of
 

@@ -9,24 +9,24 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import torch
 
-from portproof.align import inputs, probe
-from portproof.align.alignment import Alignment, Diagnosis, Goal
-from portproof.align.effects import drop_what_cancels
-from portproof.align.mapping import WeightMapping
-from portproof.align.matching import ROUNDING
-from portproof.align.probe import Probe
-from portproof.align.structure import Structure
-from portproof.align.sweep import Sweep
-from portproof.align.terms import Terms
-from portproof.causes.search import Search
 from portproof.checks.references import Recordings, Reference, TorchReference, tensors
+from portproof.diagnose.search import Search
 from portproof.errors import UserError
-from portproof.graph.node import Graph, Node
-from portproof.graph.reference import PassName
+from portproof.ir.node import Graph, Node
+from portproof.ir.reference import PassName
+from portproof.mapping import inputs, probe
+from portproof.mapping.alignment import Alignment, Diagnosis, Goal
+from portproof.mapping.effects import drop_what_cancels
+from portproof.mapping.mapping import WeightMapping
+from portproof.mapping.matching import ROUNDING
+from portproof.mapping.probe import Probe
+from portproof.mapping.structure import Structure
+from portproof.mapping.sweep import Sweep
+from portproof.mapping.terms import Terms
+from portproof.observe.record.passes import record_program
+from portproof.observe.record.program import Program
 from portproof.project.settings import Settings
 from portproof.project.spelling import suggest
-from portproof.record.passes import record_program
-from portproof.record.program import Program
 
 # The quiet and loud probes are there to make faint faults large, so a small error on them is no fault:
 # an epsilon of 1.001e-5 for 1e-5 gives 5e-5 when quiet.

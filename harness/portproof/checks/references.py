@@ -9,19 +9,19 @@ from unittest import mock
 import numpy as np
 import torch
 
-from portproof.align.probe import Givens, probe_value
 from portproof.errors import UserError
-from portproof.graph.node import Graph
-from portproof.graph.reference import Observation, PassName, WeightSet
-from portproof.lower.reference import TracedReference
+from portproof.frontends.twin.reference import TracedReference
+from portproof.ir.node import Graph
+from portproof.ir.reference import Observation, PassName, WeightSet
+from portproof.mapping.probe import Givens, probe_value
+from portproof.observe.events.build import BuildLog, watching
+from portproof.observe.record import draws, setting
+from portproof.observe.record.passes import record_program, record_twin, run_pass
+from portproof.observe.record.program import Program
+from portproof.observe.record.size import within_memory
 from portproof.project.project import Project
-from portproof.record import draws, setting
-from portproof.record.passes import record_program, record_twin, run_pass
-from portproof.record.program import Program
-from portproof.record.size import within_memory
-from portproof.watch.build import BuildLog, watching
-from portproof_tf.batches import make_batch, padded
-from portproof_tf.probes import sample_cells
+from portproof_shared.batches import make_batch, padded
+from portproof_shared.probes import sample_cells
 
 
 class TorchReference:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from portproof.graph.place import Place
-from portproof_tf import calling
-from portproof_tf.ownership import owner
+from portproof.ir.place import Place
+from portproof_shared import calling
+from portproof_shared.ownership import owner
 
 
 class Functions(calling.Functions):

@@ -31,7 +31,7 @@ def check_input_file(name: str, spec: InputSpec, path: Path) -> None:
         return
     import numpy as np
 
-    from portproof_tf.batches import read_array
+    from portproof_shared.batches import read_array
 
     try:
         array: np.ndarray = np.lib.format.open_memmap(path, mode="r")

@@ -89,7 +89,7 @@ class Project:
         return replace(self, reference=reference, port=port)
 
     def input_specs(self) -> list[dict[str, Any]]:
-        """The inputs as portproof_tf.batches.make_batch takes them."""
+        """The inputs as portproof_shared.batches.make_batch takes them."""
         return self._specs(self.settings.inputs)
 
     def target_specs(self) -> list[dict[str, Any]]:

@@ -16,7 +16,7 @@ from pydantic import (
     model_validator,
 )
 
-from portproof.graph.place import Place
+from portproof.ir.place import Place
 from portproof.project.options import check_name
 from portproof.project.spelling import suggest
 

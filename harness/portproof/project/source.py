@@ -16,8 +16,8 @@ from portproof.errors import UserError
 from portproof.project import framework
 from portproof.project.framework import Framework
 from portproof.project.functions import Functions
-from portproof_tf.calling import NAMES, is_builder
-from portproof_tf.surroundings import Surroundings
+from portproof_shared.calling import NAMES, is_builder
+from portproof_shared.surroundings import Surroundings
 
 TORCH_SUFFIXES = (".pt", ".pth", ".safetensors", ".pt2", ".bin")
 _CALLABLE = re.compile(r"(?P<owner>.+\.py|[\w.]+):(?P<attribute>[\w.]+)(?P<call>\(.*\))?", re.DOTALL)

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from portproof.errors import UserError
-from portproof.graph.place import Place
+from portproof.ir.place import Place
 from portproof.project.settings import Settings
 
 _BYTE_ORDER_MARKS = (

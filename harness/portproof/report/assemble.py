@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
-from portproof.graph.place import Place
+from portproof.ir.place import Place
 from portproof.report.accept import accepted_reason, partly_accepted, unused_accepts
 from portproof.report.finding import CHECKS, Outcome, Severity, Status
 from portproof.report.report import Report, Side

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from portproof.graph.place import Place
+from portproof.ir.place import Place
 
 Severity = Literal["error", "warning", "note"]
 Status = Literal["pass", "warn", "fail", "skipped", "incomplete"]

@@ -9,7 +9,7 @@ from pathlib import Path
 from rich.console import RenderableType
 from rich.text import Text
 
-from portproof.graph.place import Place
+from portproof.ir.place import Place
 from portproof.report import wording
 from portproof.report.annotations import workflow_commands
 from portproof.report.checklist import checklist, next_action

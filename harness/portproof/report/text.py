@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Sequence
 
-from portproof.graph.place import Place
+from portproof.ir.place import Place
 
 # Control codes, line separators, direction overrides, lone surrogates, and the two code points that XML forbids.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from portproof.graph.place import Place
+from portproof.ir.place import Place
 from portproof.report.finding import Finding, LayerRow
 from portproof.report.report import Report
 from portproof.report.text import as_line, counted, error_text, is_finite, some_of

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from portproof.graph.node import Graph, Node, ancestry, map_nodes
-from portproof.record.replay import Replay, ReplayError
+from portproof.ir.node import Graph, Node, ancestry, map_nodes
+from portproof.ir.replay import Replay, ReplayError
 
 Weights = Callable[[str], torch.Tensor]
 _STAIRS = frozenset({"floor", "round", "ceil", "trunc", "floor_divide"})

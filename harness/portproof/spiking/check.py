@@ -13,17 +13,17 @@ from dataclasses import replace
 
 import torch
 
-from portproof.align import inputs
-from portproof.align.matching import relative_error
-from portproof.causes import folding
 from portproof.checks.comparison import Comparison
 from portproof.checks.forward import architecture, table
 from portproof.checks.forward.end_to_end import FLOOR
 from portproof.checks.passes import AlignedPass
 from portproof.checks.references import tensors
+from portproof.diagnose import folding
 from portproof.errors import UserError
-from portproof.graph.node import Node
-from portproof.record.replay import Replay
+from portproof.ir.node import Node
+from portproof.ir.replay import Replay
+from portproof.mapping import inputs
+from portproof.mapping.matching import relative_error
 from portproof.report.finding import MODEL_CHECKS, Finding, LayerRow, Outcome
 from portproof.report.text import some_of
 from portproof.spiking import findings, layers

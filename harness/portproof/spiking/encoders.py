@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
-from portproof.graph.node import Graph, Node, ancestry
-from portproof.record import draws
-from portproof.record.replay import Replay
+from portproof.ir.node import Graph, Node, ancestry
+from portproof.ir.replay import Replay
+from portproof.observe.record import draws
 from portproof.spiking.terms import Unfoldable
 
 TRIAL_CELLS = 400_000  # so that a rate is measured to 0.001

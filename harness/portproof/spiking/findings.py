@@ -12,15 +12,15 @@ from dataclasses import replace
 
 from torch import nn
 
-from portproof.causes.folding import interleaved, places_of
-from portproof.graph.node import Node
-from portproof.graph.place import Place
-from portproof.record.program import Program
+from portproof.diagnose.folding import interleaved, places_of
+from portproof.ir.node import Node
+from portproof.ir.place import Place
+from portproof.observe.record.program import Program
 from portproof.report.finding import Finding
 from portproof.report.text import some_of
 from portproof.spiking.folding import Site
 from portproof.spiking.transfer import Flaw
-from portproof_tf.ownership import owner
+from portproof_shared.ownership import owner
 
 
 def neuron_findings(flaws: Mapping[Site, Flaw], names: Mapping[Site, str], port: Program) -> Iterator[Finding]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from portproof.checks.state import slots
-from portproof.record.program import Batch, Program
+from portproof.observe.record.program import Batch, Program
 from portproof.spiking.folding import Site
 from portproof.spiking.neurons import Fire, intercepting, spikes_in
 

@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from portproof.graph.node import Graph, Node, Origin, ancestry, map_nodes
-from portproof.record.vocabulary import kind_of, number_in
+from portproof.ir.node import Graph, Node, Origin, ancestry, map_nodes
+from portproof.ir.vocabulary import kind_of, number_in
 from portproof.spiking.encoders import Encoder, encoded_values, measure
 from portproof.spiking.recording import NEURON
 from portproof.spiking.terms import (

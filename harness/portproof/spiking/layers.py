@@ -8,15 +8,15 @@ from dataclasses import dataclass
 
 import torch
 
-from portproof.align.cells import Cells
-from portproof.align.layout import Layout
-from portproof.align.mapping import Link
-from portproof.align.matching import relative_error
-from portproof.causes import spread
 from portproof.checks.passes import AlignedPass
-from portproof.graph.node import Node
-from portproof.record.program import Program
-from portproof.record.replay import Replay
+from portproof.diagnose import spread
+from portproof.ir.node import Node
+from portproof.ir.replay import Replay
+from portproof.mapping.cells import Cells
+from portproof.mapping.layout import Layout
+from portproof.mapping.mapping import Link
+from portproof.mapping.matching import relative_error
+from portproof.observe.record.program import Program
 from portproof.report.finding import LayerRow, Spikes
 from portproof.spiking.activations import Activation, Weights
 from portproof.spiking.firing import Firing

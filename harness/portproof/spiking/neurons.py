@@ -13,9 +13,9 @@ import torch
 from torch import nn
 
 from portproof.checks.state import slots
-from portproof.record import vocabulary
-from portproof.record.dispatch import QuickDispatchMode
-from portproof.record.program import Batch, Program
+from portproof.ir import vocabulary
+from portproof.observe.record.dispatch import QuickDispatchMode
+from portproof.observe.record.program import Batch, Program
 
 _THRESHOLDS = frozenset({"ge", "gt", "le", "lt", "heaviside", "sign"})
 _LAYERS = frozenset({"matmul", "convolution", "norm", "pool", "resize", "softmax"})

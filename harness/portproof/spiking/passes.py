@@ -10,10 +10,10 @@ import torch
 
 from portproof.checks.passes import Passes
 from portproof.checks.references import Recordings, Reference
-from portproof.graph.node import Graph, Node
-from portproof.graph.reference import PassName
+from portproof.ir.node import Graph, Node
+from portproof.ir.reference import PassName
+from portproof.observe.record.program import Program
 from portproof.project.settings import Settings
-from portproof.record.program import Program
 from portproof.spiking.activations import Activation, find_activations, with_relus
 from portproof.spiking.folding import Folded, fold
 from portproof.spiking.neurons import find_neurons, gain_of

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from portproof.graph.node import Graph, Node
-from portproof.record.bindings import Bindings, Window
-from portproof.record.passes import record_program
-from portproof.record.program import Batch, Program
-from portproof.record.recorder import Recorder
+from portproof.ir.node import Graph, Node
+from portproof.observe.record.bindings import Bindings, Window
+from portproof.observe.record.passes import record_program
+from portproof.observe.record.program import Batch, Program
+from portproof.observe.record.recorder import Recorder
 from portproof.spiking.neurons import Fire, intercepting, spikes_in
 
 NEURON = "neuron"  # the operation of such a node; its arguments are `current`, `module` and `call`

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from portproof.graph.node import Graph, Node, Origin
-from portproof.record.vocabulary import number_in
+from portproof.ir.node import Graph, Node, Origin
+from portproof.ir.vocabulary import number_in
 
 
 @dataclass(frozen=True)

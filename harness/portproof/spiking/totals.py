@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from portproof.align.matching import relative_error
-from portproof.graph.node import Node, ancestry
-from portproof.record.replay import Replay, ReplayError
+from portproof.ir.node import Node, ancestry
+from portproof.ir.replay import Replay, ReplayError
+from portproof.mapping.matching import relative_error
 from portproof.report.finding import Finding, Outcome
 from portproof.spiking import findings
 from portproof.spiking.firing import Run, Stepper

@@ -11,9 +11,9 @@ from types import FrameType
 
 import torch
 
-from portproof.align.matching import relative_error
-from portproof.graph.place import Place
-from portproof.record.places import user_places
+from portproof.ir.place import Place
+from portproof.mapping.matching import relative_error
+from portproof.observe.record.places import user_places
 from portproof.spiking.firing import Firing, Stepper
 from portproof.spiking.folding import Site
 

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from portproof.align import inputs
-from portproof.align.alignment import Alignment, Diagnosis
-from portproof.align.loops import Cell
-from portproof.align.pairing import WHOLE
-from portproof.align.structure import Structure
-from portproof.align.units import Unit
-from portproof.causes.folding import interleaved, places_of
-from portproof.causes.layers import kind_in_words
-from portproof.graph.node import Node, ancestry
+from portproof.diagnose.folding import interleaved, places_of
+from portproof.diagnose.layers import kind_in_words
+from portproof.ir.node import Node, ancestry
+from portproof.mapping import inputs
+from portproof.mapping.alignment import Alignment, Diagnosis
+from portproof.mapping.loops import Cell
+from portproof.mapping.pairing import WHOLE
+from portproof.mapping.structure import Structure
+from portproof.mapping.units import Unit
 from portproof.report.finding import Finding
 from portproof.report.text import some_of
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import torch
 
-from portproof.causes import folding
-from portproof.causes.randomness import SAMPLING
 from portproof.checks.comparison import Comparison
 from portproof.checks.forward import architecture, statistics, table
 from portproof.checks.judging import judge
 from portproof.checks.passes import AlignedPass
+from portproof.diagnose import folding
+from portproof.diagnose.randomness import SAMPLING
 from portproof.errors import UserError
 from portproof.report.finding import Finding, Outcome
 from portproof.report.text import some_of

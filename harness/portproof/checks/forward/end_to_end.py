@@ -9,17 +9,17 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from portproof.align import inputs
-from portproof.align.effects import free_run
-from portproof.align.matching import relative_error
-from portproof.align.probe import Probe, generator_for
 from portproof.checks.comparison import Comparison
 from portproof.checks.passes import AlignedPass
 from portproof.checks.references import tensors
-from portproof.graph.reference import Observation, WeightSet
-from portproof.record.passes import run_pass
-from portproof.record.replay import ReplayError
-from portproof_tf.lazy import Lazy
+from portproof.ir.reference import Observation, WeightSet
+from portproof.ir.replay import ReplayError
+from portproof.mapping import inputs
+from portproof.mapping.effects import free_run
+from portproof.mapping.matching import relative_error
+from portproof.mapping.probe import Probe, generator_for
+from portproof.observe.record.passes import run_pass
+from portproof_shared.lazy import Lazy
 
 FLOOR = 3e-5  # a correct ResNet50 differs by 1.7e-5 end to end
 NOISE_FACTOR = 30  # times what the port's own result moves when its weights move by one unit in the last place

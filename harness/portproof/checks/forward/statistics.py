@@ -6,14 +6,14 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from portproof.align.alignment import Diagnosis
-from portproof.align.matching import magnitude
-from portproof.align.sweep import Sweep
-from portproof.align.units import Unit
-from portproof.causes.code import number
-from portproof.graph.node import Node, ancestry
-from portproof.record.replay import Replay, ReplayError
-from portproof.record.vocabulary import number_in
+from portproof.diagnose.code import number
+from portproof.ir.node import Node, ancestry
+from portproof.ir.replay import Replay, ReplayError
+from portproof.ir.vocabulary import number_in
+from portproof.mapping.alignment import Diagnosis
+from portproof.mapping.matching import magnitude
+from portproof.mapping.sweep import Sweep
+from portproof.mapping.units import Unit
 
 _TOLERANCE = 2e-3  # of the change; the stored value itself is rounded to float32
 

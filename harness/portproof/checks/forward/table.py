@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from typing import Literal
 
-from portproof.align.effects import free_run
-from portproof.align.matching import relative_error
-from portproof.align.units import Unit
-from portproof.causes import spread
-from portproof.causes.layers import kind_in_words
 from portproof.checks.passes import AlignedPass
-from portproof.record.replay import Replay, ReplayError
+from portproof.diagnose import spread
+from portproof.diagnose.layers import kind_in_words
+from portproof.ir.replay import Replay, ReplayError
+from portproof.mapping.effects import free_run
+from portproof.mapping.matching import relative_error
+from portproof.mapping.units import Unit
 from portproof.report.finding import LayerRow
 
 

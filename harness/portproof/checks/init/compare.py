@@ -16,9 +16,9 @@ from portproof.checks.init.initialisers import matching_call
 from portproof.checks.init.setup import Setup, layer_of, layers_of
 from portproof.checks.init.starts import Example, Kind, other_start
 from portproof.checks.init.timeline import timeline
+from portproof.observe.events.writes import Origin
 from portproof.report.finding import Finding, Outcome
 from portproof.report.text import counted
-from portproof.watch.writes import Origin
 
 if TYPE_CHECKING:
     from portproof.checks.comparison import Comparison

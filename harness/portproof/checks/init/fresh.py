@@ -8,11 +8,11 @@ from collections.abc import Hashable, Mapping
 import torch
 
 from portproof.checks.init.setup import Setup, layers_of
+from portproof.observe.events.lines import parting
+from portproof.observe.events.tensors import storage_of, unwatched
+from portproof.observe.events.writes import Origin
 from portproof.report.finding import Finding
 from portproof.report.text import counted
-from portproof.watch.lines import parting
-from portproof.watch.tensors import storage_of, unwatched
-from portproof.watch.writes import Origin
 
 _CELLS = 64
 

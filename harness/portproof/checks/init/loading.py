@@ -7,12 +7,12 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from portproof.checks.init.setup import Setup, layers_of
-from portproof.graph.place import Place
+from portproof.ir.place import Place
+from portproof.observe.events.build import Entry, StateLoad
+from portproof.observe.events.lines import argument_lines, parting
+from portproof.observe.events.writes import Write
 from portproof.report.finding import Finding
 from portproof.report.text import counted, some_of
-from portproof.watch.build import Entry, StateLoad
-from portproof.watch.lines import argument_lines, parting
-from portproof.watch.writes import Write
 
 
 @dataclass(frozen=True)

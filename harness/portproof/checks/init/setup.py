@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
-from portproof.watch.build import BuildLog
-from portproof.watch.writes import Origin, Write
+from portproof.observe.events.build import BuildLog
+from portproof.observe.events.writes import Origin, Write
 
 
 @dataclass(frozen=True)

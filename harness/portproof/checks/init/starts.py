@@ -11,10 +11,10 @@ from portproof.checks.init.distribution import Draw, histograms
 from portproof.checks.init.initialisers import described
 from portproof.checks.init.setup import Setup, layers_of
 from portproof.checks.init.spelling import spelt
-from portproof.record.program import Program
+from portproof.observe.events.writes import DEFAULT_INITIALISER
+from portproof.observe.record.program import Program
 from portproof.report.finding import Finding
 from portproof.report.text import counted
-from portproof.watch.writes import DEFAULT_INITIALISER
 
 _GROUPS, _LAYERS = 3, 4  # that a fix spells out
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from itertools import groupby
 
 from portproof.checks.init.setup import Setup
-from portproof.graph.place import Place
+from portproof.ir.place import Place
+from portproof.observe.events.lines import parting
+from portproof.observe.events.writes import Origin, Write
 from portproof.report.finding import LoadEvent
-from portproof.watch.lines import parting
-from portproof.watch.writes import Origin, Write
 
 
 def timeline(setup: Setup) -> list[LoadEvent]:

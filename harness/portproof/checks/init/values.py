@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from portproof.align.matching import relative_error
 from portproof.checks.init.setup import Setup
+from portproof.mapping.matching import relative_error
+from portproof.observe.events.lines import argument_lines
 from portproof.report.finding import Finding
 from portproof.report.text import counted
-from portproof.watch.lines import argument_lines
 
 Expected = Callable[[str], torch.Tensor]  # the values that one of the port's tensors should have, made when asked for
 _NEIGHBOURS = 64  # of the same shape, among which a tensor's values are looked for

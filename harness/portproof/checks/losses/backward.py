@@ -14,12 +14,12 @@ from dataclasses import dataclass, field
 
 import torch
 
-from portproof.align.alignment import Goal
-from portproof.align.mapping import Link
-from portproof.align.matching import magnitude
-from portproof.align.sweep import Sweep
-from portproof.graph.node import Node, ancestry
-from portproof.record.replay import Patches, Replay
+from portproof.ir.node import Node, ancestry
+from portproof.ir.replay import Patches, Replay
+from portproof.mapping.alignment import Goal
+from portproof.mapping.mapping import Link
+from portproof.mapping.matching import magnitude
+from portproof.mapping.sweep import Sweep
 
 SEPARATELY = 6  # up to this many terms are compared one by one, so that a large one can't hide a small one
 _NEGLIGIBLE = 1e-2  # of the largest gradient in the same layer or next to it

@@ -7,20 +7,20 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from portproof.align.sweep import Sweep
-from portproof.align.terms import Addend, Terms, contribution, summed
-from portproof.causes.code import in_words, number
-from portproof.causes.folding import interleaved, places_of
-from portproof.causes.order import SWAPPED_OUTPUTS
 from portproof.checks.comparison import Comparison
 from portproof.checks.init.spelling import spelt
 from portproof.checks.judging import judge
 from portproof.checks.losses import gradients, unrecorded
 from portproof.checks.losses.swaps import as_one_swap
 from portproof.checks.passes import AlignedPass
+from portproof.diagnose.code import in_words, number
+from portproof.diagnose.folding import interleaved, places_of
+from portproof.diagnose.order import SWAPPED_OUTPUTS
 from portproof.errors import UserError
-from portproof.graph.node import Graph, Node, ancestry
-from portproof.record.replay import Replay, ReplayError
+from portproof.ir.node import Graph, Node, ancestry
+from portproof.ir.replay import Replay, ReplayError
+from portproof.mapping.sweep import Sweep
+from portproof.mapping.terms import Addend, Terms, contribution, summed
 from portproof.report.finding import Finding, LossRow, Outcome
 
 

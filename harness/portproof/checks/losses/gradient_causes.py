@@ -7,16 +7,16 @@ from dataclasses import replace
 
 import torch
 
-from portproof.align.alignment import Diagnosis
-from portproof.align.cells import behind_moves
-from portproof.align.matching import Cut
-from portproof.align.segment import Segment
-from portproof.causes.code import as_code, in_words, spelling
-from portproof.causes.grafting import Site, replacing
 from portproof.checks.losses.backward import Backward, Mismatch
-from portproof.graph.node import Node, ancestry
-from portproof.graph.place import Place
-from portproof.record.replay import Patches, ReplayError
+from portproof.diagnose.code import as_code, in_words, spelling
+from portproof.diagnose.grafting import Site, replacing
+from portproof.ir.node import Node, ancestry
+from portproof.ir.place import Place
+from portproof.ir.replay import Patches, ReplayError
+from portproof.mapping.alignment import Diagnosis
+from portproof.mapping.cells import behind_moves
+from portproof.mapping.matching import Cut
+from portproof.mapping.segment import Segment
 
 MAX_ROUNDS = 12
 _FLAT = frozenset({"round", "floor", "ceil", "sign", "trunc", "cast"})

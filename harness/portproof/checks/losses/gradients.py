@@ -7,13 +7,13 @@ from collections.abc import Iterator
 
 import torch
 
-from portproof.causes import folding
 from portproof.checks.comparison import Comparison
 from portproof.checks.losses import gradient_causes
 from portproof.checks.losses.backward import Backward
 from portproof.checks.passes import AlignedPass
-from portproof.record.program import each_of
-from portproof.record.replay import ReplayError
+from portproof.diagnose import folding
+from portproof.ir.replay import ReplayError
+from portproof.observe.record.program import each_of
 from portproof.report.finding import Finding, Outcome
 from portproof.report.text import some_of
 

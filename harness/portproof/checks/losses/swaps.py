@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from portproof.align.alignment import Alignment
-from portproof.causes.folding import interleaved
 from portproof.checks.passes import AlignedPass
-from portproof.graph.node import Node
-from portproof.record.replay import Replay, ReplayError
+from portproof.diagnose.folding import interleaved
+from portproof.ir.node import Node
+from portproof.ir.replay import Replay, ReplayError
+from portproof.mapping.alignment import Alignment
 from portproof.report.finding import Finding
 
 _TRIALS = 6

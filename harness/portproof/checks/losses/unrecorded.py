@@ -10,22 +10,22 @@ from typing import Any
 
 import torch
 
-from portproof.align.alignment import Goal
-from portproof.align.effects import free_run
-from portproof.align.matching import magnitude, relative_error
-from portproof.align.terms import Addend, Terms, summed
-from portproof.causes import folding
 from portproof.checks.comparison import Comparison
 from portproof.checks.forward import end_to_end
 from portproof.checks.losses.weight_hooks import hook_lines, without_hooks
 from portproof.checks.passes import AlignedPass
 from portproof.checks.references import TorchReference, gradient_values, tensors
+from portproof.diagnose import folding
 from portproof.errors import UserError
-from portproof.graph.reference import Observation
-from portproof.record.replay import ReplayError
+from portproof.ir.reference import Observation
+from portproof.ir.replay import ReplayError
+from portproof.mapping.alignment import Goal
+from portproof.mapping.effects import free_run
+from portproof.mapping.matching import magnitude, relative_error
+from portproof.mapping.terms import Addend, Terms, summed
 from portproof.report.finding import Finding, Outcome
 from portproof.report.text import some_of
-from portproof_tf.probes import sample_cells
+from portproof_shared.probes import sample_cells
 
 # End to end, one flipped ReLU moves a deep network's gradients by per cents, so only a gross difference counts there.
 GROSS = 0.25

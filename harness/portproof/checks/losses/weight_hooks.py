@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from portproof.graph.place import Place
-from portproof_tf.ownership import owner
+from portproof.ir.place import Place
+from portproof_shared.ownership import owner
 
 
 def _tables(weight: torch.Tensor) -> list[dict[int, Any]]:

@@ -7,8 +7,8 @@ import math
 import numpy as np
 
 from portproof.checks.preprocessing.difference import Difference, by, listed
-from portproof_tf.pictures import probe_name
-from portproof_tf.survey import DRAWS, RANDOM_PROBES, STATISTICS, Plan, Survey, statistics
+from portproof_shared.pictures import probe_name
+from portproof_shared.survey import DRAWS, RANDOM_PROBES, STATISTICS, Plan, Survey, statistics
 
 FALSE_ALARM = 1e-6  # for each statistic
 # The two-sample Kolmogorov-Smirnov distance that equal distributions exceed with that chance.

@@ -18,9 +18,9 @@ from portproof.checks.preprocessing.thumbnails import sample_view
 from portproof.checks.references import TorchReference
 from portproof.project.functions import Functions
 from portproof.report.finding import Finding, Outcome
-from portproof_tf.ownership import short_name
-from portproof_tf.pictures import ODD_FILES, pattern, probe_name
-from portproof_tf.survey import Plan, Run, Survey, Unusable, chosen_samples
+from portproof_shared.ownership import short_name
+from portproof_shared.pictures import ODD_FILES, pattern, probe_name
+from portproof_shared.survey import Plan, Run, Survey, Unusable, chosen_samples
 
 if TYPE_CHECKING:
     from portproof.checks.comparison import Comparison

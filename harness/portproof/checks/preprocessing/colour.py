@@ -10,7 +10,7 @@ import numpy as np
 
 from portproof.checks.preprocessing.agreement import relative_error
 from portproof.checks.preprocessing.difference import Difference, listed
-from portproof_tf.pictures import FLAT_COLOURS
+from portproof_shared.pictures import FLAT_COLOURS
 
 EXACT, ROUNDED = 0.05, 1.5  # grey levels; a conversion to grey rounds to 8 bits
 _MEAN, _DEVIATION = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])

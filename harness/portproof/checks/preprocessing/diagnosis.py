@@ -17,8 +17,8 @@ from portproof.checks.preprocessing.difference import Difference, by
 from portproof.checks.preprocessing.framing import Sight
 from portproof.checks.preprocessing.geometry import compare_geometry, framed_alike
 from portproof.checks.preprocessing.sides import as_file
-from portproof_tf.pictures import ODD_FILES, PATTERNS, Size, probe_name, read_header
-from portproof_tf.survey import DRAWS, Plan, Run, Survey, Unusable, as_picture, survey
+from portproof_shared.pictures import ODD_FILES, PATTERNS, Size, probe_name, read_header
+from portproof_shared.survey import DRAWS, Plan, Run, Survey, Unusable, as_picture, survey
 
 EXIF_ORIENTATION = 0x0112
 TIED_SHARE = 0.3  # of a picture, where nearest-neighbour resizing may pick either of two pixels

@@ -11,8 +11,8 @@ import numpy as np
 from portproof.checks.preprocessing.agreement import ROUNDING_RMS, rms
 from portproof.checks.preprocessing.colour import ColourMap
 from portproof.checks.preprocessing.resampling import CENTRES, METHODS, Axis, Method
-from portproof_tf import pictures
-from portproof_tf.pictures import Size
+from portproof_shared import pictures
+from portproof_shared.pictures import Size
 
 
 @dataclass(frozen=True)

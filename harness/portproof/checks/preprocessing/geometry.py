@@ -13,8 +13,8 @@ from portproof.checks.preprocessing.agreement import ROUNDING_RMS, relative_erro
 from portproof.checks.preprocessing.difference import Difference, by
 from portproof.checks.preprocessing.framing import TURNS, Framing, Sight, Turn, fit_framings, misfit
 from portproof.checks.preprocessing.resampling import CENTRES, STOCK_CALLS, Method
-from portproof_tf import pictures
-from portproof_tf.pictures import Size
+from portproof_shared import pictures
+from portproof_shared.pictures import Size
 
 
 def framed_alike(port: Sight, reference: Sight) -> bool:

@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from portproof.graph.place import Place
-from portproof_tf.ownership import owner
-from portproof_tf.survey import as_picture
+from portproof.ir.place import Place
+from portproof_shared.ownership import owner
+from portproof_shared.survey import as_picture
 
 MAX_EVENTS = 2000  # a loop over pixels must not be followed to its end
 # Only to order the lines that were seen to matter, and to stand in where there is no image to watch.

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from portproof.align.alignment import Diagnosis
 from portproof.checks.comparison import Comparison
 from portproof.checks.judging import judge
 from portproof.checks.losses import unrecorded
 from portproof.checks.preprocessing.with_model import Fed, Transform
+from portproof.mapping.alignment import Diagnosis
 from portproof.report.finding import Outcome
 
 

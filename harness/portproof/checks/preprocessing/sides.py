@@ -13,10 +13,10 @@ import numpy as np
 import torch
 
 from portproof.errors import UserError
+from portproof.frontends.trace.file import Trace
 from portproof.project.functions import Functions
-from portproof.trace.file import Trace
-from portproof_tf.pictures import encode_png
-from portproof_tf.survey import Plan, Run, Survey, Unusable, as_numbers, make_plan, survey
+from portproof_shared.pictures import encode_png
+from portproof_shared.survey import Plan, Run, Survey, Unusable, as_numbers, make_plan, survey
 
 
 def preprocess(functions: Functions, path: str) -> np.ndarray:

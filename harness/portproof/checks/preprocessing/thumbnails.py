@@ -8,8 +8,8 @@ import numpy as np
 
 from portproof.checks.preprocessing.agreement import relative_error
 from portproof.report.finding import SampleView
-from portproof_tf.pictures import encode_png
-from portproof_tf.survey import as_picture
+from portproof_shared.pictures import encode_png
+from portproof_shared.survey import as_picture
 
 SIDE = 256
 

@@ -10,7 +10,7 @@ import torch
 
 from portproof.checks.comparison import Comparison
 from portproof.report.finding import Finding
-from portproof_tf.survey import STATISTICS, Survey
+from portproof_shared.survey import STATISTICS, Survey
 
 Transform = Mapping[str, Any]  # "order", "scale" and "offset", along the reference's channel axis
 Withdrawal = tuple[list[Finding], Transform]  # findings that another input to the port's model would undo

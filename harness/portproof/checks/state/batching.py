@@ -8,15 +8,15 @@ import torch
 
 from portproof.checks.state.running import Outputs, Runner
 from portproof.errors import UserError
-from portproof.graph.node import Graph, Node, Origin
-from portproof.graph.place import Place
-from portproof.record import draws
-from portproof.record.passes import record_program
-from portproof.record.program import Batch
-from portproof.record.replay import Replay, ReplayError
+from portproof.ir.node import Graph, Node, Origin
+from portproof.ir.place import Place
+from portproof.ir.replay import Replay, ReplayError
+from portproof.observe.record import draws
+from portproof.observe.record.passes import record_program
+from portproof.observe.record.program import Batch
 from portproof.report.finding import Finding
-from portproof_tf.conduct import Arrays, batch_size, differ, first_samples, mixed, neighbour_batches, share_of
-from portproof_tf.ownership import owner
+from portproof_shared.conduct import Arrays, batch_size, differ, first_samples, mixed, neighbour_batches, share_of
+from portproof_shared.ownership import owner
 
 _ADVICE = {
     "reduce": "Reduce over each sample's own axes, and not over the batch's.",

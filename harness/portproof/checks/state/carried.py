@@ -12,10 +12,10 @@ from portproof.checks.state import slots
 from portproof.checks.state.running import Outputs, Runner, distance
 from portproof.checks.state.slots import ABSENT, Slot, Snapshot
 from portproof.errors import UserError
-from portproof.graph.place import Place
+from portproof.ir.place import Place
 from portproof.report.finding import Finding
 from portproof.report.text import some_of
-from portproof_tf.conduct import NOISE, Arrays, differ, other_batch
+from portproof_shared.conduct import NOISE, Arrays, differ, other_batch
 
 MAX_TRIALS = 8
 

@@ -13,7 +13,7 @@ from portproof.checks.state.carried import shared_state, unwanted_state
 from portproof.checks.state.running import Runner
 from portproof.errors import UserError
 from portproof.report.finding import Finding, Outcome
-from portproof_tf.conduct import Arrays, Conduct, history_batches, mixes, observe
+from portproof_shared.conduct import Arrays, Conduct, history_batches, mixes, observe
 
 if TYPE_CHECKING:
     from portproof.checks.comparison import Comparison

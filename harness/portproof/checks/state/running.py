@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 from portproof.checks.state import slots
-from portproof.record.program import Batch, Program
-from portproof_tf.conduct import Arrays
-from portproof_tf.ownership import owner
+from portproof.observe.record.program import Batch, Program
+from portproof_shared.conduct import Arrays
+from portproof_shared.ownership import owner
 
 Outputs = dict[str, np.ndarray]
 

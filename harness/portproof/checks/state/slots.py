@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from portproof.graph.place import Place
-from portproof_tf.ownership import owner
+from portproof.ir.place import Place
+from portproof_shared.ownership import owner
 
 ABSENT = object()
 _INTERNALS = frozenset(vars(nn.Module())) - {"_buffers"}

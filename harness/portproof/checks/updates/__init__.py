@@ -24,10 +24,10 @@ from portproof.checks.updates.sides import Sides, folded
 from portproof.checks.updates.torch_reference import examine_reference
 from portproof.checks.updates.training import Training, read_training
 from portproof.errors import UserError
+from portproof.observe.events.order import order_findings
 from portproof.report.finding import Finding, Outcome
-from portproof.watch.order import order_findings
-from portproof_tf.memory import Room
-from portproof_tf.training_probes import Arrays, pattern
+from portproof_shared.memory import Room
+from portproof_shared.training_probes import Arrays, pattern
 
 if TYPE_CHECKING:
     from portproof.checks.comparison import Comparison

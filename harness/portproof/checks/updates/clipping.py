@@ -14,7 +14,7 @@ from portproof.checks.updates.lines import one_of, setting_lines
 from portproof.checks.updates.sides import Sides, number
 from portproof.report.finding import Finding
 from portproof.report.text import some_of
-from portproof_tf.training_probes import LOUD_GRADIENT, Description, sampled
+from portproof_shared.training_probes import LOUD_GRADIENT, Description, sampled
 
 _TOLERANCE = 2e-3
 

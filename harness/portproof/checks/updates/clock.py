@@ -14,7 +14,7 @@ import numpy as np
 from torch.optim import Optimizer, lr_scheduler
 
 from portproof.checks.updates.optimizers import with_groups
-from portproof.graph.place import Place
+from portproof.ir.place import Place
 
 Rates = list[float]  # one for each parameter group
 

@@ -10,7 +10,7 @@ from portproof.checks.init.spelling import spelt
 from portproof.checks.updates.lines import one_of, setting_lines
 from portproof.checks.updates.sides import Sides, folded, number
 from portproof.report.finding import Finding
-from portproof_tf.training_probes import LOUD_WEIGHT, QUIET_WEIGHT, Description, constrained, constraint, sampled
+from portproof_shared.training_probes import LOUD_WEIGHT, QUIET_WEIGHT, Description, constrained, constraint, sampled
 
 _SIZES = (QUIET_WEIGHT, LOUD_WEIGHT)
 _TOLERANCE = 2e-3

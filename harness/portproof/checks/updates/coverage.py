@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator
 
 from portproof.checks.updates.sides import Sides
+from portproof.observe.events.order import not_optimized
+from portproof.observe.events.steps import parameters_of
 from portproof.report.finding import Finding
 from portproof.report.text import some_of
-from portproof.watch.order import not_optimized
-from portproof.watch.steps import parameters_of
 
 
 def coverage_findings(sides: Sides, wiped: bool) -> Iterator[Finding]:

@@ -22,13 +22,13 @@ from portproof.checks.updates.clock import Clock, rates_of
 from portproof.checks.updates.fitting import Response
 from portproof.checks.updates.optimizers import StandIn, around_updates, as_array, optimizers_of, rewound
 from portproof.checks.updates.rules import NOTHING_AROUND
-from portproof.graph.place import Place
-from portproof.record.places import user_places
-from portproof.record.program import Batch, Program, each_of
-from portproof.watch.steps import StepLog, parameters_of, watching_steps
-from portproof.watch.tensors import storage_of, tensors_in, unwatched
-from portproof_tf import training_probes as probes
-from portproof_tf.training_probes import Arrays, Description
+from portproof.ir.place import Place
+from portproof.observe.events.steps import StepLog, parameters_of, watching_steps
+from portproof.observe.events.tensors import storage_of, tensors_in, unwatched
+from portproof.observe.record.places import user_places
+from portproof.observe.record.program import Batch, Program, each_of
+from portproof_shared import training_probes as probes
+from portproof_shared.training_probes import Arrays, Description
 
 # A weight in no optimizer, or with no counterpart, gets a gradient too small to count in a joint norm.
 NEGLIGIBLE = 1e-3

@@ -20,10 +20,10 @@ from portproof.checks.updates.sides import Sides
 from portproof.checks.updates.trainer import Corrections, Curves, Trainer
 from portproof.checks.updates.training import Run
 from portproof.errors import UserError
+from portproof.observe.events.steps import watching_steps
 from portproof.report.finding import Finding
-from portproof.watch.steps import watching_steps
-from portproof_tf.batches import make_batch, padded
-from portproof_tf.training_probes import run_batches
+from portproof_shared.batches import make_batch, padded
+from portproof_shared.training_probes import run_batches
 
 if TYPE_CHECKING:
     from portproof.checks.comparison import Comparison

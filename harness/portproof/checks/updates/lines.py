@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from portproof.graph.place import Place
+from portproof.ir.place import Place
 
 
 def setting_lines(calls: Sequence[Place], words: Iterable[str], is_wrong: Callable[[float], bool]) -> tuple[Place, ...]:

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from portproof.graph.place import Place
-from portproof.record.dispatch import QuickDispatchMode
-from portproof.record.places import user_places
-from portproof.watch.tensors import storage_of, tensors_in, unwatched
+from portproof.ir.place import Place
+from portproof.observe.events.tensors import storage_of, tensors_in, unwatched
+from portproof.observe.record.dispatch import QuickDispatchMode
+from portproof.observe.record.places import user_places
 
 # These put an infinity where they are told to, as a mask does; only what it then causes is a mistake.
 _FILLS = ("fill", "full", "where", "scalar_tensor", "lift", "pad")

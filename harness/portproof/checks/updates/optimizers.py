@@ -13,8 +13,8 @@ import torch
 from torch.optim import Optimizer, SparseAdam
 
 from portproof.checks.updates.fitting import Response
-from portproof.record.program import Program, each_of
-from portproof_tf.training_probes import respond, stand_in
+from portproof.observe.record.program import Program, each_of
+from portproof_shared.training_probes import respond, stand_in
 
 
 def optimizers_of(program: Program) -> list[Optimizer]:

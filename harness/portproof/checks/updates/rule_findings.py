@@ -16,7 +16,7 @@ from portproof.checks.updates.sides import GroupPair, Sides, number
 from portproof.checks.updates.stock import Constructor, argument, in_pytorch_form, spelled
 from portproof.report.finding import Finding
 from portproof.report.text import some_of
-from portproof_tf.training_probes import GRADIENT_SIZES
+from portproof_shared.training_probes import GRADIENT_SIZES
 
 _SETTINGS = (
     "gain", "momentum", "rho", "eps", "accumulator", "nesterov", "dampening", "amsgrad", "centered",

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from portproof_tf.training_probes import respond, stand_in
+from portproof_shared.training_probes import respond, stand_in
 
 Family = Literal["SGD", "Adam", "RMSprop", "Adagrad", "Adadelta", "Adamax", "NAdam"]
 

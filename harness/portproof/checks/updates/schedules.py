@@ -15,9 +15,9 @@ from portproof.checks.updates.lines import one_of, setting_lines
 from portproof.checks.updates.schedule_fixes import agreement, matching_scheduler
 from portproof.checks.updates.sides import GroupPair, Sides, number
 from portproof.checks.updates.training import Schedule
-from portproof.graph.place import Place
+from portproof.ir.place import Place
 from portproof.report.finding import Finding
-from portproof_tf.training_probes import EVERY_STEP_UP_TO
+from portproof_shared.training_probes import EVERY_STEP_UP_TO
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ import torch
 from portproof.checks.updates.dry_steps import DrySteps, ParameterGroup
 from portproof.checks.updates.lines import receiver_lines
 from portproof.checks.updates.training import Group, Training
-from portproof.graph.place import Place
+from portproof.ir.place import Place
 from portproof.report.finding import Finding, Severity
 from portproof.report.text import some_of
-from portproof_tf.training_probes import cells, pattern
+from portproof_shared.training_probes import cells, pattern
 
 if TYPE_CHECKING:
     from portproof.checks.comparison import Comparison

@@ -14,9 +14,9 @@ from torch.nn.modules.module import register_module_forward_hook
 from portproof.checks.updates.dry_steps import DrySteps, first_hook
 from portproof.checks.updates.optimizers import as_array, rewound
 from portproof.errors import UserError
-from portproof.record.program import Program
-from portproof.watch.tensors import tensors_in
-from portproof_tf.training_probes import Arrays, close, sampled
+from portproof.observe.events.tensors import tensors_in
+from portproof.observe.record.program import Program
+from portproof_shared.training_probes import Arrays, close, sampled
 
 
 def decays_in_step(steps: DrySteps) -> dict[str, float]:

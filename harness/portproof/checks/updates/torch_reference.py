@@ -14,8 +14,8 @@ from portproof.checks.updates.step_terms import decays_in_step
 from portproof.checks.updates.trainer import Trainer
 from portproof.checks.updates.training import Group, Run, Schedule, Training
 from portproof.errors import UserError
-from portproof.record.program import Program
-from portproof_tf.training_probes import pattern, rule_rates, schedule_steps
+from portproof.observe.record.program import Program
+from portproof_shared.training_probes import pattern, rule_rates, schedule_steps
 
 if TYPE_CHECKING:
     from portproof.checks.comparison import Comparison

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from portproof.checks.updates.optimizers import around_updates, as_array, optimizers_of, rewound
 from portproof.checks.updates.rules import Rule, Stepper
-from portproof.record.program import Batch, Program
+from portproof.observe.record.program import Batch, Program
 
 Curves = dict[str, list[float]]
 

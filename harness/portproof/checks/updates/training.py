@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from portproof.checks.updates.fitting import Response
-from portproof.trace.file import Trace
-from portproof_tf.training_probes import Description, rule_rates
+from portproof.frontends.trace.file import Trace
+from portproof_shared.training_probes import Description, rule_rates
 
 
 @dataclass(frozen=True)

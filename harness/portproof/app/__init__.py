@@ -1,0 +1,1 @@
+"""The commands, the Python API, and one run from start to end."""

@@ -1,0 +1,30 @@
+"""`portproof export`: the reference's real weights as the port's state_dict, proved before the file is kept."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from portproof.app.session import imported, started
+from portproof.report.finding import MODEL_CHECKS
+
+if TYPE_CHECKING:
+    from portproof.app.convert.target import Target
+    from portproof.project.options import Options
+    from portproof.project.project import Project
+    from portproof.report.report import Report
+
+
+def export(project: Project, target: Target, options: Options) -> Report:
+    """The files are written if the report passes, or if the target is forced."""
+    project = project.trusting_model_code() if options.trust_model_code else project
+    # `require` is for the gate.
+    project = replace(project, settings=project.settings.model_copy(update={"require": ()}))
+    options = replace(options, checks=MODEL_CHECKS, left_out="Only the model's checks decide whether its weights fit.")
+    # The losses are recorded too, for the weights that only they use.
+    with started(project, replace(options, checks=(*MODEL_CHECKS, "losses"))) as pending:
+        from portproof.app import pipeline
+        from portproof.app.convert.state import write_proved
+
+        comparison = pipeline.prepare(*imported(project, options), pending)
+        return write_proved(comparison, pipeline.report_on(comparison), target)

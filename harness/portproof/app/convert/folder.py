@@ -1,0 +1,69 @@
+"""The files of a draft."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+from safetensors.torch import save
+
+from portproof.onnx.listing import Listing, identifier
+from portproof.project.project import ONNX_REFERENCE
+
+FOR_INFERENCE = (
+    "This draft is for inference only. ONNX holds the evaluation pass with its weights frozen: batch norms are folded "
+    "into their neighbours, dropout is gone, and fixed constants look like weights. Training it is not training the "
+    "original."
+)
+
+_PORT = '''"""A first draft of the port, made through ONNX by `portproof convert`.
+
+{notice}
+
+It takes its inputs in the reference's layout. Edit it freely: `portproof compare` on this folder holds it
+to {reference}, which was checked against the original.
+"""
+
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from torch import nn
+
+
+{model}
+
+def build():
+    model = Model()
+    model.load_state_dict(load_file(Path(__file__).with_name("weights.safetensors")))
+    return model.eval()
+'''
+
+
+def write_draft(folder: Path, model: onnx.ModelProto, listing: Listing, specs: Sequence[Mapping[str, Any]]) -> None:
+    folder.mkdir()
+    notice = textwrap.fill(FOR_INFERENCE, 105)
+    source = _PORT.format(notice=notice, reference=ONNX_REFERENCE, model=listing.source("Model"))
+    (folder / "port.py").write_text(source, encoding="utf-8")
+    (folder / "weights.safetensors").write_bytes(save(listing.weights()))
+    onnx.save(model, folder / ONNX_REFERENCE)
+    tables = [textwrap.indent(notice, "# "), *("\n".join(_input_table(spec, folder)) for spec in specs)]
+    (folder / "port.toml").write_text("\n\n".join(tables) + "\n", encoding="utf-8")
+
+
+def _input_table(spec: Mapping[str, Any], folder: Path) -> Iterator[str]:
+    name = spec["name"]
+    yield f"[inputs.{name if name.isascii() and name.isidentifier() else json.dumps(name)}]"
+    if spec.get("file"):
+        file = f"{identifier(name, (path.stem for path in folder.iterdir()))}.npy"
+        shutil.copyfile(spec["file"], folder / file)
+        yield f'file = "{file}"'
+        return
+    yield from (f"{key} = {json.dumps(spec[key])}" for key in ("shape", "dtype", "range") if spec.get(key) is not None)
+    yield f"port_axes = {list(range(len(spec['shape'])))}"

@@ -1,0 +1,100 @@
+"""Building both sides, and running the checks in order."""
+
+from __future__ import annotations
+
+import importlib
+from dataclasses import replace
+
+import torch
+
+from portproof.checks.comparison import Comparison
+from portproof.checks.forward.check import coverage
+from portproof.checks.references import Reference, TorchReference, build_program
+from portproof.errors import UserError
+from portproof.frontends.trace.launch import Pending
+from portproof.frontends.twin.reference import TracedReference
+from portproof.project.options import Options
+from portproof.project.project import Project
+from portproof.report.assemble import assemble
+from portproof.report.finding import CHECKS, MODEL_CHECKS, Outcome
+from portproof.report.report import Report
+
+# Below this many weights more threads gain nothing, and on a busy machine their waiting makes a run ten times slower.
+SMALL_MODEL = 500_000
+# In order: a module with check(comparison), the checks that it answers for, those that need it, and its progress text.
+_STAGES = (
+    ("checks.forward.check", MODEL_CHECKS, CHECKS, "Comparing layers"),
+    ("checks.losses.check", ("losses", "gradients"), ("updates", "init"), "Comparing loss terms"),
+    ("checks.init.compare", ("init",), (), "Checking the initialisation"),
+    ("checks.preprocessing.check", ("preprocessing",), (), "Comparing preprocessing"),
+    ("checks.state.check", ("state",), (), "Checking for state"),
+    ("checks.updates", ("updates",), (), "Comparing optimizers and first steps"),
+)
+# What stands in for a stage when the port runs in time steps.
+_IN_TIME_STEPS = {
+    "checks.forward.check": "spiking.check",
+    "checks.losses.check": "spiking.training",
+    "checks.updates": "spiking.training",
+}
+
+
+def prepare(project: Project, options: Options, pending: Pending | None) -> Comparison:
+    """Both sides, ready to be aligned. The port is built while the worker still records."""
+    options.progress("Building the port")
+    port, log = build_program(project, "port", options.seed, tuple(project.settings.targets))
+    options.progress("Recording the reference")
+    reference: Reference = TracedReference(pending.result()) if pending else TorchReference(project, options.seed)
+    port.target_names = reference.target_names
+    if port.size < SMALL_MODEL:
+        torch.set_num_threads(1)
+    return Comparison(project, options, reference, port, log)
+
+
+def run(project: Project, options: Options, pending: Pending | None) -> Report:
+    return report_on(prepare(project, options, pending))
+
+
+def report_on(comparison: Comparison) -> Report:
+    project, options = comparison.project, comparison.options
+    outcomes = []
+    for module, checks, needed_by, stage in _STAGES:
+        asked = [check for check in checks if check in options.checks]
+        if not asked and set(needed_by).isdisjoint(options.checks):
+            continue
+        if options.partial and checks != MODEL_CHECKS:
+            outcomes.append(Outcome(skipped=dict.fromkeys(asked, "--partial checks the model alone.")))
+            continue
+        options.progress(stage)
+        try:
+            chosen = _IN_TIME_STEPS.get(module, module) if project.settings.time else module
+            outcome = importlib.import_module(f"portproof.{chosen}").check(comparison)
+        except UserError as problem:
+            if checks == MODEL_CHECKS:
+                raise
+            outcome = Outcome(incomplete=dict.fromkeys(checks, str(problem)))
+        finally:
+            comparison.port.restore()
+        # Later checks may withdraw or reword earlier findings, so the findings are kept in one list.
+        comparison.findings += outcome.findings
+        outcomes.append(replace(outcome, findings=[]))
+    outcomes.append(coverage(comparison))
+    outcomes.append(Outcome(findings=comparison.findings))
+    return assemble(
+        project.name, project.folder, [_asked_for(each, options) for each in outcomes], project.settings, options
+    )
+
+
+def _asked_for(outcome: Outcome, options: Options) -> Outcome:
+    """A stage may have run only for another's sake. One sweep answers for the model's three checks together."""
+    model = [check for check in MODEL_CHECKS if check in options.checks]
+    findings = [
+        replace(finding, check=model[-1])
+        if model and finding.check in MODEL_CHECKS and finding.check not in model
+        else finding
+        for finding in outcome.findings
+    ]
+    return replace(
+        outcome,
+        findings=[finding for finding in findings if finding.check in options.checks],
+        incomplete={check: why for check, why in outcome.incomplete.items() if check in options.checks},
+    )

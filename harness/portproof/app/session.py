@@ -1,0 +1,141 @@
+"""One run from start to end: the worker is started first and always stopped, and the process is left as it was."""
+
+from __future__ import annotations
+
+import gc
+import os
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from portproof.errors import UserError
+from portproof.frontends.trace.launch import Pending, start
+from portproof.onnx.extra import require_onnx
+from portproof.project.options import Options
+from portproof.project.project import Project
+from portproof.report.assemble import failed
+from portproof.report.report import Report
+from portproof_shared import stubs
+from portproof_shared.surroundings import Surroundings
+
+# Graphs are many small objects and no garbage. By default, the collector goes through them again and again.
+_SELDOM = (50_000, 20, 100)
+
+
+class _ReferenceFailed(UserError):
+    """The reference could not be recorded."""
+
+
+def verify(project: Project, options: Options) -> Report:
+    """Every check that the options ask for. What the user must mend first gives a report too."""
+    project = project.trusting_model_code() if options.trust_model_code else project
+    try:
+        with started(project, options) as pending:
+            from portproof.app import pipeline
+
+            project, options = imported(project, options)
+            report = pipeline.run(project, options, pending)
+            return replace(report, remarks=(*report.remarks, *_remarks(project, pending)))
+    except UserError as error:
+        return failed(project.name, str(error), "reference" if isinstance(error, _ReferenceFailed) else None)
+
+
+def imported(project: Project, options: Options) -> tuple[Project, Options]:
+    """An .onnx reference becomes a PyTorch one, with only the checks that it can answer. Any other is left as it is."""
+    if not project.reference.onnx:
+        return project, options
+    with _blaming_reference():
+        require_onnx(from_tensorflow=False)
+        options.progress("Importing the ONNX model")
+        from portproof.onnx import reference
+
+        return reference.imported(project, options)
+
+
+def _remarks(project: Project, pending: Pending | None) -> list[str]:
+    """What there is to say of how the two sides were loaded."""
+    remarks = list(pending.result().section("remarks") or ()) if pending else []
+    for side in (project.reference, project.port):
+        remarks += stubs.remarks(side.label, side.absent)
+    unmatched = [pattern for pattern in project.settings.reference.depends if not project.matching([pattern])]
+    return remarks + [f"`{pattern}` in `depends` matches no file." for pattern in unmatched]
+
+
+@contextmanager
+def started(project: Project, options: Options) -> Iterator[Pending | None]:
+    """Start recording the reference, and import torch meanwhile. A PyTorch reference has no trace: None."""
+    if project.port.file is not None and not project.port.file.is_file():
+        raise UserError(
+            f"There is no {project.port.file.name} in {project.port.file.parent}. "
+            "Write one that defines build(); `portproof init` scaffolds it."
+        )
+    pending = None
+    try:
+        if options.trace is not None or project.reference.framework != "torch":
+            options.progress("Recording the reference")
+            with _blaming_reference():
+                pending = start(project, options)
+            pending.finish = _blaming_reference()(pending.finish)
+        with _process_kept():
+            _require_device(options.device)
+            yield pending
+    finally:
+        if pending is not None:
+            pending.cancel()
+        Surroundings.vacate()
+
+
+@contextmanager
+def _blaming_reference() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise _ReferenceFailed(str(error)) from error
+
+
+@contextmanager
+def _process_kept() -> Iterator[None]:
+    """Neither the caller nor the next folder sees what a run did to the random states and torch's defaults."""
+    _import_torch()
+    import numpy as np
+    import torch
+
+    python_state, numpy_state, dtype = random.getstate(), np.random.get_state(), torch.get_default_dtype()
+    threads, thresholds = torch.get_num_threads(), gc.get_threshold()
+    gc.set_threshold(*_SELDOM)
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(gpus), torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_default_dtype(dtype)
+        torch.set_num_threads(threads)
+        gc.set_threshold(*thresholds)
+
+
+def _require_device(name: str) -> None:
+    import torch
+
+    try:
+        torch.zeros(1, device=name).cpu()
+    except (RuntimeError, AssertionError, ImportError, NotImplementedError) as error:
+        problem = str(error).splitlines()[0][:200]
+        raise UserError(f"--device {name} can't be used here: {problem}. Leave it out to run on the CPU.") from error
+
+
+def _import_torch() -> None:
+    """The import makes no garbage, and looking for some takes a fifth of its time."""
+    if "torch" in sys.modules or not gc.isenabled():
+        return
+    # By default a waiting thread spins for long, which makes a run several times slower on a busy machine.
+    os.environ.setdefault("GOMP_SPINCOUNT", "5000")
+    gc.disable()
+    try:
+        import torch  # noqa: F401
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -1,0 +1,70 @@
+"""Things in the wrong order: an activation and the sum of a residual block, or the outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from portproof.diagnose.code import spelling
+from portproof.diagnose.editing import port_nodes, reference_nodes
+from portproof.diagnose.folding import returning
+from portproof.ir.node import Node
+from portproof.mapping.alignment import Diagnosis
+from portproof.mapping.segment import Segment
+
+SWAPPED_OUTPUTS = "outputs"  # the `alike` of that mistake
+_ARITHMETIC = frozenset({"add", "sub", "rsub", "mul", "div", "neg", "cast"})
+
+
+def propose_outputs(segment: Segment) -> Iterator[Diagnosis]:
+    outputs = segment.alignment.port.graph.outputs
+    if segment.end.op != "result" or segment.alignment.pass_name == "losses":
+        return
+    given = segment.end.inputs[0]
+    for path, other in outputs.items():
+        if other is not given and other.shape == given.shape:
+            yield Diagnosis(
+                "wiring",
+                "The outputs come in another order than the reference's.",
+                "Return them in the reference's order.",
+                f'returns as output "{path}" what the reference returns in another place',
+                "",
+                (given,),
+                (segment.goal,),
+                {segment.end: segment.end.rewired({given: other})},
+                alike=SWAPPED_OUTPUTS,
+                evidence={"places": returning(max(outputs.values(), key=lambda node: node.index))},
+            )
+
+
+def propose(segment: Segment) -> Iterator[Diagnosis]:
+    theirs = tuple(node for node in reference_nodes(segment, "elementwise") if _is_activation(node))[-1:]
+    own = port_nodes(segment, "elementwise") if theirs else []
+    for node in own:
+        now = segment.now(node)
+        for inner in (item for item in now.inputs if item in own):
+            before = segment.now(inner)
+            if _is_sum(now) and _is_activation(before):
+                edit = before.rewired({before.inputs[0]: now.rewired({inner: before.inputs[0]})})
+                yield _worded(before, (inner, node), theirs, {node: edit}, is_early=True)
+            elif _is_activation(now) and _is_sum(before):
+                for part in before.inputs:
+                    edit = before.rewired({part: now.rewired({inner: part})})
+                    yield _worded(now, (node, inner), theirs, {node: edit}, is_early=False)
+
+
+def _is_sum(node: Node) -> bool:
+    return node.op == "add" and [item.shape for item in node.inputs] == [node.shape] * 2
+
+
+def _is_activation(node: Node) -> bool:
+    return node.kind == "elementwise" and node.is_float and len(node.inputs) == 1 and node.op not in _ARITHMETIC
+
+
+def _worded(
+    activation: Node, blamed: tuple[Node, ...], theirs: tuple[Node, ...], patches: dict[Node, Node], is_early: bool
+) -> Diagnosis:
+    name = spelling(activation)
+    does = (f"x + {name}(y)", f"{name}(x + y)")[:: 1 if is_early else -1]
+    problem = f"The activation comes {'before' if is_early else 'after'} the sum in {{layers}}, unlike the reference's."
+    fix = f"Write {does[1]}."
+    return Diagnosis("layer-order", problem, fix, does[0], does[1], blamed, theirs, patches, alike=fix, line="call")

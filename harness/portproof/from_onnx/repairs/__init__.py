@@ -1,6 +1,0 @@
-"""Operations on which onnx2torch raises, or is wrong with only a warning. These take the place of its converters."""
-
-from portproof.from_onnx.repairs import elementwise, movement, recurrent, resize, windows
-from portproof.from_onnx.repairs.registry import REPAIRS, Site
-
-__all__ = ["REPAIRS", "Site", "elementwise", "movement", "recurrent", "resize", "windows"]

@@ -1,0 +1,208 @@
+"""The twin: runs a stored graph with PyTorch calls. Loops unroll, and conditions take their branch."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from portproof.frontends.twin import rules  # noqa: F401  (fills the registry)
+from portproof.frontends.twin.call import Call, Unknown, Unsupported
+from portproof.frontends.twin.custom_gradient import with_custom_gradient
+from portproof.frontends.twin.frames import Frames, Values
+from portproof.frontends.twin.registry import RULES
+from portproof.frontends.twin.stored import Body, Operation, StoredGraph
+from portproof.observe.record.marks import Marks, primitive_listener
+from portproof_shared.operations import BRANCHES, DRAWS, LOOPS, ROUTING, WRITES, tap_key
+
+
+@dataclass(frozen=True)
+class Handle:
+    """A variable, not yet read."""
+
+    name: str
+    resource: bool  # else one of TensorFlow 1's references, which an Identity reads
+
+
+class Twin:
+    """One run of a graph."""
+
+    def __init__(
+        self,
+        graph: StoredGraph,
+        inputs: Mapping[str, torch.Tensor],
+        weights: Mapping[str, torch.Tensor],
+        marks: Marks | None,  # None for a backward pass, which nobody records
+    ) -> None:
+        self._graph = graph
+        self._inputs = inputs
+        self._weights = weights
+        self._marks = marks
+        self._state: dict[str, Any] = {}  # variables that are no weights, and weights that were written
+        self._executions: Counter[str] = Counter()
+        floats = {tensor.dtype for tensor in (*inputs.values(), *weights.values()) if tensor.is_floating_point()}
+        self._real = torch.float64 if floats == {torch.float64} else torch.float32
+
+    def run(self) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
+        """The outputs by path, and the new values of the weights that the graph writes."""
+        results = self._run_body(self._graph.body, {})
+        as_tensor = Call(self._graph.body.operations[-1], (), self._real, ()).as_tensor
+        outputs = {path: as_tensor(self._read(value)) for path, value in zip(self._graph.paths, results, strict=True)}
+        return outputs, {name: as_tensor(value) for name, value in self._state.items() if name in self._weights}
+
+    def _run_body(self, body: Body, values: Values) -> list[Any]:
+        def execute(operation: Operation) -> None:
+            inputs = [values[name][index] for name, index in operation.inputs]
+            results = self._execute(operation, inputs, body)
+            values[operation.name] = results if isinstance(results, list) else [results]
+
+        if any(operation.type in ROUTING for operation in body.operations):
+            Frames(body.operations, values, execute).run()
+        else:
+            for operation in body.operations:
+                execute(operation)
+                for name in body.last_uses.get(operation.name, ()):
+                    del values[name]
+        return [ref and values[ref[0]][ref[1]] for ref in body.returns]
+
+    def _call(self, function: Mapping[str, str], arguments: Sequence[Any]) -> list[Any]:
+        body = self._graph.functions[function["function"]]
+        return self._run_body(body, {name: [value] for name, value in zip(body.arguments, arguments, strict=True)})
+
+    def _read(self, value: Any) -> Any:
+        if not isinstance(value, Handle):
+            return value
+        if value.name not in self._state:
+            return self._weights[value.name]
+        written = self._state[value.name]
+        if not isinstance(written, torch.Tensor):
+            return written
+        # No gradient flows through a write; that of a later read belongs to the variable itself.
+        if value.name not in self._graph.trainable:
+            return written.detach()
+        weight = self._weights[value.name]
+        return written.detach() + (weight - weight.detach())
+
+    def _execute(self, operation: Operation, inputs: list[Any], body: Body) -> Any:
+        kind, attrs = operation.type, operation.attrs
+        if kind == "Const":
+            return Unknown(operation) if attrs["value"] is None else attrs["value"]
+        if kind == "Input":
+            given = self._inputs[attrs["name"]]
+            return given.float() if given.dtype in (torch.float16, torch.bfloat16) else given
+        if kind == "Variable":
+            if "value" in attrs:
+                self._state.setdefault(attrs["name"], Unknown(operation) if attrs["value"] is None else attrs["value"])
+            return Handle(attrs["name"], attrs["resource"])
+        if kind == "Identity" and isinstance(inputs[0], Handle) and inputs[0].resource:
+            return inputs[0]
+        if kind in LOOPS:
+            while self._call(attrs["cond"], inputs)[0]:
+                inputs = self._call(attrs["body"], inputs)
+            return inputs
+        if kind in BRANCHES:
+            return self._call(_branch(operation, inputs[0]), inputs[1:])
+        call = Call(operation, [self._read(value) for value in inputs], self._real, body.used)
+        if kind in WRITES:
+            self._state[inputs[0].name] = self._written(call)
+            return inputs[0]
+        if "backward" in attrs:
+            return self._with_gradient(call)
+        return self._compute(call)
+
+    def _compute(self, call: Call) -> Any:
+        operation = call.operation
+        found = RULES.get(operation.type)
+        if found is not None and not found.direct and all(isinstance(value, np.ndarray) for value in call.values):
+            with _unrecorded():
+                results = found.compute(replace(call, is_folded=True))
+                return list(map(_on_host, results)) if isinstance(results, list) else _on_host(results)
+        self._announce(operation)
+        if found is None:
+            return self._stored_result(call)
+        try:
+            return found.compute(call)
+        except (RuntimeError, IndexError) as problem:  # as when a stored result's shape depended on a draw
+            raise Unsupported(operation, str(problem).partition("\n")[0]) from problem
+
+    def _announce(self, operation: Operation) -> None:
+        if self._marks is not None:
+            self._marks.at(operation.type, operation.layer, operation.place)
+
+    def _written(self, call: Call) -> Any:
+        arithmetic = {"AssignAdd": "AddV2", "AssignSub": "Sub"}.get(call.operation.type.removesuffix("VariableOp"))
+        if arithmetic is None:
+            return call.values[1]
+        operation = call.operation
+        step = Operation(operation.name, arithmetic, (), {}, layer=operation.layer, place=operation.place)
+        return self._compute(Call(step, call.values, call.real, ()))
+
+    def _stored_result(self, call: Call) -> list[Any]:
+        """A draw, or the result of an operation that has no rule: what TensorFlow made of it this time."""
+        operation = call.operation
+        results: list[Any] = [Unknown(operation)] * operation.outputs
+        if operation.tap is None or self._marks is None:
+            if operation.type in DRAWS:
+                raise Unsupported(operation, "it draws inside a saved or compiled function, where draws can't be read")
+            return results
+        count = self._executions[operation.tap]
+        self._executions[operation.tap] += 1
+        for position in operation.tapped:
+            key = tap_key(operation.tap, position, count)
+            if operation.type in DRAWS:
+                results[position] = self._marks.draw(key, DRAWS[operation.type], call.ints(0))
+            elif call.uses(position):
+                inputs = [value for value in call.values if isinstance(value, torch.Tensor)]
+                results[position] = self._marks.opaque(key, inputs)
+        return results
+
+    def _with_gradient(self, call: Call) -> list[Any]:
+        backward = call["backward"]
+        own = len(call.values) - len(backward["saved"])
+
+        def forward(values: Sequence[Any]) -> list[Any]:
+            results = self._compute(Call(call.operation, values[:own], call.real, call.used))
+            return results if isinstance(results, list) else [results]
+
+        def gradients(values: Sequence[Any], results: Sequence[Any], upstream: Sequence[Any]) -> list[Any]:
+            known: dict[str, Any] = {call.operation.name: results}
+            known.update((name, [value]) for name, value in zip(backward["upstream"], upstream, strict=True) if name)
+            for (name, index), value in zip(backward["saved"], values[own:], strict=True):
+                known.setdefault(name, {})[index] = value
+            # A replay may come long after this run, in another precision.
+            floats = {"": next(value for value in upstream if isinstance(value, torch.Tensor))}
+            twin = Twin(self._graph, floats, {}, None)
+            twin._weights = self._weights
+            found = twin._run_body(self._graph.functions[backward["name"]], known)
+            as_tensor = Call(call.operation, (), twin._real, ()).as_tensor
+            return [None if value is None else as_tensor(value) for value in found]
+
+        self._announce(call.operation)
+        return with_custom_gradient(forward, gradients, call.values)
+
+
+def _branch(operation: Operation, selector: Any) -> Mapping[str, str]:
+    if "branches" not in operation.attrs:
+        return operation.attrs["then_branch" if bool(selector) else "else_branch"]
+    branches = operation.attrs["branches"]
+    return branches[int(selector) if 0 <= int(selector) < len(branches) else -1]
+
+
+@contextlib.contextmanager
+def _unrecorded() -> Iterator[None]:
+    token = primitive_listener.set(None)
+    try:
+        with _disable_current_modes():
+            yield
+    finally:
+        primitive_listener.reset(token)
+
+
+def _on_host(result: torch.Tensor | None) -> np.ndarray | None:
+    return None if result is None else result.contiguous().resolve_conj().numpy()

@@ -1,0 +1,92 @@
+"""A TensorFlow reference, as its trace holds it: what it computed, and a twin that computes the same."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+import torch
+
+from portproof.frontends.trace.file import Trace
+from portproof.frontends.twin.idioms import tidy
+from portproof.frontends.twin.interpreter import Twin
+from portproof.frontends.twin.stored import StoredGraph, read_graph
+from portproof.ir.reference import Observation, PassName, Weight, WeightSet
+from portproof.observe.record.marks import Marks
+from portproof_shared.batches import make_batch
+from portproof_shared.lazy import Lazy
+from portproof_shared.probes import probe_weights
+
+
+class TracedReference:
+    def __init__(self, trace: Trace) -> None:
+        model = trace.section("model")
+        self.trace = trace
+        self.framework: str = model["framework"]
+        self.input_names = tuple(spec["name"] for spec in model["inputs"])
+        self.target_names = tuple(spec["name"] for spec in model["targets"])
+        self.weights = {
+            entry["name"]: Weight(
+                entry["name"], entry["layer"], tuple(entry["shape"]), entry["trainable"], entry["loaded"]
+            )
+            for entry in model["weights"]
+        }
+        # Weights that the reference holds as constants. A port may do the same, and then has nothing to pair.
+        self.constants = frozenset(model["constants"])
+        self.passes: tuple[PassName, ...] = tuple(model["passes"])
+        self.absent: dict[PassName, str] = model["absent"]
+        self.failed: dict[PassName, str] = model["failed"]
+        self.losses_source: Literal["function", "compiled"] | None = model["losses_source"]
+        # Why TensorFlow gave no gradients of the losses, if it raised.
+        self.gradient_failure: str | None = model["gradient_failure"]
+        self._specs = model["inputs"] + model["targets"]
+        self._seed = model["seed"]
+        recipes = {entry["name"]: entry["probe"] for entry in model["weights"]}
+        self._probe = probe_weights(recipes, {name: weight.shape for name, weight in self.weights.items()}, self._seed)
+        self._doubles = {entry["name"] for entry in model["weights"] if entry["double"]}
+        self._graphs: dict[PassName, StoredGraph] = {}
+
+    @cached_property
+    def precision(self) -> torch.dtype:
+        """The coarsest type in which TensorFlow computed; the twin keeps to float32."""
+        graph = self.trace.section("graph/eval")
+        nodes = [node for body in (graph["body"], *graph["functions"].values()) for node in body["nodes"]]
+        types = [node.get("attrs", {}).get(key) for node in nodes for key in ("DstT", "dtype")]
+        return torch.bfloat16 if "bfloat16" in types else torch.float16 if "float16" in types else torch.float32
+
+    def value(self, name: str, which: WeightSet) -> np.ndarray:
+        """A new array each time. A frozen table, a constant or a state has the same value in both sets."""
+        if which == "built" or name not in self._probe:
+            return self.trace.array("built/" + name)
+        return self._probe[name].astype(np.float64 if name in self._doubles else np.float32, copy=False)
+
+    def batch(self, name: PassName) -> dict[str, np.ndarray]:
+        """The inputs and the targets, in the reference's layout."""
+        shapes = self.trace.section("shapes/" + name)
+        specs = [dict(spec, shape=shapes[spec["name"]]) for spec in self._specs if not spec.get("file")]
+        drawn = make_batch(specs, self._seed)
+        names = self.input_names + self.target_names
+        return {key: drawn[key] if key in drawn else self.trace.array("batch/" + key) for key in names}
+
+    def observed(self, name: PassName, which: WeightSet) -> Observation | None:
+        prefix = f"observed/{name}/{which}"
+        groups = self.trace.section(prefix)
+        if groups is None:
+            return None
+
+        def arrays(group: str) -> Mapping[str, np.ndarray]:
+            return Lazy(groups[group], lambda key: self.trace.array(f"{prefix}/{group}/{key}"))
+
+        return Observation(**{group: arrays(group) for group in groups})
+
+    def run(
+        self, name: PassName, inputs: Mapping[str, torch.Tensor], weights: Mapping[str, torch.Tensor], marks: Marks
+    ) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
+        """The outputs by path, and the weights that the pass writes. In float64 if all that it is given is."""
+        if name not in self._graphs:
+            tidied = functools.partial(tidy, is_tensorflow_1=self.framework.startswith("TensorFlow 1."))
+            self._graphs[name] = read_graph(self.trace.section("graph/" + name), self.trace.array, tidied)
+        return Twin(self._graphs[name], inputs, weights, marks).run()

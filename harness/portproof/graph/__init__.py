@@ -1,1 +1,0 @@
-"""What a side computes, as plain data. Imports no framework."""

@@ -1,0 +1,1 @@
+"""What a side computes: its graph, and how to run it."""

@@ -1,0 +1,142 @@
+"""Index maps: which cells of which weight a tensor holds, found by pushing labels through data movement."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+
+from portproof.ir.node import Graph, Node, ancestry
+from portproof.ir.replay import ReplayError, compute
+
+# Moves that keep every cell, and those that a view's strides can express.
+VIEWS = frozenset({"reshape", "permute", "transpose", "t", "squeeze", "unsqueeze", "expand", "detach"})
+_STRIDED = VIEWS | {"slice", "select"}
+
+
+@dataclass(frozen=True)
+class Cells:
+    """Cells of one leaf, arranged as `positions` is.
+
+    `positions` is either an int8 view, never read, whose strides say it all (large kernels then cost nothing),
+    or the flat positions themselves as int64, with -1 where the cell is not this leaf's.
+    """
+
+    leaf: Node
+    positions: torch.Tensor
+
+    @staticmethod
+    def whole(leaf: Node) -> Cells:
+        return Cells(leaf, torch.empty(leaf.shape, dtype=torch.int8))
+
+    @property
+    def is_view(self) -> bool:
+        return self.positions.dtype == torch.int8
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.positions.shape)
+
+    @property
+    def key(self) -> tuple[str, int, int]:
+        """Equal for two uses of the same part of a weight."""
+        first = self.positions.storage_offset() if self.is_view else self.positions.reshape(-1)[0]
+        return self.leaf.name, int(first), self.positions.numel()
+
+    def listed(self) -> torch.Tensor:
+        return self.view_of(torch.arange(self.leaf.size)) if self.is_view else self.positions
+
+    def view_of(self, flat: torch.Tensor) -> torch.Tensor:
+        positions = self.positions
+        return flat.as_strided(positions.shape, positions.stride(), flat.storage_offset() + positions.storage_offset())
+
+    def read(self, value: torch.Tensor) -> torch.Tensor:
+        flat = value.reshape(-1)
+        return self.view_of(flat) if self.is_view else flat[self.positions]
+
+    def write(self, flat: torch.Tensor, values: torch.Tensor) -> None:
+        """Add to these cells of a flat tensor of the leaf's size."""
+        if self.is_view:
+            self.view_of(flat).add_(values)
+        else:
+            flat[self.positions] += values
+
+    def arranged(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Cells:
+        """After any rearrangement that adds no cells of its own."""
+        if self.is_view:
+            moved = change(self.positions)
+            if moved.untyped_storage()._cdata == self.positions.untyped_storage()._cdata:
+                return Cells(self.leaf, moved)
+        return Cells(self.leaf, change(self.listed()))
+
+    def without_repeats(self) -> Cells:
+        """As one row, with what broadcasting added left out."""
+        once = tuple(slice(1) if step == 0 else slice(None) for step in self.positions.stride())
+        return self.arranged(lambda positions: positions[once].flatten())
+
+
+def data_inputs(node: Node) -> list[Node]:
+    """The inputs whose cells a move passes on, as against those that say where they go."""
+    return [item for item in node.inputs if item.is_float]
+
+
+def move_labels(node: Node, labels: Mapping[Node, torch.Tensor], other: Callable[[Node], torch.Tensor]) -> torch.Tensor:
+    """Run one move on labels. Cells that come from elsewhere, or from padding, get -1."""
+
+    def value(item: Node) -> torch.Tensor:
+        if item in labels:
+            return labels[item].double() + 1
+        return torch.zeros(item.shape, dtype=torch.float64) if item.is_float else other(item)
+
+    plain = node.changed(value=0) if node.op == "constant_pad_nd" else node
+    return compute(plain, value, torch.float64).long() - 1
+
+
+def behind_moves(node: Node, inputs: Callable[[Node], Node] = lambda node: node) -> Node:
+    """The tensor that `node` merely rearranges, pads or crops."""
+    while (current := inputs(node)).kind == "move":
+        sources = [item for item in data_inputs(current) if item.kind != "constant"]
+        if len(sources) != 1:
+            break
+        node = sources[0]
+    return node
+
+
+class Carriers:
+    """The cells of weights and draws in each static node of a graph."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._known: dict[Node, list[Cells]] = {}
+
+    def of(self, node: Node) -> list[Cells]:
+        for step in ancestry([node], self._known.__contains__)[0]:
+            self._known[step] = self._carried(step)
+        return self._known[node]
+
+    def _carried(self, node: Node) -> list[Cells]:
+        if node.kind in ("weight", "draw"):
+            return [Cells.whole(node)]
+        sources = [(item, cells) for item in node.inputs for cells in self._known[item]]
+        if node.kind == "move":
+            moved = [self._moved(node, item, cells) for item, cells in sources]
+            return [cells for cells in moved if cells is not None]
+        if node.kind == "elementwise" or (node.op == "_weight_norm_interface" and node.result == 0):
+            return [cells.arranged(lambda positions: positions.expand(node.shape)) for _, cells in sources]
+        return []
+
+    def _moved(self, node: Node, source: Node, cells: Cells) -> Cells | None:
+        try:
+            if cells.is_view and node.inputs == (source,) and node.op in _STRIDED:
+                return cells.arranged(lambda positions: compute(node, lambda _: positions, torch.float32))
+            return Cells(cells.leaf, move_labels(node, {source: cells.listed()}, fixed_positions))
+        except ReplayError:
+            return None
+
+
+def fixed_positions(node: Node) -> torch.Tensor:
+    if node.kind != "constant":
+        raise ReplayError("the positions are not fixed")
+    value: torch.Tensor = node.value
+    return value

@@ -1,0 +1,114 @@
+"""The weight mapping: each of the port's weights as a gather from the reference's, plus any sum or fold."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from portproof.ir.node import Node
+from portproof.mapping.cells import Cells
+from portproof_shared.lazy import Lazy
+
+
+@dataclass(frozen=True, eq=False)
+class Link:
+    """port cells += factor * reference cells + offset. Both have one shape."""
+
+    port: Cells
+    reference: Cells
+    factor: float = 1.0
+    offset: float = 0.0
+    # "second": a bias that the port has twice, and that starts at zero. "fold": a bias moved into a running mean.
+    role: Literal["same", "second", "fold"] = "same"
+    reordered: str = ""  # why the cells are in another order, if that is worth a note
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it takes every cell of the reference's weight."""
+        return self.reference.positions.numel() == self.reference.leaf.size
+
+    def both(self, port: torch.Tensor, reference: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The linked cells of two tensors shaped as the two weights are, such as their gradients."""
+        return self.port.read(port), self.reference.read(reference)
+
+
+def links_between(port: Iterable[Cells], reference: Iterable[Cells], **fields: object) -> Iterator[Link]:
+    """Links for two tensors of one shape, each of which may be pieced together from several weights."""
+    reference = list(reference)
+    for ours in port:
+        for theirs in reference:
+            if ours.is_view and theirs.is_view:
+                yield Link(ours, theirs, **fields)  # type: ignore[arg-type]
+                continue
+            left, right = ours.listed(), theirs.listed()
+            shared = (left >= 0) & (right >= 0)
+            if bool(shared.all()):
+                yield Link(ours, theirs, **fields)  # type: ignore[arg-type]
+            elif bool(shared.any()):
+                yield Link(Cells(ours.leaf, left[shared]), Cells(theirs.leaf, right[shared]), **fields)  # type: ignore[arg-type]
+
+
+class WeightMapping:
+    def __init__(self) -> None:
+        self.links: list[Link] = []
+        self._by_port: dict[str, list[Link]] = {}
+        self._by_reference: dict[str, list[Link]] = {}
+
+    def add(self, link: Link) -> None:
+        self.links.append(link)
+        self._by_port.setdefault(link.port.leaf.name, []).append(link)
+        self._by_reference.setdefault(link.reference.leaf.name, []).append(link)
+
+    def truncate(self, count: int) -> list[Link]:
+        """Forget the links after the first `count`, and return them."""
+        dropped, self.links[count:] = self.links[count:], []
+        for link in dropped:
+            self._by_port[link.port.leaf.name].remove(link)
+            self._by_reference[link.reference.leaf.name].remove(link)
+        return dropped
+
+    def of_port(self, name: str) -> list[Link]:
+        return self._by_port.get(name, [])
+
+    def of_reference(self, name: str) -> list[Link]:
+        return self._by_reference.get(name, [])
+
+    def of(self, leaf: Node) -> list[Link]:
+        return self.of_port(leaf.name) if leaf.side == "port" else self.of_reference(leaf.name)
+
+    @property
+    def pairs(self) -> dict[str, tuple[str, ...]]:
+        """For each paired weight of the port, the reference's weights that it stands for."""
+        return {
+            name: tuple(dict.fromkeys(link.reference.leaf.name for link in links if link.role != "fold"))
+            for name, links in self._by_port.items()
+            if links
+        }
+
+    def convert(self, reference: Callable[[str], torch.Tensor]) -> Mapping[str, torch.Tensor]:
+        """Every paired weight of the port. A result may be a view of the reference's tensor."""
+        return Lazy(self.pairs, lambda name: self.value(name, reference))
+
+    def value(self, name: str, reference: Callable[[str], torch.Tensor]) -> torch.Tensor:
+        links = self._by_port[name]
+        first, leaf = links[0], links[0].port.leaf
+        source = first.reference.read(reference(first.reference.leaf.name))
+        is_plain = len(links) == 1 and (first.factor, first.offset) == (1, 0)
+        if is_plain and first.port.is_view and source.numel() == leaf.size:
+            strides = first.port.positions.stride()
+            return _reshaped(source.permute(sorted(range(source.dim()), key=lambda axis: -strides[axis])), leaf.shape)
+        flat = torch.zeros(leaf.size, dtype=source.dtype)
+        for link in links:
+            part = link.reference.read(reference(link.reference.leaf.name)) * link.factor + link.offset
+            link.port.write(flat, part)
+        return flat.reshape(leaf.shape)
+
+
+def _reshaped(cells: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """A dense kernel whose columns are reordered is copied in the order in which it lies, which is faster."""
+    if len(shape) == 2 and cells.dim() > 2 and cells.shape[0] == shape[0] and cells.stride(0) == 1:
+        return cells.movedim(0, -1).reshape(shape[::-1]).t()
+    return cells.reshape(shape)

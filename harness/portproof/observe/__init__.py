@@ -1,0 +1,1 @@
+"""Running PyTorch code and watching it."""

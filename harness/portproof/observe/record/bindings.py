@@ -1,0 +1,87 @@
+"""Which node each running tensor holds, through in-place writes and the views that they reach."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from portproof.ir.node import Node
+
+
+@dataclass(frozen=True)
+class Window:
+    """The cells of a storage that a tensor shows."""
+
+    storage: int
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> Window:
+        if tensor.layout != torch.strided:  # a sparse tensor has no storage, and shares cells with nothing
+            return Window(id(tensor), tuple(tensor.shape), (), 0)
+        return Window(
+            tensor.untyped_storage()._cdata, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+        )
+
+    @property
+    def extent(self) -> int:
+        return self.offset + 1 + sum((length - 1) * step for length, step in zip(self.shape, self.stride, strict=True))
+
+    def cells_in(self, source: Window) -> torch.Tensor:
+        """For each of our cells, its flat position in `source`, or -1."""
+        lookup = torch.full((max(self.extent, source.extent),), -1)
+        shown = lookup.as_strided(source.shape, source.stride, source.offset)
+        addresses = torch.arange(len(lookup)).as_strided(source.shape, source.stride, source.offset)
+        lookup[addresses.reshape(-1)] = torch.arange(shown.numel())
+        return lookup.as_strided(self.shape, self.stride, self.offset).clone()
+
+
+# Given a tensor, its node so far (None for a constant), a written node and the cells that it gives: the new node.
+Merge = Callable[[torch.Tensor, Node | None, Node, torch.Tensor], Node]
+
+
+class Bindings:
+    def __init__(self, merge: Merge) -> None:
+        self._merge = merge
+        # The tensors are kept so that no address is used twice.
+        self._by_id: dict[int, tuple[torch.Tensor, Window, Node, int]] = {}
+        self._by_window: dict[Window, tuple[torch.Tensor, Window, Node, int]] = {}
+        self._writes: dict[int, list[tuple[Window, Node]]] = {}
+
+    def bind(self, tensor: torch.Tensor, node: Node) -> None:
+        window = Window.of(tensor)
+        entry = (tensor, window, node, len(self._writes.get(window.storage, ())))
+        self._by_id[id(tensor)] = entry
+        if node.op != "detach":
+            self._by_window[window] = entry
+
+    def write(self, tensor: torch.Tensor, node: Node) -> None:
+        window = Window.of(tensor)
+        self._writes.setdefault(window.storage, []).append((window, node))
+        self.bind(tensor, node)
+
+    def was_written(self, tensor: torch.Tensor) -> bool:
+        return Window.of(tensor).storage in self._writes
+
+    def node(self, tensor: torch.Tensor) -> Node | None:
+        """None for a tensor that no input, weight or draw has reached."""
+        window = Window.of(tensor)
+        entry = self._by_id.get(id(tensor))
+        if entry is None or entry[1] != window:
+            entry = self._by_window.get(window)  # as after `tensor.data = other`
+        node, seen = entry[2:] if entry else (None, 0)
+        later = self._writes.get(window.storage, [])[seen:]
+        for written, source in later:
+            if written == window:
+                node = source
+            elif tensor.numel() and source.size:
+                cells = window.cells_in(written)
+                if bool((cells >= 0).any()):
+                    node = self._merge(tensor, node, source, cells)
+        if later and node is not None:
+            self.bind(tensor, node)
+        return node

@@ -1,0 +1,62 @@
+"""PyTorch's random operations as functions of one plain draw, so that two sides can share the draw."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from portproof.observe.record.dispatch import QuickDispatchMode, named_arguments
+
+Shaping = Callable[[torch.Tensor], torch.Tensor]
+
+
+def plain_form(function: Any, arguments: Mapping[str, Any]) -> tuple[str, Shaping] | None:
+    """For a random operation: its draw's kind, and what turns that draw into its result."""
+    op = function._schema.name.split("::")[1].rstrip("_")
+    if op == "bernoulli":
+        keep = arguments.get("p", arguments["self"])
+        # The same convention as TensorFlow's dropout: a high draw keeps.
+        return "uniform", lambda draw: (draw >= 1 - keep).to(draw.dtype)
+    if op in ("rand", "rand_like"):
+        return "uniform", lambda draw: draw
+    if op in ("randn", "randn_like"):
+        return "normal", lambda draw: draw
+    if op == "uniform":
+        return "uniform", lambda draw: draw * (arguments["to"] - arguments["from"]) + arguments["from"]
+    if op == "exponential":
+        return "uniform", lambda draw: -draw.clamp(min=1e-20).log() / arguments["lambd"]
+    if op == "normal":
+        return "normal", lambda draw: draw * arguments["std"] + arguments["mean"]
+    if torch.Tag.nondeterministic_seeded in function.tags and "attention" not in op and "rnn" not in op:
+        return op, lambda draw: draw
+    return None
+
+
+def sample(kind: str, shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
+    if kind == "uniform":
+        return torch.rand(shape, generator=generator)
+    values = torch.randn(shape, generator=generator)
+    return values.fmod(2) if kind == "truncated" else values
+
+
+class SharedDraws(QuickDispatchMode):
+    """Inside, the k-th random operation uses `draws[k]`, where there is one of its size."""
+
+    def __init__(self, draws: Mapping[int, torch.Tensor]) -> None:
+        super().__init__()
+        self._draws = draws
+        self._count = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded not in func.tags:
+            return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        form = plain_form(func, named_arguments(func, args, kwargs))
+        if form is not None:
+            draw = self._draws.get(self._count)
+            self._count += 1
+            if draw is not None and draw.numel() == result.numel():
+                result.copy_(form[1](draw.reshape(result.shape).to(result.device)))
+        return result

@@ -1,0 +1,42 @@
+"""Which lines of the user's code, and of the libraries that it calls, are running now."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from types import FrameType
+
+from portproof.ir.place import Place
+from portproof_shared.ownership import owner
+
+MAX_PLACES = 8
+_ENTRIES = ("calling.py", "program.py", "script.py", "pipeline.py")  # files from which portproof calls the user's code
+
+
+@functools.cache
+def _owner(file: str) -> str:
+    """As `owner`, but PyTorch's own lines are never the ones to show."""
+    return "python" if f"-packages{os.sep}torch{os.sep}" in file else owner(file)
+
+
+@functools.lru_cache(maxsize=65536)
+def _place(file: str, line: int) -> Place:
+    return Place(file, line, library=_owner(file) == "library")
+
+
+def user_places(frame: FrameType | None = None) -> tuple[Place, ...]:
+    """The stack, innermost first, from the first frame outside torch and portproof back to portproof's call."""
+    frame = frame or sys._getframe(1)
+    places: list[Place] = []
+    while frame is not None:
+        code = frame.f_code
+        whose = _owner(code.co_filename)
+        if whose in ("user", "library"):
+            places.append(_place(code.co_filename, frame.f_lineno))
+        elif whose == "ours" and os.path.basename(code.co_filename) in _ENTRIES:
+            break
+        frame = frame.f_back
+    # Deep library stacks must not crowd out the user's own call.
+    library = [place for place in places if place.library][:2]
+    return tuple(place for place in places if not place.library or place in library)[:MAX_PLACES]

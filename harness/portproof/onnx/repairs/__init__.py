@@ -1,0 +1,6 @@
+"""Operations on which onnx2torch raises, or is wrong with only a warning. These take the place of its converters."""
+
+from portproof.onnx.repairs import elementwise, movement, recurrent, resize, windows
+from portproof.onnx.repairs.registry import REPAIRS, Site
+
+__all__ = ["REPAIRS", "Site", "elementwise", "movement", "recurrent", "resize", "windows"]

@@ -1,0 +1,55 @@
+"""Probe weights, regenerated from small recipes in both processes. NumPy only."""
+
+import functools
+from typing import Any, Dict, Mapping, Sequence
+
+import numpy as np
+
+from portproof_shared.lazy import Lazy
+
+# Prime, so that the rows of a tiled kernel don't repeat.
+POOL_SIZE = 262147
+SAMPLED_CELLS = 256
+_SPACING = 100003
+
+# {"kind": "kernel" | "offset" | "scale" | "built", "spread": a kernel's standard deviation, "index": its own number}
+Recipe = Dict[str, Any]
+
+
+@functools.lru_cache(maxsize=2)
+def _pool(seed: int) -> np.ndarray:
+    # RandomState's stream is the same in every NumPy.
+    return np.random.RandomState((seed + 77) % 2**32).uniform(-1, 1, POOL_SIZE).astype(np.float32)
+
+
+def probe_value(recipe: Recipe, shape: Sequence[int], seed: int) -> np.ndarray:
+    """The float32 value of a recipe of any kind but "built"."""
+    size = int(np.prod(shape, dtype=np.int64))
+    start = recipe["index"] * _SPACING % POOL_SIZE
+    pool = _pool(seed)
+    cells = pool[start : start + size]
+    cells = np.concatenate([cells, pool[: min(size - cells.size, start)]])
+    if recipe["kind"] == "kernel":
+        cells = cells * np.float32(recipe["spread"] * 3**0.5)
+    elif recipe["kind"] == "scale":
+        cells = np.float32(1) + cells * np.float32(0.5)
+    else:
+        cells = np.copysign(np.float32(0.05), cells) + cells * np.float32(0.25)
+    if size > POOL_SIZE:
+        cells = np.tile(cells, size // POOL_SIZE + 1)[:size]
+    return cells.reshape(shape)
+
+
+def probe_weights(
+    recipes: Mapping[str, Recipe], shapes: Mapping[str, Sequence[int]], seed: int
+) -> Mapping[str, np.ndarray]:
+    """By name, the weights whose recipe is not "built"."""
+    drawn = {name: recipe for name, recipe in recipes.items() if recipe["kind"] != "built"}
+    return Lazy(drawn, lambda name: probe_value(drawn[name], shapes[name], seed))
+
+
+def sample_cells(size: int) -> np.ndarray:
+    """The flat positions at which a large tensor, such as a gradient, is stored."""
+    if size <= SAMPLED_CELLS:
+        return np.arange(size)
+    return np.sort(np.arange(SAMPLED_CELLS, dtype=np.int64) * 2654435761 % size)

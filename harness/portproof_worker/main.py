@@ -1,0 +1,85 @@
+"""The plan: what is recorded of a TensorFlow reference, and in what order.
+
+The job is a plain dict; portproof.frontends.trace.job makes it, and documents its keys.
+"""
+
+import importlib
+import traceback
+from typing import Any, Dict, List, Tuple
+
+from portproof_shared import stubs
+from portproof_shared.calling import Functions
+from portproof_shared.errors import UserError
+from portproof_shared.tracefile import TraceWriter
+
+# (module, section, the checks that need it). Each module has record(side, job, writer). If that raises,
+# the section holds {"failure": message}, so that only those checks are incomplete.
+OPTIONAL: Tuple[Tuple[str, str, Tuple[str, ...]], ...] = (
+    ("preprocessing", "preprocessing", ("preprocessing",)),
+    ("state", "state", ("state",)),
+    ("training", "training", ("updates",)),
+)
+
+
+def record(functions: Functions, job: Dict[str, Any], writer: TraceWriter) -> None:
+    """Write everything that the job's checks need."""
+    with functions.surroundings.entered():
+        side, _ = _side(functions, job)
+        from portproof_worker import capture
+
+        capture.record(side, job, writer)
+        writer.put("remarks", _remarks(side))
+        for module, section, checks in OPTIONAL:
+            if set(checks).isdisjoint(job["checks"]):
+                continue
+            try:
+                importlib.import_module("portproof_worker." + module).record(side, job, writer)
+            except (OSError, MemoryError):
+                raise
+            except Exception as error:
+                bug = "This is a bug in portproof; please report it.\n" + traceback.format_exc()
+                writer.put(section, {"failure": str(error) if isinstance(error, UserError) else bug})
+
+
+def summarise(functions: Functions, job: Dict[str, Any], writer: TraceWriter) -> None:
+    """Write only the section that `portproof summary` and `portproof init` read."""
+    from portproof_worker import summary
+
+    with functions.surroundings.entered():
+        content = summary.of_checkpoint(job)
+        if content is None:
+            side, loading = _side(functions, job)
+            content = dict(summary.of_side(side), remarks=_remarks(side), loading=loading)
+        writer.put("summary", content)
+
+
+def freeze(functions: Functions, job: Dict[str, Any], writer: TraceWriter) -> None:
+    """Write only what `portproof convert` reads."""
+    with functions.surroundings.entered():
+        side, _ = _side(functions, job)
+        from portproof_worker import freezing
+
+        freezing.record(side, writer)
+
+
+def _side(functions: Functions, job: Dict[str, Any]) -> Tuple[Any, Any]:
+    """The reference, and how it was loaded if it is a saved model."""
+    # The user's file goes first: it may choose Keras 2 or graph mode before TensorFlow is imported.
+    loading = None
+    if job["reference"]["saved"]:
+        from portproof_worker import saved
+
+        loading = saved.supply(functions, job)
+    elif not functions.has("build"):
+        functions.load(job["reference"])
+    from portproof_worker.opening import open_side
+
+    side = open_side(functions, job)
+    if loading and loading["by"] != "keras":
+        side.takes_training = False  # the saved graph is that of inference
+    return side, loading
+
+
+def _remarks(side: Any) -> List[str]:
+    restoring = side.checkpoint.remarks() if side.checkpoint else []
+    return restoring + stubs.remarks(side.functions.label, side.functions.absent)

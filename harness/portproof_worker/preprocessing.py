@@ -1,0 +1,49 @@
+"""The trace's section on the reference's `preprocess`."""
+
+import functools
+from typing import Any, Mapping
+
+import numpy as np
+import tensorflow as tf
+
+from portproof_shared.calling import Functions
+from portproof_shared.errors import UserError
+from portproof_shared.survey import Unusable, as_numbers, chosen_samples, make_plan, survey
+from portproof_shared.tracefile import TraceWriter
+
+
+def record(side: Any, job: Mapping[str, Any], writer: TraceWriter) -> None:
+    if not side.functions.has("preprocess"):
+        writer.put("preprocessing", {"defined": False})
+        return
+    run = functools.partial(_preprocess, side.functions)
+    samples = chosen_samples(job["samples"])
+    plan = make_plan(run, samples, side.batch()[side.input_specs[0]["name"]].shape)
+    found = survey(run, samples, plan)
+    for part, arrays in (("outputs", found.outputs), ("draws", found.draws)):
+        for index, array in enumerate(arrays.values()):
+            writer.add_array("preprocessing/{}/{}".format(part, index), array)
+    writer.put(
+        "preprocessing",
+        {
+            "defined": True,
+            "samples": samples,
+            "plan": plan,
+            "outputs": list(found.outputs),
+            "draws": list(found.draws),
+            "failures": list(found.failures.items()),
+        },
+    )
+
+
+def _preprocess(functions: Functions, path: str) -> np.ndarray:
+    try:
+        result = functions.call("preprocess", {"path": path})
+        if tf.executing_eagerly() or not hasattr(result, "graph"):
+            return as_numbers(result)
+        with functions.running("preprocess() in " + functions.label):
+            with getattr(tf.compat, "v1", tf).Session(graph=result.graph) as session:
+                result = session.run(result)
+        return as_numbers(result)
+    except UserError as error:
+        raise Unusable(str(error)) from error
