@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from portproof.ir.place import Place
+from portproof.ledger.ledger import Ledger
 from portproof.project.options import Options
 from portproof.project.settings import Settings
 from portproof.report.assemble import assemble
@@ -27,9 +28,22 @@ def build():
 """
 
 
-def report_of(*findings: Finding, settings: dict | None = None, options: Options | None = None, **outcome) -> Report:
-    outcomes = [Outcome(findings=list(findings), **outcome)]
-    return assemble("my_port", None, outcomes, Settings(**settings or {}), options or Options())
+def report_of(
+    *findings, settings=None, options=None, name="my_port", folder=None, skipped=None, incomplete=None, **shown
+) -> Report:
+    """Each check that is asked for has run, and seen its own findings."""
+    ledger, outcome, options = Ledger(), Outcome(**shown), options or Options()
+    for check, reason in (skipped or {}).items():
+        ledger.skip(check, "", reason)
+    for check in options.checks:
+        if check not in (skipped or {}):
+            outcome.observed(ledger.owe(check, "all"), [])
+    for each in findings:
+        outcome.observed(ledger.owe(each.check, each.cause), [each])
+    for check, reason in (incomplete or {}).items():
+        ledger.leave(check, reason)
+    settings = settings if isinstance(settings, Settings) else Settings(**settings or {})
+    return assemble(name, folder, ledger, [outcome], settings, options)
 
 
 def finding(cause: str = "padding", severity: str = "error", check: str = "forward", **fields) -> Finding:
@@ -91,35 +105,29 @@ def full_report(folder: Path, layer_count: int = 30) -> Report:
             "histograms": histograms(0.8),
         },
     )
-    return assemble(
-        "my_port",
-        folder,
-        [
-            Outcome(
-                findings=[
-                    finding("init-distribution", "warning", "init", message="3 kernels start elsewhere."),
-                    padding,
-                    finding("init-after-load", check="init", where=(Place(port, 8),), confirmed=True),
-                    finding("norm-momentum", port=("features.1.conv.1.0",), error=0.1),
-                ],
-                skipped={"state": "Neither side defines reset()."},
-                remarks=["The reference takes one input size only."],
-                layers=layers(layer_count, (6, 18)),
-                losses=[
-                    LossRow("content", 1.25, 1.25, None, 1.0, 0.9),
-                    LossRow("tv", 0.5, 1536.0, "tv2", 3072, 0.1),
-                ],
-                curves={"total": {"reference": [2.0, 1.7, 1.5, 1.45], "port": [2.0, 1.8, 1.7, math.nan]}},
-                loads=[
-                    LoadEvent("load", ("0.weight", "0.bias"), (Place(port, 7),)),
-                    LoadEvent("normal_", ("0.weight",), (Place(port, 8),)),
-                ],
-                samples=[SampleView("pier.jpg", 0.4, *(picture(slice(None, None, step)) for step in (1, -1, 1)))],
-                coverage={"reference_weights": 262, "paired_weights": 262},
-            )
+    return report_of(
+        finding("init-distribution", "warning", "init", message="3 kernels start elsewhere."),
+        padding,
+        finding("init-after-load", check="init", where=(Place(port, 8),), confirmed=True),
+        finding("norm-momentum", port=("features.1.conv.1.0",), error=0.1),
+        folder=folder,
+        skipped={"state": "Neither side defines reset()."},
+        remarks=["The reference takes one input size only."],
+        layers=layers(layer_count, (6, 18)),
+        losses=[
+            LossRow("content", 1.25, 1.25, None, 1.0, 0.9),
+            LossRow("tv", 0.5, 1536.0, "tv2", 3072, 0.1),
         ],
-        Settings(accept=[{"cause": "norm-momentum", "reason": "For inference only."}], tolerance={"forward": 1e-2}),
-        Options(),
+        curves={"total": {"reference": [2.0, 1.7, 1.5, 1.45], "port": [2.0, 1.8, 1.7, math.nan]}},
+        loads=[
+            LoadEvent("load", ("0.weight", "0.bias"), (Place(port, 7),)),
+            LoadEvent("normal_", ("0.weight",), (Place(port, 8),)),
+        ],
+        samples=[SampleView("pier.jpg", 0.4, *(picture(slice(None, None, step)) for step in (1, -1, 1)))],
+        coverage={"reference_weights": 262, "paired_weights": 262},
+        settings=Settings(
+            accept=[{"cause": "norm-momentum", "reason": "For inference only."}], tolerance={"forward": 1e-2}
+        ),
     )
 
 
@@ -127,8 +135,9 @@ def awkward_report() -> Report:
     """Every string that a user's code can choose holds markup."""
     where = (Place(f"{AWKWARD}.py", 3, source=f"x = '{AWKWARD}'"),)
     names = {"port": (AWKWARD,), "reference": (AWKWARD,), "port_does": AWKWARD, "fix": AWKWARD, "message": AWKWARD}
-    outcome = Outcome(
-        findings=[finding(where=where, **names)],
+    return report_of(
+        finding(where=where, **names),
+        name=AWKWARD,
         incomplete={"state": AWKWARD},
         remarks=[AWKWARD],
         layers=[LayerRow("dense", AWKWARD, AWKWARD, "differs", error=math.nan, histograms=histograms())],
@@ -137,4 +146,3 @@ def awkward_report() -> Report:
         loads=[LoadEvent("load", (AWKWARD,), where)],
         samples=[SampleView(AWKWARD, None)],
     )
-    return assemble(AWKWARD, None, [outcome], Settings(), Options())

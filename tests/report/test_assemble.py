@@ -2,6 +2,7 @@ import pytest
 from report.sample_reports import finding, full_report, report_of
 
 from portproof.ir.place import Place
+from portproof.ledger.ledger import Ledger
 from portproof.project.options import Options
 from portproof.project.settings import Settings
 from portproof.project.toml import read_settings
@@ -45,8 +46,40 @@ def test_every_skipped_or_incomplete_check_has_a_reason():
 
 
 def test_two_reasons_for_one_check_are_both_kept():
-    outcomes = [Outcome(incomplete={"forward": reason}) for reason in ("First.", "Second.", "First.")]
-    assert assemble("p", None, outcomes, Settings(), Options()).reasons == {"forward": "First. Second."}
+    ledger = Ledger()
+    for subject, reason in enumerate(("First.", "Second.", "First.")):
+        ledger.owe("forward", str(subject)).leave(reason)
+    assert assemble("p", None, ledger, [], Settings(), Options()).reasons["forward"] == "First. Second."
+
+
+def test_a_check_that_measured_nothing_has_not_passed():
+    ledger = Ledger()
+    ledger.owe("forward", "output")
+    report = assemble("p", None, ledger, [], Settings(), Options())
+    assert (report.verdict, set(report.checks.values())) == ("error", {"incomplete"})
+
+
+def forward_only(port, *findings, settings=None):
+    ledger = Ledger()
+    output = ledger.owe("forward", "output")
+    output.compare(port, 1.0, 1e-5)
+    outcome = Outcome([each.explaining(output) if each.check == "forward" else each for each in findings])
+    return assemble("p", None, ledger, [outcome], Settings(**settings or {}), Options(checks=("forward",)))
+
+
+def test_a_finding_that_no_measurement_bears_out_accuses_nobody():
+    assert forward_only(1.0, PADDING).verdict == "error"
+
+
+def test_a_difference_fails_with_no_finding_to_explain_it():
+    report = forward_only(2.0)
+    assert (report.verdict, [each.cause for each in report.findings]) == ("fail", ["unexplained"])
+
+
+def test_an_accepted_finding_waives_only_what_it_explains():
+    elsewhere = finding(check="losses", port=("head",))
+    assert forward_only(2.0, elsewhere, settings=accepting("*")).verdict == "fail"
+    assert [entry.status for entry in forward_only(2.0, PADDING, settings=accepting("*")).ledger] == ["waived"]
 
 
 def test_an_accepted_error_keeps_its_severity_and_passes_even_under_strict():
@@ -71,7 +104,7 @@ def test_an_unused_accept_is_a_warning_on_its_line(tmp_path, encoding):
     entries = (f'[[accept]]\ncause = "padding"\nat = "{at}"\nreason = "Known."\n' for at in ("*", "tail"))
     (tmp_path / "port.toml").write_text("".join(entries), encoding)
     settings = read_settings(tmp_path / "port.toml")
-    unused, _ = assemble("p", tmp_path, [Outcome([PADDING])], settings, Options()).findings
+    unused, _ = report_of(PADDING, folder=tmp_path, settings=settings).findings
     assert (unused.cause, unused.severity) == ("unused-accept", "warning")
     assert unused.where == (Place("port.toml", 5, source="[[accept]]"),)
 
@@ -95,6 +128,9 @@ def test_errors_come_first_and_the_users_places_before_a_librarys(tmp_path):
 
 
 def test_an_audit_has_its_own_checks_and_no_checklist():
-    report = assemble_audit("train.py", None, [Outcome([WARNING])], ["init", "updates"])
+    ledger, outcome = Ledger(), Outcome()
+    outcome.observed(ledger.owe("init", "the first weights"), [WARNING])
+    outcome.observed(ledger.owe("updates", "the steps"), [])
+    report = assemble_audit("train.py", None, ledger, outcome, ["init", "updates"])
     assert report.checks == {"init": "warn", "updates": "pass"}
     assert report.to_dict()["checklist"] == []

@@ -15,7 +15,7 @@ from portproof.frontends.trace.launch import Pending
 from portproof.frontends.twin.reference import TracedReference
 from portproof.project.options import Options
 from portproof.project.project import Project
-from portproof.report.assemble import assemble
+from portproof.report.assemble import assemble, by_complaint
 from portproof.report.finding import CHECKS, MODEL_CHECKS, Outcome
 from portproof.report.report import Report
 
@@ -55,33 +55,44 @@ def run(project: Project, options: Options, pending: Pending | None) -> Report:
 
 
 def report_on(comparison: Comparison) -> Report:
-    project, options = comparison.project, comparison.options
-    outcomes = []
-    for module, checks, needed_by, stage in _STAGES:
-        asked = [check for check in checks if check in options.checks]
-        if not asked and set(needed_by).isdisjoint(options.checks):
+    project, options, ledger = comparison.project, comparison.options, comparison.ledger
+    stages = []
+    for module, checks, needed_by, progress in _STAGES:
+        if set(options.checks).isdisjoint((*checks, *needed_by)):
             continue
         if options.partial and checks != MODEL_CHECKS:
-            outcomes.append(Outcome(skipped=dict.fromkeys(asked, "--partial checks the model alone.")))
+            for check in checks:
+                ledger.skip(check, "", "--partial checks the model alone.")
             continue
-        options.progress(stage)
+        chosen = _IN_TIME_STEPS.get(module, module) if project.settings.time else module
+        stages.append((importlib.import_module(f"portproof.{chosen}"), checks, progress))
+    for stage, _, _ in stages:
+        if hasattr(stage, "declare"):
+            stage.declare(comparison)
+
+    outcomes = []
+    for stage, checks, progress in stages:
+        options.progress(progress)
         try:
-            chosen = _IN_TIME_STEPS.get(module, module) if project.settings.time else module
-            outcome = importlib.import_module(f"portproof.{chosen}").check(comparison)
+            outcome = stage.check(comparison)
         except UserError as problem:
             if checks == MODEL_CHECKS:
                 raise
-            outcome = Outcome(incomplete=dict.fromkeys(checks, str(problem)))
+            for check in checks:
+                ledger.leave(check, str(problem))
+            continue
         finally:
             comparison.port.restore()
-        # Later checks may withdraw or reword earlier findings, so the findings are kept in one list.
         comparison.findings += outcome.findings
-        outcomes.append(replace(outcome, findings=[]))
-    outcomes.append(coverage(comparison))
-    outcomes.append(Outcome(findings=comparison.findings))
-    return assemble(
-        project.name, project.folder, [_asked_for(each, options) for each in outcomes], project.settings, options
-    )
+        outcomes.append((replace(outcome, findings=[]), () if hasattr(stage, "declare") else checks))
+    outcomes.append((coverage(comparison), ()))
+    told = [
+        by_complaint(_asked_for(each, options), set(checks) & set(options.checks), ledger) for each, checks in outcomes
+    ]
+    told.append(Outcome([each for each in comparison.findings if each.explains]))
+    rest = Outcome([each for each in comparison.findings if not each.explains])
+    told.append(by_complaint(_asked_for(rest, options), (), ledger))
+    return assemble(project.name, project.folder, ledger, told, project.settings, options)
 
 
 def _asked_for(outcome: Outcome, options: Options) -> Outcome:

@@ -21,10 +21,11 @@ from portproof.audit.script import run_script
 from portproof.audit.start import Start
 from portproof.audit.state import State
 from portproof.checks.init.timeline import timeline
+from portproof.ledger.ledger import Ledger
 from portproof.observe.events.build import watching
 from portproof.observe.events.order import order_findings
 from portproof.observe.events.patching import wrapped
-from portproof.report.assemble import assemble_audit, failed
+from portproof.report.assemble import assemble_audit, by_complaint, failed
 from portproof.report.finding import Outcome
 from portproof.report.report import Report
 from portproof.report.text import counted
@@ -73,7 +74,8 @@ def audit(script: Path, arguments: Sequence[str] = (), steps: int = 20, strict: 
             outcome.remarks.append(problem)
         else:
             outcome.incomplete["updates"] = problem
-    return assemble_audit(str(script), path.parent, [outcome], CHECKS, strict)
+    ledger = Ledger()
+    return assemble_audit(str(script), path.parent, ledger, by_complaint(outcome, CHECKS, ledger), CHECKS, strict)
 
 
 def _problem(path: Path, scene: Scene, crash: BaseException | None) -> str | None:

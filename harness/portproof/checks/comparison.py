@@ -12,6 +12,7 @@ from portproof.checks.passes import Passes
 from portproof.checks.references import Reference, tensors
 from portproof.diagnose.folding import Located
 from portproof.ir.reference import PassName, WeightSet
+from portproof.ledger.ledger import Ledger
 from portproof.mapping.mapping import WeightMapping
 from portproof.observe.events.build import BuildLog
 from portproof.observe.record.draws import SharedDraws
@@ -28,6 +29,7 @@ class Comparison:
         self.project, self.settings, self.options = project, project.settings, options
         self.reference, self.port, self.build_log = reference, port, log
         self.passes = Passes(reference, port, project.settings, options.seed)
+        self.ledger = Ledger()
         self.findings: list[Finding] = []
         self.located: list[Located] = []  # the diagnoses behind the findings of the passes judged so far
 

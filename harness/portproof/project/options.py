@@ -14,6 +14,7 @@ from portproof.report.finding import CHECKS
 @dataclass(frozen=True)
 class Options:
     checks: tuple[str, ...] = CHECKS
+    all_checks: tuple[str, ...] = CHECKS  # that a pair of this kind can have
     left_out: str = "Not among the checks asked for with --checks."  # why the other checks are skipped
     seed: int = 0
     strict: bool = False

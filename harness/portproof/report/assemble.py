@@ -1,4 +1,4 @@
-"""From what the checks produced to one Report: statuses, acceptance, order and source lines."""
+"""From the ledger and the findings to one Report: statuses, acceptance, order and source lines."""
 
 from __future__ import annotations
 
@@ -9,43 +9,63 @@ from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
 from portproof.ir.place import Place
+from portproof.ledger.entry import Entry, Omission, Status, status_of
+from portproof.ledger.ledger import NOT_REACHED, Ledger, Obligation
 from portproof.report.accept import accepted_reason, partly_accepted, unused_accepts
-from portproof.report.finding import CHECKS, Outcome, Severity, Status
+from portproof.report.finding import CHECKS, Outcome, Severity
+from portproof.report.reconcile import reconciled
 from portproof.report.report import Report, Side
 
 if TYPE_CHECKING:
     from portproof.project.options import Options
     from portproof.project.settings import Settings
 
+_MOST_REASONS = 3  # for one check; the ledger has them all
 
-def assemble(name: str, folder: Path | None, outcomes: list[Outcome], settings: Settings, options: Options) -> Report:
-    """A check in `options.checks` of which no outcome says anything has passed."""
-    whole = _merged(outcomes)
-    for check in CHECKS:
-        if check not in options.checks:
-            whole.skipped[check] = options.left_out
+
+def assemble(
+    name: str, folder: Path | None, ledger: Ledger, outcomes: list[Outcome], settings: Settings, options: Options
+) -> Report:
+    whole = _merged(outcomes, ledger)
+    for check in options.all_checks:
+        if check not in options.checks and not ledger.of(check):
+            ledger.skip(check, "", options.left_out)
+    skipped = {each.check: each.reason for each in ledger.omissions if not ledger.of(each.check)}
     for check in settings.require:
-        if check in whole.skipped:
-            whole.incomplete.setdefault(check, f"port.toml requires it, but it was skipped. {whole.skipped[check]}")
+        if check in skipped:
+            ledger.leave(check, f"port.toml requires it, but it was skipped. {skipped[check]}")
     if options.partial:
-        whole.incomplete.setdefault("architecture", _partial_reason(whole.next_layer))
+        ledger.owe("architecture", "the whole port").leave(_partial_reason(whole.next_layer))
 
-    whole.findings = [
-        replace(finding, accepted=finding.accepted or accepted_reason(finding, settings)) for finding in whole.findings
-    ]
+    whole.findings = [replace(finding, accepted=accepted_reason(finding, settings)) for finding in whole.findings]
     whole.remarks += partly_accepted(whole.findings, settings)
     if not options.partial:
-        ran = [check for check in CHECKS if check not in whole.skipped and check not in whole.incomplete]
-        whole.findings += list(unused_accepts(whole.findings, settings, ran))
-    report = _report(name, folder, whole, CHECKS, options.strict)
+        settled = [check for check in options.checks if _is_settled(ledger.of(check))]
+        for unused in list(unused_accepts(whole.findings, settings, settled)):
+            whole.observed(ledger.owe(unused.check, "each [[accept]] matches a finding"), [unused])
+    report = _report(name, folder, ledger, whole, options.all_checks, options.strict)
     return replace(report, tolerance=dict(settings.tolerance), partial=options.partial)
 
 
 def assemble_audit(
-    name: str, folder: Path | None, outcomes: list[Outcome], checks: Sequence[str], strict: bool = False
+    name: str, folder: Path | None, ledger: Ledger, outcome: Outcome, checks: Sequence[str], strict: bool = False
 ) -> Report:
     """The report on a training script, which has no reference and no port.toml."""
-    return replace(_report(name, folder, _merged(outcomes), checks, strict), command="audit")
+    return replace(_report(name, folder, ledger, _merged([outcome], ledger), checks, strict), command="audit")
+
+
+def by_complaint(outcome: Outcome, checks: Iterable[str], ledger: Ledger) -> Outcome:
+    """For a check that does not yet fill the ledger itself."""
+    result = replace(outcome, findings=[], skipped={}, incomplete={})
+    for check in dict.fromkeys([*checks, *(each.check for each in outcome.findings), *outcome.incomplete]):
+        own = [each for each in outcome.findings if each.check == check]
+        if check in outcome.incomplete:
+            ledger.leave(check, outcome.incomplete[check])
+        if check in outcome.skipped and not own:
+            ledger.skip(check, "", outcome.skipped[check])
+        else:
+            result.observed(ledger.owe(check, "the whole check"), own)
+    return result
 
 
 def failed(name: str, message: str, side: Side | None = None) -> Report:
@@ -54,6 +74,7 @@ def failed(name: str, message: str, side: Side | None = None) -> Report:
         name=name,
         checks=dict.fromkeys(CHECKS, "incomplete"),
         reasons=dict.fromkeys(CHECKS, message),
+        ledger=tuple(Entry(check, "the whole check", reason=message) for check in CHECKS),
         problem=message,
         problem_side=side,
     )
@@ -65,10 +86,15 @@ def _partial_reason(next_layer: str | None) -> str:
     return f"The port is unfinished. Next comes the reference's layer {next_layer}."
 
 
-def _merged(outcomes: Iterable[Outcome]) -> Outcome:
-    whole = Outcome()
+def _is_settled(obligations: Sequence[Obligation]) -> bool:
+    return bool(obligations) and all(each.agrees or each.differs for each in obligations)
+
+
+def _merged(outcomes: Iterable[Outcome], ledger: Ledger) -> Outcome:
+    """Without the findings on differences that were since measured jointly with others."""
+    whole, replaced = Outcome(), ledger.replaced
     for outcome in outcomes:
-        whole.findings += outcome.findings
+        whole.findings += [each for each in outcome.findings if not each.explains or set(each.explains) - replaced]
         whole.remarks += outcome.remarks
         whole.layers += outcome.layers
         whole.losses += outcome.losses
@@ -77,28 +103,33 @@ def _merged(outcomes: Iterable[Outcome]) -> Outcome:
         whole.curves |= outcome.curves
         whole.coverage |= outcome.coverage
         whole.next_layer = whole.next_layer or outcome.next_layer
-        for reasons, more in ((whole.skipped, outcome.skipped), (whole.incomplete, outcome.incomplete)):
-            for check, reason in more.items():
-                if reason not in reasons.get(check, "") or check not in reasons:
-                    reasons[check] = f"{reasons.get(check, '')} {reason}".strip()
     return whole
 
 
-def _report(name: str, folder: Path | None, whole: Outcome, checks: Sequence[str], strict: bool) -> Report:
+def _report(
+    name: str, folder: Path | None, ledger: Ledger, whole: Outcome, checks: Sequence[str], strict: bool
+) -> Report:
     linecache.checkcache()  # in a notebook, the files may have been edited since the last report
     folder = folder.resolve() if folder else None
-    # A finding or a gap always counts, even under a check that was not listed.
-    checks = list(dict.fromkeys([*checks, *(finding.check for finding in whole.findings), *whole.incomplete]))
-    statuses = {check: _status(check, whole, strict) for check in checks}
-    reasons = whole.skipped | whole.incomplete
+    for check in set(checks) - {each.check for each in ledger.omissions}:
+        if not ledger.of(check):
+            ledger.leave(check, NOT_REACHED)
+    entries, explained = reconciled([each.entry for each in ledger], whole.findings, strict)
+    # An entry always counts, even under a check that was not asked for.
+    checks = list(dict.fromkeys([*checks, *(each.check for each in (*entries, *explained))]))
+    entries.sort(key=lambda entry: checks.index(entry.check))
+    statuses = {check: status_of(entry for entry in entries if entry.check == check) for check in checks}
+    omissions = tuple(dict.fromkeys(ledger.omissions))
     findings = sorted(
-        whole.findings,
+        explained,
         key=lambda f: (f.accepted is not None, get_args(Severity).index(f.severity), checks.index(f.check)),
     )
     return Report(
         name=name,
         checks=statuses,
-        reasons={c: reasons[c] for c in checks if c in whole.incomplete or statuses[c] == "skipped"},
+        reasons={check: why for check in checks if (why := _reasons(check, statuses[check], entries, omissions))},
+        ledger=tuple(entries),
+        not_compared=omissions,
         coverage=whole.coverage,
         findings=tuple(replace(finding, where=_readable(finding.where, folder)) for finding in findings),
         remarks=tuple(dict.fromkeys(whole.remarks)),
@@ -113,17 +144,10 @@ def _report(name: str, folder: Path | None, whole: Outcome, checks: Sequence[str
     )
 
 
-def _status(check: str, whole: Outcome, strict: bool) -> Status:
-    findings = [finding for finding in whole.findings if finding.check == check]
-    if any(finding.fails(strict) for finding in findings):
-        return "fail"
-    if check in whole.incomplete:
-        return "incomplete"
-    if check in whole.skipped:
-        return "skipped"
-    # Accepting lowers a finding by one step: an error to "warn", a warning to "pass".
-    warns = any(f.severity == ("warning" if f.accepted is None else "error") for f in findings)
-    return "warn" if warns else "pass"
+def _reasons(check: str, status: Status, entries: Iterable[Entry], omissions: Iterable[Omission]) -> str:
+    left = omissions if status == "skipped" else [entry for entry in entries if entry.status == "unmeasured"]
+    reasons = list(dict.fromkeys(each.reason for each in left if each.check == check))
+    return " ".join([reason for reason in reasons if reason != NOT_REACHED][:_MOST_REASONS] or reasons)
 
 
 def _readable(places: Iterable[Place], folder: Path | None) -> tuple[Place, ...]:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from portproof.ir.place import Place
+from portproof.ledger.entry import Key
+from portproof.ledger.ledger import Obligation
 
 Severity = Literal["error", "warning", "note"]
-Status = Literal["pass", "warn", "fail", "skipped", "incomplete"]
 
 MODEL_CHECKS = ("architecture", "weights", "forward")  # one sweep answers for all three
 CHECKS = (*MODEL_CHECKS, "losses", "gradients", "updates", "init", "preprocessing", "state")
@@ -34,11 +36,15 @@ class Finding:
     accepted: str | None = None
     # JSON-ready extras for the views: "error_map" (rows of floats), "histograms" (see Histograms).
     evidence: dict[str, Any] = field(default_factory=dict, compare=False)
+    explains: tuple[Key, ...] = field(default=(), compare=False)  # the ledger's entries that differ because of it
 
     @property
     def histograms(self) -> Histograms | None:
         found = self.evidence.get("histograms")
         return Histograms(**found) if isinstance(found, dict) else found
+
+    def explaining(self, *obligations: Obligation) -> Finding:
+        return replace(self, explains=(*self.explains, *(each.key for each in obligations)))
 
     def fails(self, strict: bool) -> bool:
         """Whether it turns the gate red."""
@@ -118,7 +124,7 @@ class SampleView:
 
 @dataclass
 class Outcome:
-    """What running one or more checks produced. A finding counts towards its own `check`."""
+    """What a check has to say and show. Nothing here decides a verdict: the ledger does."""
 
     findings: list[Finding] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)  # check -> why, and how to switch it on
@@ -131,3 +137,9 @@ class Outcome:
     samples: list[SampleView] = field(default_factory=list)
     coverage: dict[str, int] = field(default_factory=dict)
     next_layer: str | None = None  # under --partial: the reference's first layer not yet ported
+
+    def observed(self, obligation: Obligation, findings: Iterable[Finding]) -> None:
+        """For faults that are events, and no difference of values: all was watched, and these were seen."""
+        findings = list(findings)
+        obligation.compare(sum(each.severity != "note" for each in findings), 0)
+        self.findings += [each.explaining(obligation) for each in findings]

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from portproof.report.finding import Finding, LayerRow, LoadEvent, LossRow, SampleView, Status
+from portproof.ledger.entry import Entry, Omission, Status, Verdict, verdict_of
+from portproof.report.finding import Finding, LayerRow, LoadEvent, LossRow, SampleView
 
-Verdict = Literal["pass", "fail", "error"]
 Side = Literal["reference", "port"]
 
 EXIT_STATUS: dict[Verdict, int] = {"pass": 0, "fail": 1, "error": 2}
@@ -32,6 +32,8 @@ class Report:
     checks: Mapping[str, Status]
     command: Literal["compare", "audit"] = "compare"
     reasons: Mapping[str, str] = field(default_factory=dict)
+    ledger: tuple[Entry, ...] = ()  # `checks` and `reasons` sum it up
+    not_compared: tuple[Omission, ...] = ()
     coverage: Mapping[str, int] = field(default_factory=dict)
     findings: tuple[Finding, ...] = ()
     remarks: tuple[str, ...] = ()
@@ -50,11 +52,7 @@ class Report:
 
     @property
     def verdict(self) -> Verdict:
-        statuses = set(self.checks.values())
-        if "fail" in statuses:
-            return "fail"
-        nothing_ran = statuses <= {"skipped"}
-        return "error" if "incomplete" in statuses or nothing_ran else "pass"
+        return verdict_of(self.checks.values())
 
     @property
     def exit_status(self) -> int:

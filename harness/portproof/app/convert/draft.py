@@ -23,6 +23,7 @@ from portproof.atomic import replacing
 from portproof.errors import UserError
 from portproof.frontends.trace import process
 from portproof.frontends.trace.launch import start
+from portproof.ledger.ledger import Ledger
 from portproof.observe.record.program import Program
 from portproof.onnx import nodes, reference, witness
 from portproof.onnx.hops import Departure, WrongConversion
@@ -31,7 +32,7 @@ from portproof.project.options import Options
 from portproof.project.project import Project
 from portproof.project.settings import Settings
 from portproof.report.assemble import assemble
-from portproof.report.finding import CHECKS, Outcome
+from portproof.report.finding import Outcome
 from portproof.report.report import Report
 from portproof.report.text import counted, error_text
 from portproof_shared.batches import make_batch
@@ -51,11 +52,12 @@ def convert(project: Project, folder: Path, options: Options) -> Report:
         origin = _from_onnx(project, options) if project.reference.onnx else _from_tensorflow(project, options)
         return write_verified(*origin, folder, options)
     except WrongConversion as wrong:
-        outcome = Outcome(
-            findings=[departure.finding() for departure in wrong.departures],
-            skipped={check: "No draft was written." for check in CHECKS if check != "forward"},
+        ledger, outcome = Ledger(), Outcome()
+        outcome.observed(
+            ledger.owe("forward", "each step of the conversion"), (each.finding() for each in wrong.departures)
         )
-        return assemble(folder.name, None, [outcome], Settings(), Options())
+        options = Options(checks=("forward",), left_out="No draft was written.")
+        return assemble(folder.name, None, ledger, [outcome], Settings(), options)
     except _NotVerified as failure:
         return failure.report
 
