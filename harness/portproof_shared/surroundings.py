@@ -8,7 +8,7 @@ import sys
 import tempfile
 import weakref
 from types import CodeType, ModuleType
-from typing import Any, Dict, Iterator, List, Optional, Set
+from typing import Any, ClassVar, Dict, Iterator, List, Optional, Set
 
 from portproof_shared.ownership import owner
 
@@ -19,7 +19,11 @@ _PRINTED_BYTES = 8000
 class SourceLoader(importlib.machinery.SourceFileLoader):
     """Never uses __pycache__, which misses an edit that keeps a file's size within one second."""
 
+    drafts: ClassVar[Dict[str, str]] = {}  # by path: edited text that runs in place of what the file holds
+
     def get_code(self, fullname: str) -> CodeType:
+        if self.path in self.drafts:
+            return compile(self.drafts[self.path], self.path, "exec", dont_inherit=True)
         with open(self.path, "rb") as source:
             return compile(source.read(), self.path, "exec", dont_inherit=True)
 

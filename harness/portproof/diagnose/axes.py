@@ -13,7 +13,7 @@ from portproof.diagnose.code import spelling
 from portproof.diagnose.editing import applied, port_nodes, reference_nodes
 from portproof.diagnose.folding import HEAD_COUNT
 from portproof.diagnose.grafting import Difference
-from portproof.mapping.alignment import Diagnosis
+from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.segment import Segment
 
 _OVER_AXES: dict[str, Callable[..., torch.Tensor]] = {

@@ -5,8 +5,8 @@ from __future__ import annotations
 from portproof.diagnose.code import as_code
 from portproof.diagnose.grafting import Difference
 from portproof.ir.node import ancestry
-from portproof.mapping.alignment import Diagnosis
 from portproof.mapping.cells import VIEWS
+from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.structure import Structure
 from portproof.mapping.units import Unit
 

@@ -11,8 +11,8 @@ from portproof.diagnose.code import number, spelling
 from portproof.diagnose.editing import applied, port_nodes, reference_nodes
 from portproof.ir.node import Node
 from portproof.ir.vocabulary import number_in
-from portproof.mapping.alignment import Diagnosis
 from portproof.mapping.cells import behind_moves
+from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.segment import Segment
 
 _TAKES_LOGITS = ("_log_softmax", "binary_cross_entropy_with_logits", "log_sigmoid_forward")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from portproof.diagnose.grafting import Difference, Part, as_the_reference
 from portproof.ir.node import Node, ancestry
 from portproof.ir.vocabulary import number_in
-from portproof.mapping.alignment import Diagnosis
+from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.segment import Segment
 
 _SENSE = (

@@ -26,8 +26,8 @@ from portproof.diagnose.norms import epsilons
 from portproof.ir.node import Node, ancestry
 from portproof.ir.replay import ReplayError
 from portproof.ir.vocabulary import PADS
-from portproof.mapping.alignment import Diagnosis
 from portproof.mapping.cells import VIEWS, behind_moves
+from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.matching import relative_error
 
 Rule = Callable[[Difference], Diagnosis | None]

@@ -11,7 +11,7 @@ from portproof.diagnose.editing import applied, port_nodes, reference_nodes
 from portproof.diagnose.grafting import Difference
 from portproof.ir.node import Node
 from portproof.ir.replay import ReplayError
-from portproof.mapping.alignment import Diagnosis
+from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.segment import Segment
 
 

@@ -8,7 +8,7 @@ from portproof.diagnose.code import number
 from portproof.diagnose.editing import port_nodes, reader_of, reference_nodes
 from portproof.ir.node import Node
 from portproof.ir.vocabulary import number_in
-from portproof.mapping.alignment import Diagnosis
+from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.segment import Segment
 
 _ROOTS = ("sqrt", "rsqrt", "pow", "std", "linalg_vector_norm")

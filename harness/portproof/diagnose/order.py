@@ -8,7 +8,7 @@ from portproof.diagnose.code import spelling
 from portproof.diagnose.editing import port_nodes, reference_nodes
 from portproof.diagnose.folding import returning
 from portproof.ir.node import Node
-from portproof.mapping.alignment import Diagnosis
+from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.segment import Segment
 
 SWAPPED_OUTPUTS = "outputs"  # the `alike` of that mistake

@@ -7,7 +7,7 @@ from portproof.diagnose.grafting import Difference
 from portproof.diagnose.layers import lone
 from portproof.ir.node import Node, ancestry
 from portproof.ir.vocabulary import number_in
-from portproof.mapping.alignment import Diagnosis
+from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.structure import Structure
 from portproof.mapping.units import Unit
 

@@ -12,8 +12,8 @@ from portproof.diagnose.editing import applied, port_nodes
 from portproof.diagnose.grafting import Difference
 from portproof.ir.node import Node
 from portproof.ir.vocabulary import number_in
-from portproof.mapping.alignment import Diagnosis
 from portproof.mapping.cells import behind_moves
+from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.loops import Cell
 from portproof.mapping.segment import Segment
 

@@ -8,7 +8,7 @@ import torch
 
 from portproof.diagnose.editing import applied, port_nodes
 from portproof.ir.node import Node, map_nodes
-from portproof.mapping.alignment import Diagnosis
+from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.segment import Segment
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from portproof.diagnose.editing import port_nodes, reference_nodes
 from portproof.ir.node import Node
-from portproof.mapping.alignment import Diagnosis
+from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.segment import Segment
 
 _CENTRES = {"half_pixel": "half-pixel centres", "corners": "aligned corners", "asymmetric": "index x scale"}

@@ -15,8 +15,8 @@ from portproof.diagnose.editing import applied, port_nodes, reference_nodes
 from portproof.diagnose.grafting import Difference, Part, replacing
 from portproof.ir.node import Node, ancestry
 from portproof.ir.vocabulary import number_in
-from portproof.mapping.alignment import Diagnosis
 from portproof.mapping.cells import VIEWS, behind_moves
+from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.matching import relative_error
 from portproof.mapping.segment import Segment
 

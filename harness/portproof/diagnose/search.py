@@ -25,7 +25,7 @@ from portproof.diagnose.editing import Cause
 from portproof.diagnose.grafting import Difference, Site, port_part, reference_part, smallest_difference
 from portproof.ir.node import Node
 from portproof.ir.replay import Patches, ReplayError
-from portproof.mapping.alignment import Diagnosis
+from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.segment import Segment, Trial
 
 # These read the reference's own settings. What none of them mends is shrunk by grafting, and named in naming.py.

@@ -7,7 +7,7 @@ import torch
 from portproof.diagnose.grafting import Difference, Part
 from portproof.ir.node import Node, ancestry
 from portproof.ir.vocabulary import number_in
-from portproof.mapping.alignment import Diagnosis
+from portproof.mapping.diagnosis import Diagnosis
 
 
 def explain(difference: Difference) -> Diagnosis | None:

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from portproof.diagnose.editing import applied, port_nodes, reference_nodes
 from portproof.ir.node import Node
 from portproof.ir.vocabulary import PADS
-from portproof.mapping.alignment import Diagnosis
+from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.segment import Segment
 
 Pads = tuple[tuple[int, int], ...]

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass
 
 import torch
 
 from portproof.ir.node import Node, ancestry
 from portproof.ir.reference import PassName
-from portproof.ir.replay import Patches
+from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.layout import Layout
 from portproof.mapping.mapping import WeightMapping
 from portproof.mapping.matching import Cut, best_of
@@ -20,29 +19,6 @@ from portproof.mapping.structure import Structure
 from portproof.mapping.units import Unit
 
 Allowed = Callable[[tuple[int, ...]], Sequence[Layout]]  # the layouts in which a port's tensor of this shape may agree
-
-
-@dataclass(frozen=True, eq=False)
-class Diagnosis:
-    """Why one segment fails, and the edit that was tried on it."""
-
-    cause: str
-    problem: str  # "{layers}" stands for the port's layers, once they are folded
-    fix: str = ""
-    port_does: str = ""
-    reference_does: str = ""
-    blamed: tuple[Node, ...] = ()  # the port's nodes, likeliest first
-    counterparts: tuple[Node, ...] = ()  # the reference's
-    patches: Patches = field(default_factory=dict)
-    confirmed: bool = True
-    error: float | None = None
-    error_after_fix: float | None = None
-    alike: str = ""  # diagnoses of one cause with the same text here share a fix
-    # Which line of a blamed node is the one to edit: where its module was made, where it was called, or,
-    # for an omission, what lies between the first two.
-    line: Literal["setting", "call", "between"] = "setting"
-    evidence: Mapping[str, Any] = field(default_factory=dict)
-    end: Node | None = None  # of the failing segment
 
 
 @dataclass(frozen=True)

@@ -131,7 +131,10 @@ def _report(
         ledger=tuple(entries),
         not_compared=omissions,
         coverage=whole.coverage,
-        findings=tuple(replace(finding, where=_readable(finding.where, folder)) for finding in findings),
+        findings=tuple(
+            replace(each, where=_readable(each.where, folder), reference_where=_readable(each.reference_where, folder))
+            for each in findings
+        ),
         remarks=tuple(dict.fromkeys(whole.remarks)),
         layers=tuple(whole.layers),
         losses=tuple(whole.losses),

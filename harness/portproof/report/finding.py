@@ -9,6 +9,7 @@ from typing import Any, Literal
 from portproof.ir.place import Place
 from portproof.ledger.entry import Key
 from portproof.ledger.ledger import Obligation
+from portproof.source.edits import Candidate, Edit
 
 Severity = Literal["error", "warning", "note"]
 
@@ -29,11 +30,14 @@ class Finding:
     port: tuple[str, ...] = ()
     reference: tuple[str, ...] = ()
     where: tuple[Place, ...] = ()
+    reference_where: tuple[Place, ...] = ()
     port_does: str = ""
     reference_does: str = ""
     error: float | None = None
     error_after_fix: float | None = None
     accepted: str | None = None
+    diff: str = ""  # the edit that was run and mended it, as a unified diff
+    candidates: tuple[Candidate, ...] = field(default=(), compare=False)  # edits to try, likeliest first
     # JSON-ready extras for the views: "error_map" (rows of floats), "histograms" (see Histograms).
     evidence: dict[str, Any] = field(default_factory=dict, compare=False)
     explains: tuple[Key, ...] = field(default=(), compare=False)  # the ledger's entries that differ because of it
@@ -45,6 +49,10 @@ class Finding:
 
     def explaining(self, *obligations: Obligation) -> Finding:
         return replace(self, explains=(*self.explains, *(each.key for each in obligations)))
+
+    def proposing(self, *edits: Edit, words: str = "") -> Finding:
+        """With one more way to mend it: all of these edits together."""
+        return replace(self, candidates=(*self.candidates, Candidate(edits, words))) if edits else self
 
     def fails(self, strict: bool) -> bool:
         """Whether it turns the gate red."""

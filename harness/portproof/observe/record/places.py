@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import sys
-from types import FrameType
+from types import CodeType, FrameType
+from typing import Any
 
 from portproof.ir.place import Place
 from portproof_shared.ownership import owner
 
 MAX_PLACES = 8
 _ENTRIES = ("calling.py", "program.py", "script.py", "pipeline.py")  # files from which portproof calls the user's code
+_places: dict[tuple[int, int], tuple[CodeType, Place]] = {}  # holds the code, so that its id stays its own
 
 
 @functools.cache
@@ -20,9 +23,16 @@ def _owner(file: str) -> str:
     return "python" if f"-packages{os.sep}torch{os.sep}" in file else owner(file)
 
 
-@functools.lru_cache(maxsize=65536)
-def _place(file: str, line: int) -> Place:
-    return Place(file, line, library=_owner(file) == "library")
+def place_of(frame: FrameType) -> Place:
+    """What a frame is running now."""
+    code, key = frame.f_code, (id(frame.f_code), frame.f_lasti)
+    if key not in _places:
+        if len(_places) > 65536:
+            _places.clear()
+        line, end_line, column, end_column = next(itertools.islice(code.co_positions(), frame.f_lasti // 2, None))
+        span: Any = None if column is None else (line, column, end_line, end_column)
+        _places[key] = code, Place(code.co_filename, frame.f_lineno, _owner(code.co_filename) == "library", span=span)
+    return _places[key][1]
 
 
 def user_places(frame: FrameType | None = None) -> tuple[Place, ...]:
@@ -33,7 +43,7 @@ def user_places(frame: FrameType | None = None) -> tuple[Place, ...]:
         code = frame.f_code
         whose = _owner(code.co_filename)
         if whose in ("user", "library"):
-            places.append(_place(code.co_filename, frame.f_lineno))
+            places.append(place_of(frame))
         elif whose == "ours" and os.path.basename(code.co_filename) in _ENTRIES:
             break
         frame = frame.f_back

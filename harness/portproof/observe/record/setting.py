@@ -20,9 +20,9 @@ _FROZEN_AT = "_portproof_frozen_at"
 _TENSOR_TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Byte", "Bool")
 
 
-def _plain(places: tuple[Place, ...]) -> tuple[tuple[str, int, bool], ...]:
+def _plain(places: tuple[Place, ...]) -> tuple[tuple[Any, ...], ...]:
     """Tuples on the user's own objects survive deepcopy, and need nothing of ours to unpickle."""
-    return tuple((place.file, place.line, place.library) for place in places)
+    return tuple((place.file, place.line, place.library, "", place.span) for place in places)
 
 
 def frozen_at(weight: torch.Tensor) -> tuple[Place, ...]:
