@@ -1,7 +1,7 @@
 """Probe weights, regenerated from small recipes in both processes. NumPy only."""
 
 import functools
-from typing import Any, Dict, Mapping, Sequence
+from typing import Any, Dict, Mapping, Sequence, Tuple
 
 import numpy as np
 
@@ -53,3 +53,20 @@ def sample_cells(size: int) -> np.ndarray:
     if size <= SAMPLED_CELLS:
         return np.arange(size)
     return np.sort(np.arange(SAMPLED_CELLS, dtype=np.int64) * 2654435761 % size)
+
+
+def _as_matrix(shape: Sequence[int]) -> Tuple[int, int]:
+    return int(np.prod(shape[:-1], dtype=np.int64)), shape[-1] if shape else 1
+
+
+def abridged(value: np.ndarray) -> np.ndarray:
+    """Enough of a weight to tell its initialiser: whole rows or whole columns, whichever may be orthogonal."""
+    matrix = value.reshape(_as_matrix(value.shape))
+    kept = max(8, 2**16 // max(1, *matrix.shape))
+    return np.array(matrix[:, :kept] if len(matrix) >= matrix.shape[1] else matrix[:kept])
+
+
+def unabridged(part: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """The part, repeated to fill the weight's shape."""
+    missing = [(0, whole - size) for whole, size in zip(_as_matrix(shape), part.shape)]
+    return np.pad(part, missing, "wrap").reshape(shape)

@@ -10,6 +10,8 @@ import tensorflow as tf
 from tensorflow.python.lib.io import file_io
 
 from portproof_shared.errors import UserError
+from portproof_shared.probes import abridged
+from portproof_worker.origins import is_plain
 from portproof_worker.versions import keras_package, tf1
 
 OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -99,6 +101,12 @@ class Checkpoint:
         self._restored: List[str] = []
         self._missed: List[str] = []
         self._averaged: List[str] = []
+        self.initial: Dict[str, np.ndarray] = {}  # by variable, some of what its initialiser gave
+
+    def keep_initial(self, name: str, value: np.ndarray, is_random: bool) -> None:
+        """Call before `restore`. A value that build() loaded itself is no initialiser's."""
+        if value.size and value.dtype.kind == "f" and (is_random or is_plain(value)):
+            self.initial[name] = abridged(value)
 
     def restore(self, variables: Mapping[str, Any], model: Any = None, session: Any = None) -> List[str]:
         """Returns the names of the variables that got a value. Give `session` in graph mode."""

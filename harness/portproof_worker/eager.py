@@ -53,6 +53,10 @@ class EagerSide(Side):
             self._warm_up("eval", self.batch())
         self._own(self.model)
         if self.checkpoint:
+            for name in self._owned:
+                self.checkpoint.keep_initial(
+                    name, self.read(name), not self._origins.came_from_outside(self._raw[name])
+                )
             with self._origins.watching():
                 self.checkpoint.restore(self._owned_variables(), model=self.model)
         self._add_variables([])

@@ -181,18 +181,20 @@ class GraphSide(Side):
         new = {name: variable for name, variable in use.variables().items() if name not in self._values}
         assigned = {name for name, variable in new.items() if hasattr(variable, "_assign_placeholder")}
         self.start(use)
+        makers = {name: {op.type for op in ancestors(new[name].initializer.inputs[1].op)} for name in new}
+        assigned.update(name for name in new if "RestoreV2" in makers[name])
+        random = {name for name in new if numpy_drew or any(map(is_random, makers[name]))} - assigned
         if new and self.checkpoint:
+            for name, value in use.session.run(new).items():
+                self.checkpoint.keep_initial(name, as_array(value), name in random)
             assigned.update(self.checkpoint.restore(new, session=use.session))
         use.held.update(use.session.run(new))
         self._values.update((name, use.held[name]) for name in new)
         weights = use.weights()
         infos = []
-        for name, variable in new.items():
+        for name in new:
             if name in weights:
-                makers = {operation.type for operation in ancestors(variable.initializer.inputs[1].op)}
-                if "RestoreV2" in makers:
-                    assigned.add(name)
-                loaded = name in assigned or not (numpy_drew or any(map(is_random, makers)))
+                loaded = name in assigned or name not in random
                 layer = name.rpartition("/")[0] or name
                 infos.append(WeightInfo(name, layer, self._values[name].shape, weights[name], loaded))
         self._add_weights(infos, assigned.__contains__)

@@ -29,6 +29,8 @@ def record(functions: Functions, job: Dict[str, Any], writer: TraceWriter) -> No
 
         capture.record(side, job, writer)
         writer.put("remarks", _remarks(side))
+        for name, value in side.checkpoint.initial.items() if side.checkpoint else ():
+            writer.add_array("initial/" + name, value)
         for module, section, checks in OPTIONAL:
             if set(checks).isdisjoint(job["checks"]):
                 continue

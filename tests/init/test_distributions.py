@@ -1,6 +1,7 @@
 """The test of starting distributions: quiet on equal ones of every size, and its advice matches real Keras."""
 
 import re
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -9,54 +10,88 @@ import torch
 from torch import nn
 
 import portproof
-from portproof.checks.init.distribution import Draw, differ
-from portproof.checks.init.initialisers import described, matching_call
+from portproof.checks.init.distribution import Sample, gap
+from portproof.checks.init.initialisers import described, matching_call, result_of
+from portproof_shared.probes import abridged, unabridged
+
+PAGE = Path(__file__).resolve().parents[2] / "docs" / "initialisation.md"
+# Keras's shapes, by what the manual calls them.
+SHAPES = {
+    "any kernel": [(48, 64), (3, 3, 16, 32), (5, 5, 64, 1)],
+    "a dense or convolution kernel": [(48, 64), (200, 24), (3, 3, 16, 32)],
+    "a depthwise kernel": [(5, 5, 64, 1)],
+    "a bias": [(40,)],
+}
+RECIPES = re.findall(r"^\| `(\w+\(.*?\))`.*? \| (.*?) \| `(nn\.init.*)` \|$", PAGE.read_text(), re.MULTILINE)
+
+
+def differ(reference, port):
+    return gap(Sample.of(reference), Sample.of(port), True) > 1
+
+
+def from_keras(initialiser, shape):
+    """In PyTorch's layout."""
+    keras.utils.set_random_seed(0)
+    value = torch.from_numpy(np.array(eval(initialiser, vars(keras.initializers))(shape)))
+    return value.t() if len(shape) < 3 else value.permute((2, 3, 0, 1) if shape[-1] == 1 else (3, 2, 0, 1))
 
 
 @pytest.mark.parametrize("size", [1, 2, 5, 16, 40, 500, 20_000])
-@pytest.mark.parametrize("draw", [torch.rand, torch.randn])
-def test_two_draws_from_one_distribution_never_differ(draw, size):
+@pytest.mark.parametrize("sample", [torch.rand, torch.randn])
+def test_two_samples_of_one_distribution_never_differ(sample, size):
     torch.manual_seed(0)
-    trials = 20 if size > 500 else 200
-    assert not any(differ(Draw.of(draw(size)), Draw.of(draw(size)), True) for _ in range(trials))
+    assert not any(differ(sample(size), sample(size)) for _ in range(20 if size > 500 else 200))
 
 
-def test_500_cells_show_a_deviation_that_is_off_by_a_third():
+@pytest.mark.parametrize(("size", "factor"), [(500, 2 / 3), (13, 1 / 20), (13, 20), (4, 1e-3), (2, 1e-4), (20, 0.1)])
+def test_the_fewer_the_elements_the_larger_the_difference_that_shows(size, factor):
     torch.manual_seed(0)
-    assert sum(differ(Draw.of(torch.randn(500)), Draw.of(torch.randn(500) * 2 / 3), True) for _ in range(20)) > 17
+    assert sum(differ(torch.randn(size), torch.randn(size) * factor) for _ in range(20)) > 16
 
 
-@pytest.mark.parametrize(
-    ("initialiser", "call"),
-    [
-        ("glorot_uniform", "xavier_uniform_"),
-        ("he_normal", "kaiming_normal_"),
-        ("orthogonal", "orthogonal_"),
-        ("random_uniform", "uniform_(layer.weight, -0.05, 0.05)"),
-        ("truncated_normal", "trunc_normal_"),
-        ("random_normal", "init.normal_"),
-        ("ones", "ones_"),
-    ],
-)
-def test_the_default_differs_from_keras_and_the_advice_does_not(initialiser, call):
-    keras.utils.set_random_seed(0)
+def test_a_few_scales_that_start_near_zero_differ_from_those_near_one():
     torch.manual_seed(0)
-    reference = Draw.of(torch.from_numpy(np.array(keras.initializers.get(initialiser)((48, 64)))))
-    layer = nn.Linear(48, 64)
-    assert differ(reference, Draw.of(layer.weight), True)
-    advice = matching_call(reference, (64, 48), "layer.weight")
-    assert call in advice
-    exec(advice, {"nn": nn, "layer": layer})
-    assert not differ(reference, Draw.of(layer.weight), True)
+    assert differ(1 + 0.02 * torch.randn(8), 0.02 * torch.randn(8))
+
+
+@pytest.mark.parametrize(("initialiser", "kernels", "recipe"), RECIPES)
+def test_the_manuals_recipe_and_the_advice_match_keras_and_another_start_does_not(initialiser, kernels, recipe):
+    assert len(RECIPES) == 8
+    torch.manual_seed(0)
+    for shape in SHAPES[kernels]:
+        reference = from_keras(initialiser, shape)
+        assert differ(reference, torch.rand(reference.shape) * 0.4 - 0.1)
+        assert not differ(reference, eval(recipe, {"nn": nn, "w": torch.empty(reference.shape)}))
+        advice = matching_call(Sample.of(reference), tuple(reference.shape))
+        assert advice.partition("(")[0] == recipe.partition("(")[0]
+        assert gap(Sample.of(reference), result_of(advice, tuple(reference.shape)), True) <= 1, advice
+
+
+@pytest.mark.parametrize("initialiser", ["Identity(0.5)", "RandomNormal(1, 0.02)", "Constant(0.1)", "HeUniform()"])
+def test_the_advice_for_other_initialisers_matches_keras(initialiser):
+    reference = Sample.of(from_keras(initialiser, (48, 48)))
+    assert gap(reference, result_of(matching_call(reference, (48, 48)), (48, 48)), False) <= 1
+
+
+def test_an_orthogonal_kernel_with_another_gain_differs():
+    assert differ(from_keras("Orthogonal(0.01)", (4, 2)), nn.init.orthogonal_(torch.empty(2, 4)))
+
+
+@pytest.mark.parametrize("shape", [(300, 1200), (1200, 300), (3, 3, 128, 128)])
+def test_an_abridged_weight_keeps_its_distribution(shape):
+    value = from_keras("Orthogonal(2.0)", shape)
+    as_keras = (value.T if len(shape) == 2 else value.permute(2, 3, 1, 0)).numpy()
+    assert abridged(as_keras).size <= 2**16
+    assert not differ(value, torch.from_numpy(unabridged(abridged(as_keras), shape)).movedim(-1, 0))
 
 
 @pytest.mark.parametrize("shape", [(4, 128), (3, 5), (8, 3, 3, 3), (10, 512), (64, 48)])
 def test_keras_default_is_never_taken_for_another(shape):
     """With few outputs, Xavier's deviation is within a per cent of Kaiming's."""
     torch.manual_seed(0)
-    draws = [Draw.of(nn.init.xavier_uniform_(torch.empty(shape))) for _ in range(100)]
-    assert sum("xavier_uniform_" in matching_call(draw, shape, "w") for draw in draws) >= 98
-    assert not any("normal" in described(draw, shape) for draw in draws)
+    samples = [Sample.of(nn.init.xavier_uniform_(torch.empty(shape))) for _ in range(100)]
+    assert sum("xavier_uniform_" in matching_call(each, shape) for each in samples) >= 98
+    assert not any("normal" in described(each, shape) for each in samples)
 
 
 class Tagger(nn.Module):

@@ -1,6 +1,7 @@
 """The init check, end to end: a reference with a pretrained body and a new head, against set-ups right and wrong."""
 
 import copy
+import subprocess
 
 import pytest
 import torch
@@ -129,3 +130,76 @@ def test_the_timeline_shows_the_load_before_the_initialiser(compare):
     actions = [event.action for event in compare(initialised_last).loads]
     assert actions[-2] == "load (load_state_dict)"
     assert actions[-1].startswith("initialise (nn.init.xavier_uniform_")
+
+
+def test_the_ledger_has_each_tensor_and_waives_only_a_warning(compare):
+    statuses = {entry.subject: entry.status for entry in compare(default_head).ledger if entry.check == "init"}
+    assert statuses["body.weight, as loaded"] == statuses["blocks.0.weight, its starting distribution"] == "agrees"
+    assert statuses["head.bias, its starting distribution"] == "waived"
+    assert "differs" in [entry.status for entry in compare(transposed).ledger if entry.subject.startswith("body.w")]
+
+
+def test_a_live_models_set_up_is_listed_as_not_compared():
+    report = portproof.compare(nn.Linear(3, 2), nn.Linear(3, 2), (4, 3), checks="architecture,weights,init")
+    assert "loads arrive and stay" in [each.subject for each in report.not_compared], str(report)
+
+
+KERAS = """
+import keras
+def build():
+    return keras.Sequential([keras.Input((24,)), keras.layers.Dense(24, "tanh"), keras.layers.Dense(24)])
+"""
+GRAPH = """
+import tensorflow as tf
+def build():
+    return {}
+def forward(model, x):
+    return tf.layers.dense(tf.layers.dense(x, 24, tf.tanh), 24)
+"""
+SAVE_GRAPH = """
+import tensorflow as tf, reference
+reference.forward({}, tf.zeros([2, 24]))
+with tf.Session() as session:
+    session.run([tf.assign(each, tf.random_normal(each.shape)) for each in tf.global_variables()])
+    tf.train.Saver().save(session, "./trained")
+"""
+PORT = """
+import copy
+from torch import nn
+def layer():
+    made = nn.Linear(24, 24)
+    nn.init.xavier_uniform_(made.weight)
+    nn.init.zeros_(made.bias)
+    return made
+def build():
+    first = layer()
+    return nn.Sequential(first, nn.Tanh(), {})
+"""
+
+
+def found_with_checkpoint(make_folder, reference, checkpoint, **options):
+    settings = f'[reference]\ncheckpoint = "{checkpoint}"\n[inputs.x]\nshape = [2, 24]'
+    found = []
+    for second in ("layer()", "copy.deepcopy(first)", "nn.Linear(24, 24)"):
+        folder = make_folder({"reference.py": reference, "port.py": PORT.format(second), "port.toml": settings})
+        report = portproof.compare(folder, checks="architecture,weights,init", **options)
+        found.append({finding.cause for finding in report.findings})
+    return found
+
+
+WITH_CHECKPOINT = [{"not-loaded"}, {"not-loaded", "init-cloned"}, {"not-loaded", "init-distribution"}]
+
+
+def test_a_checkpoint_hides_neither_clones_nor_distributions(make_folder):
+    folder, names = make_folder({}), {}
+    exec(KERAS, names)
+    model = names["build"]()
+    model.set_weights([torch.randn(weight.shape).numpy() for weight in model.get_weights()])
+    model.save_weights(folder / "trained.weights.h5")
+    assert found_with_checkpoint(make_folder, KERAS, "trained.weights.h5") == WITH_CHECKPOINT
+
+
+@pytest.mark.slow
+def test_nor_does_a_checkpoint_of_tensorflow_1(make_folder, tf112_python):
+    subprocess.run([tf112_python, "-c", SAVE_GRAPH], cwd=make_folder({"reference.py": GRAPH}), check=True)
+    assert found_with_checkpoint(make_folder, GRAPH, "trained", reference_python=tf112_python) == WITH_CHECKPOINT

@@ -25,7 +25,7 @@ SMALL_MODEL = 500_000
 _STAGES = (
     ("checks.forward.check", MODEL_CHECKS, CHECKS, "Comparing layers"),
     ("checks.losses.check", ("losses", "gradients"), ("updates", "init"), "Comparing loss terms"),
-    ("checks.init.compare", ("init",), (), "Checking the initialisation"),
+    ("checks.init.check", ("init",), (), "Checking the initialisation"),
     ("checks.preprocessing.check", ("preprocessing",), (), "Comparing preprocessing"),
     ("checks.state.check", ("state",), (), "Checking for state"),
     ("checks.updates", ("updates",), (), "Comparing optimizers and first steps"),

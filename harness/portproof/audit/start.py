@@ -43,7 +43,7 @@ class Start(Observer):
             self._sample_draws()
 
     def _sample_draws(self) -> None:
-        self._draws = {id(parameter): fresh.draw_of(parameter) for parameter in self.scene.parameters()}
+        self._draws = {id(parameter): fresh.fingerprint(parameter) for parameter in self.scene.parameters()}
 
     def setup(self) -> Setup:
         scene = self.scene

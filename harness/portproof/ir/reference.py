@@ -10,7 +10,8 @@ import numpy as np
 
 # "resized" is the evaluation pass at a second input size, of the other parity.
 PassName = Literal["eval", "train", "losses", "resized"]
-WeightSet = Literal["built", "probe"]
+# "initial" is "built" before port.toml's checkpoint was restored. It is good for statistics only.
+WeightSet = Literal["built", "probe", "initial"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,11 @@ class Weight:
     shape: tuple[int, ...]
     trainable: bool
     loaded: bool = False  # its built value came from outside: a checkpoint, a file, an array
+    restored: bool = False  # that value replaced an initialiser's, which was kept
+
+    @property
+    def has_initial(self) -> bool:
+        return self.restored or not self.loaded
 
 
 @dataclass(frozen=True)

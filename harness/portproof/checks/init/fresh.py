@@ -1,4 +1,4 @@
-"""Weights that should start fresh and don't: copies of one draw, and memory that nothing wrote."""
+"""Weights that should start fresh and don't: copies of one random sample, and memory that nothing wrote."""
 
 from __future__ import annotations
 
@@ -14,26 +14,26 @@ from portproof.observe.events.writes import Origin
 from portproof.report.finding import Finding
 from portproof.report.text import counted
 
-_CELLS = 64
+_ELEMENTS = 64
 
 
-def draw_of(tensor: torch.Tensor) -> Hashable | None:
-    """Equal for two copies of one random draw, however the copy was made. None for a constant."""
+def fingerprint(tensor: torch.Tensor) -> Hashable | None:
+    """Equal for two copies of one random sample, however the copy was made. None for a constant."""
     with unwatched():
         if tensor.layout != torch.strided or tensor.is_meta:
             return None
-        cells = tensor.detach().reshape(-1)
-        sample = tuple(cells[:: max(1, len(cells) // _CELLS)].tolist())
+        values = tensor.detach().reshape(-1)
+        sample = tuple(values[:: max(1, len(values) // _ELEMENTS)].tolist())
         return (tuple(tensor.shape), sample) if len(set(sample)) > 1 else None
 
 
-def clones(setup: Setup, draws: Mapping[str, Hashable | None]) -> list[tuple[str, ...]]:
+def clones(setup: Setup, fingerprints: Mapping[str, Hashable | None]) -> list[tuple[str, ...]]:
     """Groups of separate parameters that start from the same random values."""
     groups: dict[Hashable, dict[int, str]] = defaultdict(dict)
-    for name, draw in draws.items():
+    for name, mark in fingerprints.items():
         tensor = setup.tensors[name]
-        if draw is not None and setup.log.origin(tensor) not in (Origin.EMPTY, Origin.CONSTANT, Origin.FILE):
-            groups[draw].setdefault(id(storage_of(tensor)), name)
+        if mark is not None and setup.log.origin(tensor) not in (Origin.EMPTY, Origin.CONSTANT, Origin.FILE):
+            groups[mark].setdefault(id(storage_of(tensor)), name)
     return [tuple(group.values()) for group in groups.values() if len(group) > 1]
 
 
@@ -47,10 +47,10 @@ def init_cloned(setup: Setup, groups: list[tuple[str, ...]]) -> Finding:
         "error",
         "init",
         f"{counted(len(names), 'tensor')} in {counted(len(layers_of(names)), 'layer')} start as copies of one another, "
-        "not from draws of their own.",
+        "not from random samples of their own.",
         fix="Construct each layer separately, or initialise every copy again (nn.TransformerEncoder copies its layer)."
         if copied
-        else "Seed the generator once, before the model is built, and draw each layer's weights separately.",
+        else "Seed the generator once, before the model is built, and initialise each layer separately.",
         confirmed=True,
         port=names,
         where=(*places[:1], *(parting(places, first[0].places) if first else ()), *places[1:]),

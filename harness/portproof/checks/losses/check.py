@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from portproof.checks.comparison import Comparison
-from portproof.checks.init.spelling import spelt
 from portproof.checks.judging import judge
 from portproof.checks.losses import gradients, unrecorded
 from portproof.checks.losses.swaps import as_one_swap
@@ -21,6 +20,7 @@ from portproof.ir.node import Graph, Node, ancestry
 from portproof.ir.replay import Replay, ReplayError
 from portproof.mapping.sweep import Sweep
 from portproof.mapping.terms import Addend, Terms, contribution, summed
+from portproof.observe.spelling import spelt
 from portproof.report.finding import Finding, LossRow, Outcome
 
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from portproof.checks.init.spelling import spelt
 from portproof.checks.updates.lines import one_of, setting_lines
 from portproof.checks.updates.sides import Sides, folded, number
+from portproof.observe.spelling import spelt
 from portproof.report.finding import Finding
 from portproof_shared.training_probes import LOUD_WEIGHT, QUIET_WEIGHT, Description, constrained, constraint, sampled
 

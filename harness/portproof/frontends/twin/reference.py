@@ -18,7 +18,7 @@ from portproof.ir.reference import Observation, PassName, Weight, WeightSet
 from portproof.observe.record.marks import Marks
 from portproof_shared.batches import make_batch
 from portproof_shared.lazy import Lazy
-from portproof_shared.probes import probe_weights
+from portproof_shared.probes import probe_weights, unabridged
 
 
 class TracedReference:
@@ -30,7 +30,12 @@ class TracedReference:
         self.target_names = tuple(spec["name"] for spec in model["targets"])
         self.weights = {
             entry["name"]: Weight(
-                entry["name"], entry["layer"], tuple(entry["shape"]), entry["trainable"], entry["loaded"]
+                entry["name"],
+                entry["layer"],
+                tuple(entry["shape"]),
+                entry["trainable"],
+                entry["loaded"],
+                restored=trace.has_array("initial/" + entry["name"]),
             )
             for entry in model["weights"]
         }
@@ -59,7 +64,9 @@ class TracedReference:
 
     def value(self, name: str, which: WeightSet) -> np.ndarray:
         """A new array each time. A frozen table, a constant or a state has the same value in both sets."""
-        if which == "built" or name not in self._probe:
+        if which == "initial" and self.weights[name].restored:
+            return unabridged(self.trace.array("initial/" + name), self.weights[name].shape)
+        if which != "probe" or name not in self._probe:
             return self.trace.array("built/" + name)
         return self._probe[name].astype(np.float64 if name in self._doubles else np.float32, copy=False)
 

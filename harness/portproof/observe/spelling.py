@@ -7,9 +7,9 @@ import keyword
 from torch import nn
 
 
-def spelt(model: nn.Module, path: str) -> str:
+def spelt(model: nn.Module, path: str, name: str = "model") -> str:
     """For example, "features.0.weight" is `model.features[0].weight`."""
-    code, holder = "model", model
+    code, holder = name, model
     for part in filter(None, path.split(".")):
         if part.isidentifier() and not keyword.iskeyword(part):
             code += f".{part}"
