@@ -15,6 +15,7 @@ from portproof_worker.export import Exported
 from portproof_worker.naming import Named, Names, identity
 from portproof_worker.nodes import as_array
 from portproof_worker.origins import Origins
+from portproof_worker.places import noting_constructors
 from portproof_worker.side import Batch, Fetches, Pass, Side, WeightInfo, split_build, takes_training
 from portproof_worker.traceable import attributes_kept, sizes_as_numbers, with_autograph, without_gpu_twins
 from portproof_worker.versions import framework_name, keras_package, tf1
@@ -38,7 +39,7 @@ class EagerSide(Side):
         self._raw: Dict[str, Any] = {}
         self._at_creation: Dict[int, Any] = {}
         self._aid = _AIDS[0]
-        with self._origins.watching(), without_gpu_twins():
+        with self._origins.watching(), without_gpu_twins(), noting_constructors():
             self.model, self.optimizer, self.scheduler = split_build(functions.call("build"), functions.label)
         self.input_specs = self.input_specs or compiled.input_specs(self.model)
         self._require_inputs()

@@ -14,6 +14,7 @@ from portproof_worker.counters import Counters
 from portproof_worker.export import Exported
 from portproof_worker.nodes import ancestors, as_array
 from portproof_worker.origins import is_random, numpy_state
+from portproof_worker.places import noting_constructors
 from portproof_worker.side import Batch, Fetches, Pass, Side, WeightInfo, split_build
 from portproof_worker.traceable import sizes_as_numbers
 from portproof_worker.versions import framework_name, keras_package, tf1
@@ -82,7 +83,8 @@ class GraphSide(Side):
         with graph.as_default(), session.as_default(), self._aid(tf.Tensor):
             tf1.set_random_seed(self.job["seed"])
             self._counters.rewind()
-            built = split_build(self.functions.call("build"), self.functions.label)
+            with noting_constructors():
+                built = split_build(self.functions.call("build"), self.functions.label)
             tensors = {name: tf1.placeholder(value.dtype, value.shape) for name, value in batch.items()}
             use = Use(session, built, tensors)
             yield use

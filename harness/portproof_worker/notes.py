@@ -14,6 +14,7 @@ from portproof_shared.operations import LOOPS
 from portproof_shared.ownership import owner
 from portproof_worker import taps
 from portproof_worker.naming import is_layer
+from portproof_worker.places import place_of
 
 # Kept as an attribute, so that it follows the operation into the function library.
 NOTE = "_portproof"
@@ -85,8 +86,9 @@ class Notes:
             whose = owner(code.co_filename)
             if whose == "ours" and code.co_name in ("_trace", "_warm_up"):
                 break
-            if whose == "user" and "place" not in note and "__autograph_generated" not in code.co_filename:
-                note["place"] = [code.co_filename, frame.f_lineno]
+            place = None if "place" in note else place_of(frame)
+            if place:
+                note["place"] = place
             frame = frame.f_back
         if outermost is not None:
             self.layers[id(outermost)] = outermost

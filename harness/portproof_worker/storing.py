@@ -1,10 +1,12 @@
 """Writes an exported graph into the trace, as JSON with its larger constants beside it."""
 
 import hashlib
-from typing import Any, Dict
+import linecache
+from typing import Any, Dict, List
 
 import numpy as np
 
+from portproof_shared.ownership import short_name
 from portproof_shared.tracefile import TraceWriter
 from portproof_worker.export import Exported
 from portproof_worker.nodes import Body, Node
@@ -24,6 +26,11 @@ def store_graph(writer: TraceWriter, name: str, exported: Exported, side: Side) 
             writer.add_array(key, value)
         return {"array": key}
 
+    def place(file: str, line: int) -> List[Any]:
+        """With its text, since the trace may be read where the file is not."""
+        text = linecache.getline(file, line).strip()
+        return [short_name(file, side.functions.surroundings.folder), line, False, text]
+
     def stored(node: Node) -> Dict[str, Any]:
         attrs = dict(node.attrs)
         if node.op == "Variable" and attrs["name"] not in side.weights:
@@ -37,7 +44,7 @@ def store_graph(writer: TraceWriter, name: str, exported: Exported, side: Side) 
             "attrs": {key: constant(value) for key, value in attrs.items()},
             "outputs": node.outputs,
             "layer": side.layer_of(node),
-            "place": node.note.get("place"),
+            "place": "place" in node.note and place(*node.note["place"]),
             "tap": node.note.get("tap"),
             "tapped": node.note.get("tapped"),
         }

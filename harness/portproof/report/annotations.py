@@ -8,7 +8,7 @@ from pathlib import Path
 from portproof.report import wording
 from portproof.report.finding import Finding
 from portproof.report.report import Report
-from portproof.report.text import as_text
+from portproof.report.text import as_text, place_text
 
 
 def workflow_commands(report: Report, workspace: Path) -> Iterator[str]:
@@ -18,6 +18,8 @@ def workflow_commands(report: Report, workspace: Path) -> Iterator[str]:
         message = "\n".join(
             [finding.message]
             + [" ".join(filter(None, (f"{d.label}:", d.names, d.text))) for d in wording.details(finding)]
+            + [f"the reference's line: {place_text(place)}" for place in wording.shown_reference_places(finding)]
+            + [line for _, line in wording.diff_lines(finding.diff)]
         )
         place = _place(finding, report.folder, workspace)
         yield _command(_level(finding, report.strict), message, **place, title=f"portproof {wording.title(finding)}")

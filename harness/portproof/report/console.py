@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import sys
 from collections.abc import Collection, Iterable, Sequence
@@ -69,8 +70,9 @@ def _wants_colour() -> bool:
 def _line(segments: list[Segment], colour: bool) -> str:
     plain = "".join(segment.text for segment in segments).rstrip()
     # A CI runner obeys a log line that starts with "::", or holds "##[", wherever the words came from.
-    if plain.lstrip().startswith("::") or "##[" in plain:
-        return plain.replace("##[", "##\\[").replace("::", "\\::", plain.lstrip().startswith("::"))
+    is_command = re.match(r"\s*::(?!: )", plain) is not None  # "::: " marks the reference's line, and names no command
+    if is_command or "##[" in plain:
+        return plain.replace("##[", "##\\[").replace("::", "\\::", is_command)
     if not colour:
         return plain
     return "".join(s.style.render(s.text) if s.style else s.text for s in segments).rstrip()

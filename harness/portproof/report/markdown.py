@@ -68,7 +68,7 @@ def _report(report: Report) -> Iterator[str]:
 def _finding(finding: Finding) -> Iterator[str]:
     yield f"### {_plain(wording.title(finding))}{' (accepted)' * (finding.accepted is not None)}"
     yield _prose(finding.message)
-    if places := wording.shown_places(finding):
+    if places := [*wording.shown_places(finding), *wording.shown_reference_places(finding)]:
         lines = (f"# {place_text(place)}\n{as_line(place.source.strip())}".strip() for place in places)
         yield _fenced("\n".join(lines), "python")
     items = []
@@ -78,6 +78,8 @@ def _finding(finding: Finding) -> Iterator[str]:
         items.append(f"- **{line.label}** {words}")
         if code:
             items += [f"  {row}" for row in _fenced(code, "python").split("\n")]
+        if line.diff:
+            items += [f"  {row}" for row in _fenced(line.diff.rstrip("\r\n"), "diff").split("\n")]
     if items:
         yield "\n".join(items)
 

@@ -38,6 +38,7 @@ _STYLES = {
     "incomplete": "bold magenta",
     "note": "bold cyan",
 }
+_DIFF_STYLES = {"added": "green", "removed": "red", "context": "", "place": "dim"}
 _MARKS = {"agrees": "=", "differs": "x", "extra": "+", "missing": "-", "unchecked": "?"}
 _TICKS = {"done": "[x]", "failed": "[!]", "unchecked": "[ ]"}
 _MOST_ROWS = 16  # of the layer table, without --verbose
@@ -101,10 +102,11 @@ def _finding(finding: Finding, every_name: bool) -> Blocks:
     accepted = finding.accepted is not None
     heading = text(wording.title(finding) + " (accepted)" * accepted, "dim" if accepted else _STYLES[finding.severity])
     yield Text.assemble(heading, ": ", text(finding.message, "bold"))
-    places = wording.shown_places(finding)
-    gutter = max([2, *(len(str(place.line)) for place in places)])
-    for place in places:
-        yield from _place(place, gutter)
+    ours, theirs = wording.shown_places(finding), wording.shown_reference_places(finding)
+    gutter = max([2, *(len(str(place.line)) for place in (*ours, *theirs))])
+    for mark, places in (("-->", ours), (":::", theirs)):
+        for place in places:
+            yield from _place(place, gutter, mark)
     lines = wording.details(finding)
     if every_name:
         lines += [
@@ -115,7 +117,14 @@ def _finding(finding: Finding, every_name: bool) -> Blocks:
     names_width = max((len(line.names) for line in lines), default=0)
     # Side by side if both sides' names and words fit on a line; else the words go under the names.
     beside = all(names_width + len(line.text) < 64 for line in lines if line.names)
-    yield columns([text(line.label.ljust(9), "bold blue"), text(_detail(line, names_width, beside))] for line in lines)
+    for line in lines:
+        yield columns([[text(line.label.ljust(9), "bold blue"), text(_detail(line, names_width, beside))]])
+        yield from diff_blocks(line.diff, indent=14)
+
+
+def diff_blocks(diff: str, indent: int = 0) -> Blocks:
+    for kind, line in wording.diff_lines(diff):
+        yield Verbatim(" " * indent).append(line, _DIFF_STYLES[kind])
 
 
 def _detail(line: wording.Detail, names_width: int, beside: bool) -> str:
@@ -124,13 +133,12 @@ def _detail(line: wording.Detail, names_width: int, beside: bool) -> str:
     return f"{line.names:{names_width}}   {line.text}" if beside else f"{line.names}\n{line.text}"
 
 
-def _place(place: Place, gutter: int) -> Blocks:
+def _place(place: Place, gutter: int, mark: str) -> Blocks:
     arrow = Verbatim(" " * gutter)
-    arrow.append("--> ", "bold blue")
+    arrow.append(f"{mark} ", "bold blue")
     yield arrow.append(place_text(place)).append(" (in a library)" * place.library, "dim")
     if place.source:
-        source = as_line(place.source.strip())
-        yield columns([[text(f"{place.line:{gutter}} |", "bold blue"), text(source)]], indent=0)
+        yield Verbatim().append(f"{place.line:{gutter}} |  ", "bold blue").append(as_line(place.source.strip()))
 
 
 def _layers(layers: Sequence[LayerRow], verbose: bool, width: int) -> Blocks:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -72,6 +73,25 @@ def shown_places(finding: Finding) -> list[Place]:
     return own[:3] + library[:1]
 
 
+def shown_reference_places(finding: Finding) -> list[Place]:
+    return [place for place in finding.reference_where if not place.library][:2]
+
+
+def diff_lines(diff: str) -> list[tuple[str, str]]:
+    """Each line with its kind: "added", "removed", "context", or "place" for the file and line that follow."""
+    lines, file, old, new = [], "", 0, 0
+    for line in diff.rstrip("\n").split("\n"):
+        if old or new:
+            lines.append(({"+": "added", "-": "removed"}.get(line[:1], "context"), as_line(line.rstrip("\r"))))
+            old, new = old - (line[:1] in " -"), new - (line[:1] in " +")
+        elif hunk := re.match(r"@@ -(\d+)(?:,(\d+))? \+\d+(?:,(\d+))? @@", line):
+            old, new = int(hunk[2] or 1), int(hunk[3] or 1)
+            lines.append(("place", as_line(f"{file}:{hunk[1]}")))
+        elif line.startswith("+++ "):
+            file = line[4:].removeprefix("b/")
+    return lines
+
+
 @dataclass(frozen=True)
 class Detail:
     """One labelled line under a finding."""
@@ -79,21 +99,25 @@ class Detail:
     label: str
     text: str
     names: str = ""
+    diff: str = ""
 
 
 def details(finding: Finding) -> list[Detail]:
     lines = [
         Detail("reference", finding.reference_does, some_of(finding.reference)),
         Detail("port", finding.port_does, some_of(finding.port)),
-        Detail("fix", finding.fix),
+        Detail("fix", finding.fix, diff=finding.diff),
         _proof(finding),
         Detail("accepted", finding.accepted or ""),
     ]
-    return [line for line in lines if line.text or line.names]
+    return [line for line in lines if line.text or line.names or line.diff]
 
 
 def _proof(finding: Finding) -> Detail:
     before, after = error_text(finding.error), error_text(finding.error_after_fix)
+    if finding.diff:
+        falls = f"the error falls from {before} to {after} (rounding)" if before and after else "the difference is gone"
+        return Detail("confirmed", f"the port was run with this edit, and {falls}")
     if finding.confirmed and before and after:
         return Detail("confirmed", f"with the fix, the error falls from {before} to {after} (rounding)")
     if finding.confirmed:
