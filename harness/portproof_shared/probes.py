@@ -11,8 +11,11 @@ from portproof_shared.lazy import Lazy
 POOL_SIZE = 262147
 SAMPLED_CELLS = 256
 _SPACING = 100003
+# How large a layer's result is meant to be. Epsilons show when it is quiet, and clipping when it is loud.
+LEVELS = {"probe": 1.0, "quiet": 0.01, "loud": 6.0}
 
-# {"kind": "kernel" | "offset" | "scale" | "built", "spread": a kernel's standard deviation, "index": its own number}
+# {"kind": "kernel" | "offset" | "scale" | "built", "spread": a kernel's standard deviation, "index": its own number,
+#  "power": to which a level is raised to scale it}
 Recipe = Dict[str, Any]
 
 
@@ -41,11 +44,16 @@ def probe_value(recipe: Recipe, shape: Sequence[int], seed: int) -> np.ndarray:
 
 
 def probe_weights(
-    recipes: Mapping[str, Recipe], shapes: Mapping[str, Sequence[int]], seed: int
+    recipes: Mapping[str, Recipe], shapes: Mapping[str, Sequence[int]], seed: int, which: str = "probe"
 ) -> Mapping[str, np.ndarray]:
     """By name, the weights whose recipe is not "built"."""
     drawn = {name: recipe for name, recipe in recipes.items() if recipe["kind"] != "built"}
-    return Lazy(drawn, lambda name: probe_value(drawn[name], shapes[name], seed))
+
+    def value(name: str) -> np.ndarray:
+        values, factor = probe_value(drawn[name], shapes[name], seed), LEVELS[which] ** drawn[name].get("power", 0)
+        return values if factor == 1 else values * np.float32(factor)
+
+    return Lazy(drawn, value)
 
 
 def sample_cells(size: int) -> np.ndarray:

@@ -17,7 +17,13 @@ from portproof_worker.nodes import as_array
 from portproof_worker.origins import Origins
 from portproof_worker.places import noting_constructors
 from portproof_worker.side import Batch, Fetches, Pass, Side, WeightInfo, split_build, takes_training
-from portproof_worker.traceable import attributes_kept, sizes_as_numbers, with_autograph, without_gpu_twins
+from portproof_worker.traceable import (
+    attributes_kept,
+    in_training_mode,
+    sizes_as_numbers,
+    with_autograph,
+    without_gpu_twins,
+)
 from portproof_worker.versions import framework_name, keras_package, tf1
 
 # What a trace is tried with, in turn, when plain tracing fails on code that runs eagerly.
@@ -44,7 +50,7 @@ class EagerSide(Side):
         self.input_specs = self.input_specs or compiled.input_specs(self.model)
         self._require_inputs()
         has_forward = functions.has("forward")
-        self.takes_training = functions.takes("forward", "training") if has_forward else takes_training(self.model)
+        self._is_told = functions.takes("forward", "training") if has_forward else takes_training(self.model)
         if self.optimizer is None and compiled.is_compiled(self.model):
             self.optimizer = self.model.optimizer
         self._adopt_compiled_loss(self.model)
@@ -62,12 +68,14 @@ class EagerSide(Side):
                 self.checkpoint.restore(self._owned_variables(), model=self.model)
         self._add_variables([])
         self.framework = framework_name(self._layers())
+        self.takes_training = self._is_told or any(map(keras_package, self._layers()))
 
     def tensors(self, batch: Batch) -> Dict[str, Any]:
         return {name: tf.constant(value) for name, value in batch.items()}
 
     def forward(self, tensors: Mapping[str, Any], training: bool) -> Dict[str, Any]:
-        with without_gpu_twins():
+        untold = self._layers() if training and not self._is_told else []
+        with without_gpu_twins(), in_training_mode(self.model, untold):
             return self.forward_of(self.model, tensors, training)
 
     def losses(self, tensors: Mapping[str, Any]) -> Dict[str, Any]:

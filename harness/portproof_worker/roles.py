@@ -1,7 +1,7 @@
 """What each weight is for, read from the operations that consume it, and so which probe value hides nothing."""
 
 import collections
-from typing import Any, Dict, Iterator, List, NamedTuple, Sequence, Tuple
+from typing import Any, Dict, Iterator, List, NamedTuple, Sequence, Set, Tuple
 
 import numpy as np
 
@@ -127,3 +127,13 @@ def loud_kernels(exported: Exported, loudness: Dict[str, Any], limit: float) -> 
                 found[node.name] = level
                 after_loud.add(node.name)
     return found
+
+
+def first_kernels(exported: Exported, kernels: Dict[str, List[Use]]) -> Set[str]:
+    """Those with no other before them. Scaled together with the biases, they set how large every later result is."""
+    sites = {use.node.name for uses in kernels.values() for use in uses}
+    later: Set[str] = set()
+    for node in exported.body.nodes:
+        if any(name in sites or name in later for name, _ in node.inputs):
+            later.add(node.name)
+    return {name for name, uses in kernels.items() if not any(use.in_loop or use.node.name in later for use in uses)}

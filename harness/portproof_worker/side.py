@@ -27,7 +27,7 @@ WeightInfo = NamedTuple(
     "WeightInfo", [("name", str), ("layer", str), ("shape", Tuple[int, ...]), ("trainable", bool), ("loaded", bool)]
 )
 Batch = Mapping[str, np.ndarray]
-# By group ("outputs", "gradients", "loudness", "taps"), then by name.
+# By group ("outputs", "texts", "gradients", "loudness", "taps"), then by name.
 Fetches = Dict[str, Dict[str, Any]]
 
 
@@ -37,7 +37,7 @@ class Pass:
     def __init__(self, exported: Exported) -> None:
         self.exported = exported
         self.uses = weight_uses(exported)
-        self.fetches: Fetches = {"outputs": {}, "taps": {}}
+        self.fetches: Fetches = {"outputs": {}, "texts": {}, "taps": {}}
         self.gradients = Bundle()  # by weight
         self.loudness = Bundle()  # by product of a kernel, the mean square
         self.gradient_failure: Optional[str] = None
@@ -68,6 +68,7 @@ class Side(abc.ABC):
         self.constants = ConstantWeights()
         self.notes = Notes()
         self._trying = False
+        self._texts: Dict[str, Any] = {}  # of the last forward call; only fetched, since the twin has no strings
         self._passes: Dict[Any, Pass] = {}
 
     def batch(self, index: int = 0) -> Dict[str, np.ndarray]:
@@ -110,9 +111,10 @@ class Side(abc.ABC):
     def weight_count(self) -> int:
         return sum(int(np.prod(info.shape, dtype=np.int64)) for info in self.weights.values())
 
-    def probe_weights(self) -> Mapping[str, np.ndarray]:
+    def probe_weights(self, which: str = "probe") -> Mapping[str, np.ndarray]:
         """The weights whose probe value is not their built one, each made when it is looked up."""
-        return probe_weights(self.recipes, {name: info.shape for name, info in self.weights.items()}, self.job["seed"])
+        shapes = {name: info.shape for name, info in self.weights.items()}
+        return probe_weights(self.recipes, shapes, self.job["seed"], which)
 
     @abc.abstractmethod
     def read(self, name: str) -> np.ndarray:
@@ -142,13 +144,16 @@ class Side(abc.ABC):
 
     def forward_of(self, model: Any, tensors: Mapping[str, Any], training: bool) -> Dict[str, Any]:
         """The tensors of one forward call, by path."""
-        outputs = collections.OrderedDict(_leaves(self._call_forward(model, tensors, training), ""))
+        found = list(_leaves(self._call_forward(model, tensors, training), ""))
+        self._texts = {path: tensor for path, tensor in found if tensor.dtype == tf.string}
+        outputs = collections.OrderedDict(item for item in found if item[0] not in self._texts)
         if not outputs:
             raise UserError("The reference's forward call returned no tensor. Return its outputs from forward().")
         return outputs
 
     def losses_of(self, model: Any, tensors: Mapping[str, Any]) -> Dict[str, Any]:
         """The scalar terms of one call of the losses, "total" among them."""
+        self._texts = {}
         if self.losses_source == "function":
             terms = self.functions.call("losses", {"model": model, "training": True}, self._ordered(tensors))
         else:
@@ -211,7 +216,7 @@ class Side(abc.ABC):
         for name, layer, value in self.constants.promote(exported):
             self.weights[name] = WeightInfo(name, layer, value.shape, False, True)
         traced = Pass(exported)
-        traced.fetches["outputs"] = outputs
+        traced.fetches.update(outputs=outputs, texts=self._texts)
         for node in exported.body.nodes:
             untapped = (node.op in DRAWS or node.op not in KNOWN) and "tap" not in node.note
             operation = _fetchable(graph, node) if untapped else None
@@ -271,9 +276,7 @@ def _leaves(value: Any, path: str) -> Iterable[Tuple[str, Any]]:
         for key, member in value.items() if hasattr(value, "items") else enumerate(value):
             yield from _leaves(member, "{}.{}".format(path, key) if path else str(key))
     elif hasattr(value, "dtype") and hasattr(value, "shape"):
-        tensor = tf.convert_to_tensor(value)
-        if tensor.dtype != tf.string:
-            yield path, tensor
+        yield path, tf.convert_to_tensor(value)
 
 
 def _checked_terms(terms: Any, label: str) -> Dict[str, Any]:

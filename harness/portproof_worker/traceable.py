@@ -3,13 +3,14 @@
 import contextlib
 import inspect
 import sys
-from typing import Any, Callable, Dict, Iterable, Iterator
+from typing import Any, Callable, Dict, Iterable, Iterator, List
 
 import tensorflow as tf
 from tensorflow.python.framework import tensor_util
 
 from portproof_shared.ownership import owner
 from portproof_worker.notes import replaced
+from portproof_worker.versions import keras_package
 
 _RECURRENT_MODULES = [package + ".layers.rnn.gru_lstm_utils" for package in ("tf_keras.src", "keras.src", "keras")]
 
@@ -84,3 +85,27 @@ def attributes_kept(layers: Iterable[Any]) -> Iterator[None]:
                 if isinstance(value, tf.Tensor) and value is not earlier.get(name):
                     del attributes[name]
                     attributes.update({name: earlier[name]} if name in earlier else {})
+
+
+@contextlib.contextmanager
+def in_training_mode(model: Any, layers: Iterable[Any]) -> Iterator[None]:
+    """For code that has no `training` to pass on: each outermost call of a Keras layer gets it, as from `fit`."""
+    running: List[Any] = []
+
+    def telling(call: Callable[..., Any]) -> Callable[..., Any]:
+        def told(layer: Any, *args: Any, **kwargs: Any) -> Any:
+            if not running and (layer is model or kwargs.get("training") is None):
+                kwargs["training"] = True
+            running.append(layer)
+            try:
+                return call(layer, *args, **kwargs)
+            finally:
+                running.pop()
+
+        return told
+
+    with contextlib.ExitStack() as stack:
+        for package in set(filter(None, map(keras_package, layers))):
+            base = package.layers.Layer
+            stack.enter_context(replaced(base, "__call__", telling(base.__call__)))
+        yield

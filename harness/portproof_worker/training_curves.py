@@ -12,9 +12,9 @@ from portproof_shared.operations import DRAWS
 from portproof_shared.training_probes import Arrays
 from portproof_worker import taps
 from portproof_worker import training_optimizers as optimizers
-from portproof_worker.capture import tapped
 from portproof_worker.nodes import ancestors
 from portproof_worker.notes import replaced
+from portproof_worker.observing import tapped
 from portproof_worker.training_steps import apply_default, call_step, eagerly, gradients_through, train_op
 
 

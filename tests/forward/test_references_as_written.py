@@ -118,7 +118,7 @@ def test_a_reference_that_gives_nan_only_with_probe_weights():
     right = port(lambda x: (x - 2).sqrt(), bias=False)
     report = compare(reference, right, inputs)
     assert_passes(report)
-    assert any("NaN on some probes" in remark for remark in report.remarks)
+    assert any("probe weights" in each.subject and "NaN" in each.reason for each in report.not_compared)
     right.out.bias = None
     only_error(compare(reference, right, inputs), "bias")
 

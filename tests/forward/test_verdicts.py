@@ -69,7 +69,9 @@ def test_an_accepted_finding_hides_nothing_else(reference):
     report = compare(reference, port(eps=1e-5), SHAPE, settings=accept)
     assert_passes(report)
     assert errors(report)[0].accepted == "Close enough."
-    assert any("fixes of the accepted findings" in remark for remark in report.remarks)
+    statuses = {entry.subject: entry.status for entry in report.ledger}
+    assert statuses["each layer alone, evaluation mode"] == "waived"
+    assert statuses["evaluation mode, with the accepted fixes applied"] == "agrees"
     report = compare(reference, port(lambda m, x: m.out(m.norm(m.hidden(x)).relu()), 1e-5), SHAPE, settings=accept)
     assert [finding.cause for finding in errors(report) if not finding.accepted] == ["activation"]
 

@@ -123,7 +123,7 @@ def test_terms_pair_by_value_whatever_their_names():
 def test_a_wrong_network_does_not_make_its_loss_look_wrong():
     report = compare(squared, lambda o, y, m: {"fit": fit(o, y)}, VALUES, act=torch.relu)
     only_error(report, "activation")
-    assert (report.checks["losses"], report.checks["gradients"]) == ("pass", "pass")
+    assert (report.checks["losses"], report.checks["gradients"]) == ("incomplete", "incomplete")
 
 
 def test_a_loss_that_is_no_scalar_leaves_the_other_findings():

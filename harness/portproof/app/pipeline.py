@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import importlib
+import traceback
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 
 from portproof.checks.comparison import Comparison
-from portproof.checks.forward.check import coverage
+from portproof.checks.forward.weights import coverage
 from portproof.checks.references import Reference, TorchReference, build_program
+from portproof.diagnose.diagnostician import ByCause
 from portproof.errors import UserError
 from portproof.frontends.trace.launch import Pending
 from portproof.frontends.twin.reference import TracedReference
 from portproof.project.options import Options
 from portproof.project.project import Project
 from portproof.report.assemble import assemble, by_complaint
-from portproof.report.finding import CHECKS, MODEL_CHECKS, Outcome
+from portproof.report.finding import CHECKS, MODEL_CHECKS, Finding, Outcome
 from portproof.report.report import Report
 
 # Below this many weights more threads gain nothing, and on a busy machine their waiting makes a run ten times slower.
@@ -36,6 +39,11 @@ _IN_TIME_STEPS = {
     "checks.losses.check": "spiking.training",
     "checks.updates": "spiking.training",
 }
+_RESTS_ON = {
+    **dict.fromkeys((*MODEL_CHECKS, "losses", "state"), MODEL_CHECKS),
+    "gradients": (*MODEL_CHECKS, "losses"),
+    "updates": (*MODEL_CHECKS, "losses", "gradients"),
+}
 
 
 def prepare(project: Project, options: Options, pending: Pending | None) -> Comparison:
@@ -47,7 +55,7 @@ def prepare(project: Project, options: Options, pending: Pending | None) -> Comp
     port.target_names = reference.target_names
     if port.size < SMALL_MODEL:
         torch.set_num_threads(1)
-    return Comparison(project, options, reference, port, log)
+    return Comparison(project, options, reference, port, log, ByCause())
 
 
 def run(project: Project, options: Options, pending: Pending | None) -> Report:
@@ -66,46 +74,44 @@ def report_on(comparison: Comparison) -> Report:
             continue
         chosen = _IN_TIME_STEPS.get(module, module) if project.settings.time else module
         stages.append((importlib.import_module(f"portproof.{chosen}"), checks, progress))
-    for stage, _, _ in stages:
-        if hasattr(stage, "declare"):
-            stage.declare(comparison)
-
+    # Everything is listed before anything is measured.
+    for step in ("declare", "prepare"):
+        for stage, checks, _ in stages:
+            _guarded(comparison, checks, getattr(stage, step, lambda comparison: None))
     outcomes = []
     for stage, checks, progress in stages:
         options.progress(progress)
-        try:
-            outcome = stage.check(comparison)
-        except UserError as problem:
-            if checks == MODEL_CHECKS:
-                raise
-            for check in checks:
-                ledger.leave(check, str(problem))
-            continue
-        finally:
-            comparison.port.restore()
-        comparison.findings += outcome.findings
-        outcomes.append((replace(outcome, findings=[]), () if hasattr(stage, "declare") else checks))
-    outcomes.append((coverage(comparison), ()))
-    told = [
-        by_complaint(_asked_for(each, options), set(checks) & set(options.checks), ledger) for each, checks in outcomes
-    ]
-    told.append(Outcome([each for each in comparison.findings if each.explains]))
-    rest = Outcome([each for each in comparison.findings if not each.explains])
-    told.append(by_complaint(_asked_for(rest, options), (), ledger))
-    return assemble(project.name, project.folder, ledger, told, project.settings, options)
+        outcome = _guarded(comparison, checks, stage.check)
+        if outcome is not None:
+            outcome = outcome if hasattr(stage, "declare") else by_complaint(outcome, checks, ledger)
+            comparison.findings += outcome.findings
+            outcomes.append(replace(outcome, findings=[]))
+    outcomes += [coverage(comparison), Outcome(_asked_for(comparison))]
+    return assemble(project.name, project.folder, ledger, outcomes, project.settings, options)
 
 
-def _asked_for(outcome: Outcome, options: Options) -> Outcome:
-    """A stage may have run only for another's sake. One sweep answers for the model's three checks together."""
-    model = [check for check in MODEL_CHECKS if check in options.checks]
-    findings = [
-        replace(finding, check=model[-1])
-        if model and finding.check in MODEL_CHECKS and finding.check not in model
-        else finding
-        for finding in outcome.findings
-    ]
-    return replace(
-        outcome,
-        findings=[finding for finding in findings if finding.check in options.checks],
-        incomplete={check: why for check, why in outcome.incomplete.items() if check in options.checks},
-    )
+def _guarded(
+    comparison: Comparison, checks: tuple[str, ...], step: Callable[[Comparison], Outcome | None]
+) -> Outcome | None:
+    """What stops a check leaves its entries unmeasured, and the others go on. They all need the models' mapping."""
+    try:
+        return step(comparison)
+    except Exception as problem:
+        if checks == MODEL_CHECKS:
+            raise
+        bug = f"This is a bug in portproof, and no fault of the port. Please report it.\n{traceback.format_exc()}"
+        for check in checks:
+            comparison.ledger.leave(check, str(problem) if isinstance(problem, UserError) else bug)
+        return None
+    finally:
+        comparison.port.restore()
+
+
+def _asked_for(comparison: Comparison) -> list[Finding]:
+    """A check may have run only for another's sake. If that one rests on it, what it finds amiss still counts."""
+    asked, ledger = set(comparison.options.checks), comparison.ledger
+    counts = asked.union(*(_RESTS_ON.get(check, ()) for check in asked))
+    amiss = {each.key[0] for each in ledger if each.key[0] in counts and each.entry.status in ("differs", "unmeasured")}
+    ledger.forget(each.key for each in ledger if each.key[0] not in asked and (each.key[0] not in amiss or each.agrees))
+    ledger.omissions[:] = [each for each in ledger.omissions if each.check in asked]
+    return [each for each in comparison.findings if each.check in asked | amiss]

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 
+from portproof.checks.diagnostician import Diagnostician
 from portproof.checks.passes import Passes
 from portproof.checks.references import Reference, tensors
-from portproof.diagnose.folding import Located
 from portproof.ir.reference import PassName, WeightSet
+from portproof.ledger.entry import Key
 from portproof.ledger.ledger import Ledger
 from portproof.mapping.mapping import WeightMapping
 from portproof.observe.events.build import BuildLog
@@ -25,13 +27,22 @@ from portproof_shared.lazy import Lazy
 
 
 class Comparison:
-    def __init__(self, project: Project, options: Options, reference: Reference, port: Program, log: BuildLog) -> None:
+    def __init__(
+        self,
+        project: Project,
+        options: Options,
+        reference: Reference,
+        port: Program,
+        log: BuildLog,
+        diagnostician: Diagnostician,
+    ) -> None:
         self.project, self.settings, self.options = project, project.settings, options
         self.reference, self.port, self.build_log = reference, port, log
-        self.passes = Passes(reference, port, project.settings, options.seed)
+        self.diagnostician = diagnostician
+        self.passes = Passes(reference, port, project.settings, options.seed, diagnostician)
         self.ledger = Ledger()
-        self.findings: list[Finding] = []
-        self.located: list[Located] = []  # the diagnoses behind the findings of the passes judged so far
+        self.input_transform: Mapping[str, Any] | None = None  # what `passes.feed` does, if anything
+        self.findings: list[Finding] = []  # of the checks so far, which only add to it
 
     @property
     def mapping(self) -> WeightMapping:
@@ -75,6 +86,11 @@ class Comparison:
         known = [key for key, sources in mapping.pairs.items() if all(source in theirs for source in sources)]
         return SharedDraws({int(key): mapping.value(key, theirs.__getitem__) for key in known})
 
-    def fails(self, findings: list[Finding]) -> bool:
+    def fails(self, findings: Iterable[Finding]) -> bool:
         """Whether any of these is an error that the user has not accepted."""
         return any(each.severity == "error" and not accepted_reason(each, self.settings) for each in findings)
+
+    def differing(self, *checks: str) -> set[Key]:
+        """What these checks have measured and not found to agree."""
+        owed = self.ledger.of(*checks)
+        return {each.key for each in owed if each.entry.error is not None and not each.agrees}

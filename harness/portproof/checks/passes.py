@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -10,21 +11,22 @@ import numpy as np
 import torch
 
 from portproof.checks.references import Recordings, Reference, TorchReference, tensors
-from portproof.diagnose.search import Search
 from portproof.errors import UserError
 from portproof.ir.node import Graph, Node
 from portproof.ir.reference import PassName
 from portproof.mapping import inputs, probe
-from portproof.mapping.alignment import Alignment, Diagnosis, Goal
+from portproof.mapping.alignment import Alignment, Goal, result_of
+from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.effects import drop_what_cancels
 from portproof.mapping.mapping import WeightMapping
 from portproof.mapping.matching import ROUNDING
 from portproof.mapping.probe import Probe
 from portproof.mapping.structure import Structure
-from portproof.mapping.sweep import Sweep
+from portproof.mapping.sweep import Explainer, Sweep
 from portproof.mapping.terms import Terms
 from portproof.observe.record.passes import record_program
 from portproof.observe.record.program import Program
+from portproof.observe.record.recorder import Recorder
 from portproof.project.settings import Settings
 from portproof.project.spelling import suggest
 
@@ -48,21 +50,25 @@ class AlignedPass:
 
 
 class Passes:
-    def __init__(self, reference: Reference, port: Program, settings: Settings, seed: int) -> None:
+    def __init__(
+        self, reference: Reference, port: Program, settings: Settings, seed: int, explainer: Explainer
+    ) -> None:
         self.reference, self.port, self.settings, self.seed = reference, port, settings, seed
         self.recordings = Recordings(reference, seed)
         self.mapping = WeightMapping()
         specs = {**settings.inputs, **settings.targets}
         self.axes = {name: tuple(spec.port_axes) for name, spec in specs.items() if spec.port_axes is not None}
         self.aligned: dict[PassName, AlignedPass] = {}
-        self._search = Search()
+        self._search = explainer
+        # What the port's preprocess() does to a batch and the reference's does not, where its model makes up for that.
+        self.feed: Callable[[Mapping[str, np.ndarray]], Mapping[str, np.ndarray]] = lambda batch: batch
         self._silent: set[str] = set()  # biases that a batch norm takes out again; unpaired, they count as zero
 
     def port_batch(self, batch: Mapping[str, np.ndarray], axes: inputs.Axes | None = None) -> dict[str, torch.Tensor]:
         specs, axes = {**self.settings.inputs, **self.settings.targets}, self.axes if axes is None else axes
         precision = next((value.dtype for value in self.port.built.values()), torch.float32)
         made = {}
-        for name, tensor in tensors(batch).items():
+        for name, tensor in tensors(self.feed(batch)).items():
             stated = specs[name].port_dtype if name in specs else None
             tensor = tensor.to(
                 getattr(torch, stated) if stated else precision if tensor.is_floating_point() else tensor.dtype
@@ -92,6 +98,22 @@ class Passes:
                         aligned.lacks_extremes = True
             aligned.lacks_extremes |= first.level is None and not theirs.graph.leaves("opaque")
         return self.aligned[name]
+
+    def align_until_it_raises(self, name: PassName) -> Alignment:
+        """A pass on which the port raises, as far as its last layer that ran."""
+        recorder, batch = Recorder("port"), self.port_batch(self.reference.batch(name))
+        with contextlib.suppress(UserError):
+            record_program(self.port, name, batch, recorder=recorder)
+        theirs = Structure(self.recordings.graph(name), self.reference.weights)
+        alignment = self._alignment(name, theirs, self.axes, recorder.builder.so_far())
+        ends = {unit: result_of(unit.end) for unit in alignment.port.units}
+
+        def goals(sweep: Sweep) -> list[Goal]:
+            partners = alignment.pairer.partners.items()
+            return [Goal("", ends[unit], first.reference.end) for unit, (first, *_) in partners if first.is_anchor]
+
+        Sweep(alignment, self._first_probe(name, theirs)).run(goals, self._search)
+        return alignment
 
     def sweep_again(self, aligned: AlignedPass, on: Probe, tolerance: float = ROUNDING) -> None:
         known = len(aligned.alignment.diagnoses)
@@ -131,9 +153,9 @@ class Passes:
     def _port_graph(self, name: PassName, batch: Mapping[str, torch.Tensor]) -> Graph:
         return record_program(self.port, name, batch)
 
-    def _alignment(self, name: PassName, theirs: Structure, axes: inputs.Axes) -> Alignment:
+    def _alignment(self, name: PassName, theirs: Structure, axes: inputs.Axes, graph: Graph | None = None) -> Alignment:
         batch = self.port_batch(self.reference.batch(name), axes)
-        ours = Structure(self._port_graph(name, batch), self.port.weights)
+        ours = Structure(graph or self._port_graph(name, batch), self.port.weights)
         self._silent |= {cells.leaf.name for unit in ours.units if ours.norm_after(unit) for cells in unit.bias}
 
         @functools.cache
@@ -146,10 +168,12 @@ class Passes:
         # A replay runs in float32, so a port in half precision gets its inputs unrounded there.
         exact = {
             key: value.permute(tuple(axes.get(key, range(value.dim()))))
-            for key, value in self.recordings.inputs(name).items()
+            for key, value in tensors(self.feed(self.reference.batch(name))).items()
         }
         batch |= {
-            key: value for key, value in exact.items() if value.is_floating_point() and batch[key].is_floating_point()
+            key: value.float()
+            for key, value in exact.items()
+            if value.is_floating_point() and batch[key].is_floating_point()
         }
         return Alignment(name, ours, theirs, batch, self.mapping, unpaired, self._forced(ours, theirs))
 

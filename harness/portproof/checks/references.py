@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Mapping
 from unittest import mock
@@ -15,13 +16,14 @@ from portproof.ir.node import Graph
 from portproof.ir.reference import Observation, PassName, WeightSet
 from portproof.mapping.probe import Givens, probe_value
 from portproof.observe.events.build import BuildLog, watching
+from portproof.observe.hooks import hook_lines
 from portproof.observe.record import draws, setting
 from portproof.observe.record.passes import record_program, record_twin, run_pass
 from portproof.observe.record.program import Program
 from portproof.observe.record.size import within_memory
 from portproof.project.project import Project
 from portproof_shared.batches import make_batch, padded
-from portproof_shared.probes import sample_cells
+from portproof_shared.probes import LEVELS, sample_cells
 
 
 class TorchReference:
@@ -43,6 +45,7 @@ class TorchReference:
         self.failed: dict[PassName, str] = {}
         self._batch = make_batch(padded(project.input_specs() + project.target_specs()), seed)
         self._seed = seed
+        self._observed = functools.cache(self._run)
         self.graphs: dict[PassName, Graph] = {"eval": self._record("eval")}
         if project.reference.onnx:
             self.absent["train"] = "An ONNX model holds only the evaluation pass."
@@ -63,12 +66,25 @@ class TorchReference:
 
     def value(self, name: str, which: WeightSet) -> np.ndarray:
         built = self.program.built[name].detach().float()
-        is_probed = which == "probe" and (self.weights[name].trainable or "running_" in name)
-        return (probe_value(name, built, self._seed) if is_probed else built.clone()).numpy()
+        if which not in LEVELS or not (self.weights[name].trainable or "running_" in name):
+            return built.clone().numpy()
+        is_kernel = built.squeeze().dim() > 1 and name != self._first_kernel
+        power = 2 if name.endswith("running_var") else int(not is_kernel)
+        return (probe_value(name, built, self._seed) * LEVELS[which] ** power).numpy()
+
+    @functools.cached_property
+    def _first_kernel(self) -> str | None:
+        read = (item for node in self.graphs["eval"].live for item in node.inputs if item.kind == "weight")
+        return next((leaf.name for leaf in read if sum(length > 1 for length in leaf.shape) > 1), None)
 
     def observed(self, name: PassName, which: WeightSet) -> Observation | None:
-        if name not in self.graphs or (which == "built" and name != "eval"):
+        if name not in self.graphs:
             return None
+        hooks = any(hook_lines(weight) for weight in self.program.model.parameters())
+        return self._observed(name, which, hooks)
+
+    def _run(self, name: PassName, which: WeightSet, has_hooks: bool) -> Observation:
+        """`has_hooks` is only part of the key under which the result is kept: a trial may take them off."""
         generator = torch.Generator().manual_seed(self._seed)
         plain = [node for node in self.graphs[name].leaves("draw") if node.value is None]
         drawn = {node.name: draws.sample(node.op, node.shape, generator) for node in plain}
@@ -77,11 +93,15 @@ class TorchReference:
             program.load({key: torch.from_numpy(self.value(key, which)) for key in self.weights})
             with program.untouched(), draws.SharedDraws({int(key): value for key, value in drawn.items()}):
                 outputs = run_pass(program, name, tensors(self._batch))
-            gradients = gradient_values(program, outputs["total"]) if name == "losses" else {}
+                updated = {key: program.tensor(key).clone() for key in self.graphs[name].updated}
+                gradients = gradient_values(program, outputs["total"]) if (name, which) == ("losses", "probe") else {}
         finally:
             program.restore()
         sampled = {key: value.flatten()[sample_cells(value.numel())] for key, value in gradients.items()}
-        return Observation(_arrays(outputs), _arrays(drawn), gradients=_arrays(sampled))
+        texts = {} if name == "losses" else dict(program.texts)
+        return Observation(
+            _arrays(outputs), _arrays(drawn), updated=_arrays(updated), gradients=_arrays(sampled), texts=texts
+        )
 
 
 Reference = TracedReference | TorchReference
@@ -132,7 +152,7 @@ class Recordings:
         self._probe: dict[str, torch.Tensor] = {}
 
     def weight(self, name: str, which: WeightSet = "probe") -> torch.Tensor:
-        if which == "built":
+        if which != "probe":
             return torch.from_numpy(self._reference.value(name, which))
         if name not in self._probe:
             self._probe[name] = torch.from_numpy(self._reference.value(name, which)).float()

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
-from portproof.diagnose.code import number
 from portproof.diagnose.grafting import Part
+from portproof.ir.code import number
 from portproof.ir.node import Node
 from portproof.ir.replay import Replay, ReplayError
 from portproof.ir.vocabulary import number_in

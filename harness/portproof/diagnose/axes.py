@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from portproof.diagnose.code import spelling
 from portproof.diagnose.editing import applied, port_nodes, reference_nodes
 from portproof.diagnose.folding import HEAD_COUNT
 from portproof.diagnose.grafting import Difference
+from portproof.ir.code import spelling
 from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.segment import Segment
 

@@ -8,10 +8,12 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from portproof.ir.lines import interleaved, places_of, user_call
 from portproof.ir.node import Node
 from portproof.ir.place import Place
-from portproof.mapping.alignment import Alignment, Diagnosis
+from portproof.mapping.alignment import Alignment
 from portproof.mapping.cells import behind_moves
+from portproof.mapping.diagnosis import Diagnosis
 from portproof.report.finding import Finding
 from portproof.report.text import some_of
 
@@ -27,7 +29,6 @@ _SETTINGS = (
     "norm-momentum",
     "norm-statistic",
 )
-MAX_PLACES = 8
 HEAD_COUNT = "heads"  # the `alike` of that mistake
 _NEARBY = 4  # units between an extra layer and a missing one of the same kind, for them to be one that moved
 
@@ -85,30 +86,6 @@ def unseen(
     ]
 
 
-def interleaved(lists: Iterable[Sequence[Place]]) -> tuple[Place, ...]:
-    """Each list's likeliest line first; then one line of a library, if any is involved."""
-    lists = list(lists)
-    rows = itertools.zip_longest(*([place for place in places if not place.library] for places in lists))
-    own = list(dict.fromkeys(place for row in rows for place in row if place))[:MAX_PLACES]
-    return (*own, *itertools.islice((place for places in lists for place in places if place.library), 1))
-
-
-def places_of(node: Node, line: str = "setting") -> tuple[Place, ...]:
-    origin = node.origin
-    if origin.made_at:
-        return origin.made_at
-    if origin.stock and line == "setting":
-        return (*origin.built_at[:2], *origin.places[:1], *origin.built_at[2:], *origin.places[1:])
-    if origin.stock or line == "setting":
-        return (*origin.places[:2], *origin.built_at[:1], *origin.places[2:], *origin.built_at[1:])
-    return (*origin.places, *_user_call(node))
-
-
-def _user_call(node: Node) -> tuple[Place, ...]:
-    """A library's model runs with no line of the user's on the stack; the line that made it stands in."""
-    return () if any(not place.library for place in node.origin.places) else node.origin.built_at
-
-
 def _between(before: Node, after: Node) -> list[Sequence[Place]]:
     """What is left out belongs in the function that calls both neighbours."""
     stacks = [list(node.origin.places) for node in (after, before)]
@@ -141,7 +118,7 @@ def _is_return(file: str, line: int) -> bool:
 
 def where(diagnosis: Diagnosis) -> tuple[Place, ...]:
     if diagnosis.line == "between" and len(diagnosis.blamed) == 2:
-        return interleaved([*_between(*diagnosis.blamed), *map(_user_call, diagnosis.blamed)])
+        return interleaved([*_between(*diagnosis.blamed), *map(user_call, diagnosis.blamed)])
     lists = list(dict.fromkeys(places_of(node, diagnosis.line) for node in diagnosis.blamed))
     return interleaved(lists[:3])
 

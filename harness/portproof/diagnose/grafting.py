@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from portproof.diagnose.code import as_code, in_words
+from portproof.ir.code import as_code, in_words
 from portproof.ir.node import Node, ancestry
 from portproof.ir.replay import Patches, ReplayError
 from portproof.ir.vocabulary import PADS

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from portproof.diagnose.code import as_code
 from portproof.diagnose.grafting import Difference
+from portproof.ir.code import as_code
 from portproof.ir.node import ancestry
 from portproof.mapping.cells import VIEWS
 from portproof.mapping.diagnosis import Diagnosis

@@ -6,28 +6,12 @@ from dataclasses import replace
 
 from portproof.diagnose.grafting import Difference, Part
 from portproof.ir.node import Node, ancestry
-from portproof.mapping.alignment import Diagnosis
+from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.structure import Structure
 from portproof.mapping.units import Unit
+from portproof.mapping.words import kind_in_words
 
 _NORMALISING = ("add", "sub", "mul", "div", "neg")
-
-
-def kind_in_words(unit: Unit) -> str:
-    roles = set(unit.leaves.values())
-    if unit.kind == "linear":
-        return {"convolution": "convolution", "move": "embedding"}.get(unit.site.kind, "dense layer")
-    if unit.kind == "affine":
-        if "mean" in roles or unit.site.origin.call == "batch_norm":
-            return "batch norm"
-        return (
-            "normalisation"
-            if unit.site.kind == "norm" or len(roles) > 1
-            else f"learnt {min(roles)}".replace("other", "weight")
-        )
-    return (
-        "recurrent layer" if unit.kind == "cell" else "dropout" if next(iter(unit.leaves)).op == "uniform" else "noise"
-    )
 
 
 def weight_shapes(unit: Unit) -> str:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 import torch
 
-from portproof.diagnose.code import number, spelling
 from portproof.diagnose.editing import applied, port_nodes, reference_nodes
+from portproof.ir.code import number, spelling
 from portproof.ir.node import Node
 from portproof.ir.vocabulary import number_in
 from portproof.mapping.cells import behind_moves

@@ -17,15 +17,15 @@ from portproof.diagnose import (
     recurrence,
     resizing,
     scaling,
-    spread,
     tables,
 )
-from portproof.diagnose.code import as_code, in_words, spelling
 from portproof.diagnose.grafting import Difference, Part, as_the_reference
 from portproof.diagnose.norms import epsilons
+from portproof.ir.code import as_code, in_words, spelling
 from portproof.ir.node import Node, ancestry
 from portproof.ir.replay import ReplayError
 from portproof.ir.vocabulary import PADS
+from portproof.mapping import spread
 from portproof.mapping.cells import VIEWS, behind_moves
 from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.matching import relative_error

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import torch
 
-from portproof.diagnose.code import spelling
 from portproof.diagnose.editing import applied, port_nodes, reference_nodes
 from portproof.diagnose.grafting import Difference
+from portproof.ir.code import spelling
 from portproof.ir.node import Node
 from portproof.ir.replay import ReplayError
 from portproof.mapping.diagnosis import Diagnosis

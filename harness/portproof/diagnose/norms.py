@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from portproof.diagnose.code import number
 from portproof.diagnose.editing import port_nodes, reader_of, reference_nodes
+from portproof.ir.code import number
 from portproof.ir.node import Node
 from portproof.ir.vocabulary import number_in
 from portproof.mapping.diagnosis import Diagnosis

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from portproof.diagnose.code import spelling
 from portproof.diagnose.editing import port_nodes, reference_nodes
 from portproof.diagnose.folding import returning
+from portproof.ir.code import spelling
 from portproof.ir.node import Node
 from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.segment import Segment

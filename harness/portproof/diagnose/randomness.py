@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from portproof.diagnose.code import number
 from portproof.diagnose.grafting import Difference
 from portproof.diagnose.layers import lone
+from portproof.ir.code import number
 from portproof.ir.node import Node, ancestry
 from portproof.ir.vocabulary import number_in
 from portproof.mapping.diagnosis import Diagnosis

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from portproof.diagnose.code import in_words
 from portproof.diagnose.editing import applied, port_nodes
 from portproof.diagnose.grafting import Difference
+from portproof.ir.code import in_words
 from portproof.ir.node import Node
 from portproof.ir.vocabulary import number_in
 from portproof.mapping.cells import behind_moves

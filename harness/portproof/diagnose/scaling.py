@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from portproof.diagnose.code import number
 from portproof.diagnose.editing import applied, port_nodes, reference_nodes
 from portproof.diagnose.grafting import Difference, Part, replacing
+from portproof.ir.code import number
 from portproof.ir.node import Node, ancestry
 from portproof.ir.vocabulary import number_in
 from portproof.mapping.cells import VIEWS, behind_moves

@@ -17,14 +17,14 @@ from portproof.diagnose import (
     repeats,
     resizing,
     scaling,
-    spread,
     windows,
 )
-from portproof.diagnose.code import in_words
 from portproof.diagnose.editing import Cause
 from portproof.diagnose.grafting import Difference, Site, port_part, reference_part, smallest_difference
+from portproof.ir.code import in_words
 from portproof.ir.node import Node
 from portproof.ir.replay import Patches, ReplayError
+from portproof.mapping import spread
 from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.segment import Segment, Trial
 

@@ -10,8 +10,9 @@ import numpy as np
 
 # "resized" is the evaluation pass at a second input size, of the other parity.
 PassName = Literal["eval", "train", "losses", "resized"]
+# "quiet" and "loud" are the probe weights, scaled to make epsilons and clipping show.
 # "initial" is "built" before port.toml's checkpoint was restored. It is good for statistics only.
-WeightSet = Literal["built", "probe", "initial"]
+WeightSet = Literal["built", "probe", "quiet", "loud", "initial"]
 
 
 @dataclass(frozen=True)
@@ -40,3 +41,4 @@ class Observation:
     updated: Mapping[str, np.ndarray] = field(default_factory=dict)  # weights that the pass wrote
     # Of "total", by weight: the cells at portproof_shared.probes.sample_cells(size). Absent if none flows.
     gradients: Mapping[str, np.ndarray] = field(default_factory=dict)
+    texts: Mapping[str, np.ndarray] = field(default_factory=dict)  # outputs that are strings, by path

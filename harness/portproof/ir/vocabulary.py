@@ -10,6 +10,9 @@ import torch.nn.functional as F
 
 from portproof.ir.node import Kind, Node
 
+VIEWS = frozenset(
+    {"reshape", "permute", "transpose", "t", "squeeze", "unsqueeze", "expand", "detach"}
+)  # keep every element
 PADS = frozenset(
     {"constant_pad_nd"} | {f"{mode}_pad{rank}d" for mode in ("reflection", "replication") for rank in (1, 2, 3)}
 )

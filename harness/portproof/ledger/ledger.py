@@ -13,7 +13,7 @@ from portproof.ledger.entry import Entry, EntryStatus, Key, Omission
 
 CEILING = 1e-2  # however much rounding moves a result, it excuses no more than this
 NOT_REACHED = "The run did not get as far as this."
-_SEVERITY: tuple[EntryStatus, ...] = ("agrees", "unmeasured", "differs")
+_SEVERITY: tuple[EntryStatus, ...] = ("waived", "agrees", "unmeasured", "differs")
 
 
 class Obligation:
@@ -22,6 +22,7 @@ class Obligation:
     def __init__(self, check: str, subject: str) -> None:
         self.key: Key = (check, subject)
         self.replaces: set[Key] = set()
+        self.follows: set[Key] = set()  # differences that account for this one, and whose waivers it shares
         self._result: Entry | None = None
 
     @property
@@ -73,6 +74,14 @@ class Obligation:
             self._settle(Entry(*self.key, "agrees" if error <= limit else "differs", error, limit))
         return error <= limit
 
+    def hold(self, error: float, limit: float) -> bool:
+        """`compare`, for a relative error that was taken where the arrays were: layer by layer, say."""
+        return self.compare(error, 0.0, limit, scale=1.0)
+
+    def waive(self, reason: str) -> None:
+        """The user has said that this need not agree."""
+        self._result = self._result or Entry(*self.key, "waived", reason=reason)
+
     def leave(self, reason: str) -> None:
         """It could not be measured, or not all of it: why, and what the user can do."""
         self._settle(Entry(*self.key, reason=reason))
@@ -116,6 +125,11 @@ class Ledger:
         if (check, subject) not in self._obligations or not self._obligations[check, subject].differs:
             self._obligations.pop((check, subject), None)
             self.omissions.append(Omission(check, subject, reason))
+
+    def forget(self, keys: Iterable[Key]) -> None:
+        """For what was measured only on the way to something else that was asked for."""
+        for key in list(keys):
+            del self._obligations[key]
 
     @property
     def replaced(self) -> set[Key]:

@@ -9,9 +9,9 @@ import torch
 
 from portproof.ir.node import Graph, Node, ancestry
 from portproof.ir.replay import ReplayError, compute
+from portproof.ir.vocabulary import VIEWS
 
-# Moves that keep every cell, and those that a view's strides can express.
-VIEWS = frozenset({"reshape", "permute", "transpose", "t", "squeeze", "unsqueeze", "expand", "detach"})
+# The moves that a view's strides can express.
 _STRIDED = VIEWS | {"slice", "select"}
 
 

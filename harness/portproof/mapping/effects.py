@@ -6,7 +6,8 @@ import itertools
 from collections.abc import Iterator
 
 from portproof.ir.replay import Patches, Replay, ReplayError
-from portproof.mapping.alignment import Alignment, Diagnosis, Leaves
+from portproof.mapping.alignment import Alignment, Leaves
+from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.matching import ROUNDING
 from portproof.mapping.probe import Probe
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 from portproof.ir.node import Graph, ancestry
 from portproof.mapping.alignment import Goal, result_of
@@ -72,9 +73,8 @@ def output_layouts(reference: Sequence[int], port: Sequence[int], axes: Axes) ->
     return list(dict.fromkeys(Layout.of(reference, order) for order in fitting))
 
 
-def paired_paths(port: Graph, reference: Graph, axes: Axes) -> dict[str, str]:
+def paired_paths(ours: Mapping[str, Any], theirs: Mapping[str, Any], axes: Axes) -> dict[str, str]:
     """For each of the reference's outputs that has one, the port's: by path, then by shape and order."""
-    ours, theirs = port.outputs, reference.outputs
     pairs = {path: path for path in theirs if path in ours}
     for needs_fit in (True, False):
         for path in [path for path in theirs if path not in pairs]:
@@ -88,7 +88,7 @@ def paired_paths(port: Graph, reference: Graph, axes: Axes) -> dict[str, str]:
 def output_goals(port: Graph, reference: Graph, axes: Axes) -> list[Goal]:
     pairs = [
         (path, port.outputs[other], reference.outputs[path])
-        for path, other in paired_paths(port, reference, axes).items()
+        for path, other in paired_paths(port.outputs, reference.outputs, axes).items()
     ]
     return [
         Goal(path, result_of(ours), theirs, partial(output_layouts, theirs.shape, axes=axes))

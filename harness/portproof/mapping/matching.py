@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from portproof.ir.node import Node
+from portproof.ledger.distance import distance
 from portproof.mapping import layout as layouts
 from portproof.mapping.layout import Layout
 
@@ -44,6 +45,8 @@ def relative_error(port: torch.Tensor, reference: torch.Tensor) -> float:
     if not reference.is_floating_point() or not port.is_floating_point():
         port, reference = port.double(), reference.double()
     difference, size = float(torch.linalg.vector_norm(port - reference)), float(torch.linalg.vector_norm(reference))
+    if not size <= _HUGE * math.sqrt(reference.numel()) and not reference.isnan().any():
+        return distance(port.detach().numpy(), reference.detach().numpy())
     if not (math.isfinite(difference) and math.isfinite(size)) or size < 1e-15:
         alike = reference.isinf() & (port == reference)
         port, reference = port.double().masked_fill(alike, 0), reference.double().masked_fill(alike, 0)

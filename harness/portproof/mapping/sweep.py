@@ -12,9 +12,10 @@ import torch
 from portproof.ir.node import Node
 from portproof.ir.replay import Replay, ReplayError
 from portproof.mapping import layout as layouts
-from portproof.mapping.alignment import Alignment, Diagnosis, Goal, Leaves
+from portproof.mapping.alignment import Alignment, Goal, Leaves
 from portproof.mapping.cells import VIEWS, behind_moves
 from portproof.mapping.correspondence import Tracer
+from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.layout import Layout
 from portproof.mapping.linking import Linker
 from portproof.mapping.matching import ROUNDING, Cut, Matcher, closest

@@ -132,6 +132,7 @@ class InputSpec(_Table):
     file: FilePath | None = None
     port_axes: tuple[StrictInt, ...] | None = None
     port_dtype: Dtype | None = None
+    fixed: bool = False  # the port is meant for this size only
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -171,6 +172,7 @@ class ReferenceSettings(_Table):
 
 class PortSettings(_Table):
     weights: FilePath | None = None  # loaded after build(), without running pickled code
+    inference: bool = False  # only evaluation mode is compared
 
 
 class TrainSettings(_Table):

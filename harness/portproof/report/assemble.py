@@ -44,7 +44,9 @@ def assemble(
         for unused in list(unused_accepts(whole.findings, settings, settled)):
             whole.observed(ledger.owe(unused.check, "each [[accept]] matches a finding"), [unused])
     report = _report(name, folder, ledger, whole, options.all_checks, options.strict)
-    return replace(report, tolerance=dict(settings.tolerance), partial=options.partial)
+    return replace(
+        report, tolerance=dict(settings.tolerance), partial=options.partial, inference=settings.port.inference
+    )
 
 
 def assemble_audit(
@@ -114,9 +116,9 @@ def _report(
     for check in set(checks) - {each.check for each in ledger.omissions}:
         if not ledger.of(check):
             ledger.leave(check, NOT_REACHED)
-    entries, explained = reconciled([each.entry for each in ledger], whole.findings, strict)
+    entries, explained = reconciled(ledger, whole.findings, strict)
     # An entry always counts, even under a check that was not asked for.
-    checks = list(dict.fromkeys([*checks, *(each.check for each in (*entries, *explained))]))
+    checks = list(dict.fromkeys([*checks, *(each.check for each in entries), *(each.check for each in explained)]))
     entries.sort(key=lambda entry: checks.index(entry.check))
     statuses = {check: status_of(entry for entry in entries if entry.check == check) for check in checks}
     omissions = tuple(dict.fromkeys(ledger.omissions))

@@ -45,6 +45,7 @@ class Report:
     tolerance: Mapping[str, float] = field(default_factory=dict)  # the checks that port.toml loosened
     strict: bool = False
     partial: bool = False
+    inference: bool = False  # only evaluation mode was compared
     next_layer: str | None = None
     problem: str | None = None  # why nothing could run
     problem_side: Side | None = None

@@ -44,7 +44,9 @@ def headline(report: Report) -> str:
 def conditions(report: Report) -> str:
     """What moved the bar that the verdict was held to."""
     parts = [f"[tolerance] {check} = {value:g}" for check, value in report.tolerance.items()]
-    return ", ".join(parts + ["--strict"] * report.strict)
+    return ", ".join(
+        parts + ["--strict"] * report.strict + ["inference = true (evaluation mode only)"] * report.inference
+    )
 
 
 def coverage_text(report: Report) -> str:

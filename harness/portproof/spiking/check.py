@@ -14,11 +14,11 @@ from dataclasses import replace
 import torch
 
 from portproof.checks.comparison import Comparison
-from portproof.checks.forward import architecture, table
+from portproof.checks.forward import table
 from portproof.checks.forward.end_to_end import FLOOR
 from portproof.checks.passes import AlignedPass
 from portproof.checks.references import tensors
-from portproof.diagnose import folding
+from portproof.diagnose import architecture, folding
 from portproof.errors import UserError
 from portproof.ir.node import Node
 from portproof.ir.replay import Replay
@@ -41,7 +41,9 @@ USELESS = 0.2  # with no tolerance given, the error at which a rate code fails a
 
 
 def check(comparison: Comparison) -> Outcome:
-    passes = FoldedPasses(comparison.reference, comparison.port, comparison.settings, comparison.options.seed)
+    passes = FoldedPasses(
+        comparison.reference, comparison.port, comparison.settings, comparison.options.seed, comparison.diagnostician
+    )
     comparison.passes = passes
     try:
         aligned = passes.align("eval")
@@ -160,7 +162,7 @@ class _Check:
 
     def _output_error(self, run: Run, reference: Replay) -> float:
         ours, theirs = self.alignment.port.graph, self.alignment.reference.graph
-        paths = inputs.paired_paths(ours, theirs, self.comparison.input_axes)
+        paths = inputs.paired_paths(ours.outputs, theirs.outputs, self.comparison.input_axes)
         outputs = self.theirs.graph.outputs
         errors = [
             goal.error(run.outputs[paths[goal.name]].float(), reference.value(outputs[goal.name]))

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from portproof.diagnose.folding import interleaved, places_of
+from portproof.ir.lines import interleaved, places_of
 from portproof.ir.node import Node
 from portproof.ir.place import Place
 from portproof.observe.record.program import Program

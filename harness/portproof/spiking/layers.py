@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 
 from portproof.checks.passes import AlignedPass
-from portproof.diagnose import spread
 from portproof.ir.node import Node
 from portproof.ir.replay import Replay
+from portproof.mapping import spread
 from portproof.mapping.cells import Cells
 from portproof.mapping.layout import Layout
 from portproof.mapping.mapping import Link

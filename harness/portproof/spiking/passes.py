@@ -12,6 +12,7 @@ from portproof.checks.passes import Passes
 from portproof.checks.references import Recordings, Reference
 from portproof.ir.node import Graph, Node
 from portproof.ir.reference import PassName
+from portproof.mapping.sweep import Explainer
 from portproof.observe.record.program import Program
 from portproof.project.settings import Settings
 from portproof.spiking.activations import Activation, find_activations, with_relus
@@ -49,9 +50,11 @@ class _ReluRecordings(Recordings):
 class FoldedPasses(Passes):
     recordings: _ReluRecordings
 
-    def __init__(self, reference: Reference, port: Program, settings: Settings, seed: int) -> None:
+    def __init__(
+        self, reference: Reference, port: Program, settings: Settings, seed: int, explainer: Explainer
+    ) -> None:
         # The tolerance is for the neurons. What lies between them is linear, and must agree to rounding.
-        super().__init__(reference, port, settings.model_copy(update={"tolerance": {}}), seed)
+        super().__init__(reference, port, settings.model_copy(update={"tolerance": {}}), seed, explainer)
         time = settings.time
         assert time is not None
         self.clock = Clock(time.steps, 1.0 if time.reduce == "sum" else 1 / time.steps, time.axis or 0)

@@ -13,10 +13,12 @@ from safetensors.torch import save_file
 from portproof.app.convert.mapping_table import mapping_table
 from portproof.atomic import replacing, write_text
 from portproof.checks.comparison import Comparison
-from portproof.checks.forward.check import coverage
-from portproof.checks.forward.end_to_end import port_agreement
+from portproof.checks.forward.weights import coverage
+from portproof.checks.judging import MODES, WEIGHTS
+from portproof.checks.real import in_port_layout, plain
 from portproof.checks.references import tensors
 from portproof.errors import UserError
+from portproof.ledger.ledger import Obligation
 from portproof.mapping.inputs import paired_paths
 from portproof.observe.record.passes import run_pass
 from portproof.project.torch_files import read_weights
@@ -36,7 +38,7 @@ def write_proved(comparison: Comparison, report: Report, target: Target) -> Repo
     state = _state_dict(comparison)
     with replacing(target.weights) as draft:
         _save(state, draft)
-        proof = _proof(comparison, draft, must_agree=bool(report) and not target.force)
+        proof = _proof(comparison, draft, report, must_agree=bool(report) and not target.force)
     if target.mapping is not None:
         shapes = {name: tuple(value.shape) for name, value in comparison.port.built.items()}
         write_text(target.mapping, mapping_table(comparison.mapping, shapes))
@@ -81,27 +83,31 @@ def _save(state: dict[str, torch.Tensor], path: Path) -> None:
         raise UserError(f"Can't write {path.name}: {error}") from error
 
 
-def _proof(comparison: Comparison, file: Path, must_agree: bool) -> str:
-    fresh, aligned = comparison.port.fresh(), comparison.passes.aligned["eval"]
+def _proof(comparison: Comparison, file: Path, report: Report, must_agree: bool) -> str:
+    fresh = comparison.port.fresh()
     try:
         fresh.model.load_state_dict(read_weights(file), strict=True)
     except RuntimeError as refusal:
         raise UserError(f"Nothing was written, since a fresh port refuses the weights. {refusal}") from refusal
     loads = "A fresh port loads the file with strict=True"
-    alignment, observed = aligned.alignment, comparison.reference.observed("eval", "built")
-    replayed = port_agreement(comparison, aligned, "built")
-    if observed is None or replayed is None:
+    observed = comparison.reference.observed("eval", "built")
+    assert observed is not None
+    with comparison.shared_draws("eval", observed.draws):
+        found = run_pass(fresh, "eval", comparison.port_batch(comparison.reference.batch("eval")))
+    expected, owed = tensors(observed.outputs), Obligation("", "")
+    # The file is held to what the same weights did in the port that was compared.
+    built = [entry for entry in report.ledger if entry.subject.endswith(f"{MODES['eval']}, {WEIGHTS['built']}")]
+    limit = max((entry.limit or 0.0 for entry in built), default=0.0)
+    for theirs, path in paired_paths(found, expected, comparison.input_axes).items():
+        ours = plain(found[path])
+        owed.compare(ours.numpy(), in_port_layout(comparison, ours, expected[theirs]).numpy(), limit)
+    if not built or owed.entry.error is None:
         if must_agree:
             raise UserError("Nothing was written, since the reference has no finite output to hold it to. Use --force.")
         return f"{loads}; its outputs could not be compared."
-    with comparison.shared_draws("eval", observed.draws):
-        found = run_pass(fresh, "eval", comparison.port_batch(comparison.reference.batch("eval")))
-    expected = tensors(observed.outputs)
-    paths = paired_paths(alignment.port.graph, alignment.reference.graph, comparison.input_axes)
-    error = max(goal.error(found[paths[goal.name]].detach(), expected[goal.name]) for goal in alignment.goals)
-    if error <= replayed.tolerance:
-        return f"{loads}, and agrees with the reference within {error_text(error)}."
-    differs = f"its outputs differ from the reference's by {error_text(error)}"
-    if must_agree and not (alignment.diagnoses and replayed.holds):
+    if owed.agrees:
+        return f"{loads}, and agrees with the reference within {error_text(owed.entry.error)}."
+    differs = f"its outputs differ from the reference's by {error_text(owed.entry.error)}"
+    if must_agree and not any(entry.status == "waived" for entry in built):
         raise UserError(f"Nothing was written. {loads}, but {differs}. Use --force to write it all the same.")
     return f"{loads}, but {differs}, as the findings explain."

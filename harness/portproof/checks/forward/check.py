@@ -1,168 +1,191 @@
-"""The architecture, weights and forward checks: one sweep of each pass serves all three."""
+"""The architecture, weights and forward checks: the same passes serve all three."""
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 
+from portproof.checks import stored_state
 from portproof.checks.comparison import Comparison
-from portproof.checks.forward import architecture, statistics, table
-from portproof.checks.judging import judge
-from portproof.checks.passes import AlignedPass
-from portproof.diagnose import folding
-from portproof.diagnose.randomness import SAMPLING
+from portproof.checks.forward import outputs, table, weights
+from portproof.checks.judging import MODES, Judge, drop_undecided, is_repeatable
+from portproof.checks.real import RealRun
+from portproof.checks.stored_state import StoredState
 from portproof.errors import UserError
-from portproof.report.finding import Finding, Outcome
-from portproof.report.text import some_of
+from portproof.ir.reference import PassName, WeightSet
+from portproof.ledger.ledger import Ledger, Obligation
+from portproof.mapping import doubt
+from portproof.observe.record.places import raised_at
+from portproof.report.finding import MODEL_CHECKS, Finding, Outcome
+
+_SETS: dict[PassName, tuple[WeightSet, ...]] = {
+    "eval": ("probe", "built"),
+    "train": ("probe", "built"),
+    "resized": ("probe",),
+}
+_EXTREMES: tuple[WeightSet, ...] = ("quiet", "loud")
+RECORD_AGAIN = "The trace does not hold it. Record the reference again."
+
+
+def declare(comparison: Comparison) -> None:
+    ledger, reference = comparison.ledger, comparison.reference
+    if comparison.options.partial:
+        return
+    ledger.owe("architecture", f"layers and wiring, {MODES['eval']}")
+    weights.declare(comparison)
+    for name in _passes(comparison):
+        for which in _SETS[name]:
+            if observed := reference.observed(name, which):
+                outputs.owed(ledger, name, which, observed)
+            else:
+                ledger.skip("forward", f"{MODES[name]}, weights as built", RECORD_AGAIN)
+    for weight in stored_state.written(comparison, "train") if "train" in _passes(comparison) else ():
+        ledger.owe("forward", stored_state.subject(weight))
+
+    if comparison.settings.port.inference:
+        ledger.owe("forward", MODES["train"]).waive("port.toml says that the port is for inference.")
+    elif "train" in reference.failed:
+        ledger.owe("forward", MODES["train"]).leave(
+            f"The reference fails in training mode. {reference.failed['train']}"
+        )
+    elif "train" not in reference.passes:
+        ledger.skip("forward", MODES["train"], reference.absent.get("train", RECORD_AGAIN))
+    if "resized" in reference.passes and "resized" not in _passes(comparison):
+        ledger.skip("forward", MODES["resized"], "port.toml says that the input is `fixed`.")
+    elif reason := reference.failed.get("resized") or reference.absent.get("resized"):
+        ledger.skip("forward", MODES["resized"], reason)
+
+
+def _passes(comparison: Comparison) -> list[PassName]:
+    reference, names = comparison.reference, [name for name in _SETS if name in comparison.reference.passes]
+    fixed = [name for name, spec in comparison.settings.inputs.items() if spec.fixed]
+    if "resized" in names and any(
+        reference.batch("resized")[n].shape != reference.batch("eval")[n].shape for n in fixed
+    ):
+        names.remove("resized")
+    return [name for name in names if name != "train" or not comparison.settings.port.inference]
 
 
 def check(comparison: Comparison) -> Outcome:
-    outcome, reference = Outcome(), comparison.reference
     first = comparison.passes.align("eval")
     if not comparison.options.pictures:
         first.sweep.release()
-    judge(comparison, first, "forward", outcome)
+    outcome = _as_far_as_it_goes(comparison) if comparison.options.partial else Outcome()
+    if not comparison.options.partial:
+        _judge(comparison, "eval", outcome)
     outcome.layers = table.rows(first, comparison.options.pictures)
     first.sweep.release()
     if comparison.options.partial:
-        return _as_far_as_it_goes(first, outcome)
-    outcome.findings = [_with_unused_module(comparison, first, finding) for finding in outcome.findings]
-    outcome.findings += architecture.notes(first.alignment, first.cancelled)
-    if first.lacks_extremes:
-        outcome.remarks.append(
-            "The reference gives NaN on some probes, so a wrong epsilon or a missing clip may have gone unseen."
-        )
+        return outcome
+    outcome.findings += comparison.diagnostician.notes(first)
     if comparison.precision != torch.float32:
-        name = str(comparison.precision).removeprefix("torch.")
-        outcome.remarks.append(f"Layers were compared in float32; the real models, to the rounding of {name}.")
-    if "forward" in comparison.options.checks:
-        _training_mode(comparison, first, outcome)
-        if "resized" in reference.passes and not first.alignment.excused:
-            _second_size(comparison, outcome)
-    if comparison.fails([finding for finding in outcome.findings if finding.check == "architecture"]):
-        reason = "The outputs can't agree before the architecture is mended. Every other part was compared alone."
-        outcome.incomplete.setdefault("forward", reason)
+        precision = str(comparison.precision).removeprefix("torch.")
+        outcome.remarks.append(f"Layers were compared in float32; the real models, to the rounding of {precision}.")
+    for name in _passes(comparison)[1:]:
+        comparison.options.progress(f"Comparing {MODES[name]}")
+        comparison.findings += outcome.findings
+        outcome.findings = []
+        try:
+            if not _plainly_agrees(comparison, name, outcome):
+                _judge(comparison, name, outcome)
+                comparison.passes.aligned[name].sweep.release()
+        except UserError as problem:
+            _port_raises(comparison, name, problem, outcome)
+        if name == "resized":
+            shapes = ", ".join(
+                str(comparison.reference.batch(name)[key].shape) for key in comparison.reference.input_names
+            )
+            said = f" It shows with inputs of shape {shapes}."
+            outcome.findings = [replace(each, message=each.message + said) for each in outcome.findings]
+    weights.measure(comparison)
     return outcome
 
 
-def _training_mode(comparison: Comparison, first: AlignedPass, outcome: Outcome) -> None:
-    reference = comparison.reference
-    if "train" in reference.failed:
-        outcome.incomplete["forward"] = f"The reference fails in training mode. {reference.failed['train']}"
+def _runs(comparison: Comparison, name: PassName, sets: tuple[WeightSet, ...]) -> dict[WeightSet, RealRun]:
+    observed = {which: comparison.reference.observed(name, which) for which in sets}
+    return {which: RealRun(comparison, name, which, each) for which, each in observed.items() if each}
+
+
+def _plainly_agrees(comparison: Comparison, name: PassName, outcome: Outcome) -> bool:
+    """Where evaluation mode has mapped every weight and the real models agree, a pass needs no recording."""
+    runs = _runs(comparison, name, _SETS[name])
+    probe, trial = runs["probe"], Ledger()
+    if comparison.differing(*MODEL_CHECKS) or probe.observed.draws or probe.result(0).is_random:
+        return False
+    agrees = all(each.agrees for each in outputs.measure(probe, trial)) and StoredState(probe, "forward", trial).agrees
+    if not agrees or any(each.differs for run in runs.values() for each in outputs.measure(run, trial)):
+        return False
+    drop_undecided(comparison, name, {which: outputs.measure(run, comparison.ledger) for which, run in runs.items()})
+    StoredState(probe, "forward", comparison.ledger).explain(None, outcome)
+    return True
+
+
+def _judge(comparison: Comparison, name: PassName, outcome: Outcome) -> None:
+    ledger, aligned = comparison.ledger, comparison.passes.align(name)
+    judge, sets = Judge(comparison, aligned, "forward"), _SETS[name]
+    if name == "train":
+        stored_state.pair_by_trial(_runs(comparison, name, ("probe",))["probe"], aligned.alignment)
+    runs = _runs(comparison, name, sets + _EXTREMES * (name == "eval" and not judge.sees_extremes))
+    if name == "eval" and not judge.sees_extremes and len(runs.keys() & _EXTREMES) < len(_EXTREMES):
+        ledger.skip("forward", "quiet and loud weights, which show epsilons and clipping", RECORD_AGAIN)
+    if not is_repeatable(aligned.alignment, runs["probe"].observed):
+        _leave(comparison, name, "The reference draws random numbers that portproof can't read, and so can't share.")
         return
-    if "train" not in reference.passes:
-        outcome.remarks.append(f"Training mode was not compared. {reference.absent.get('train', '')}".strip())
+    if not judge.judge({which: outputs.measure(run, ledger) for which, run in runs.items()}, outcome):
+        ledger.owe("architecture", f"layers and wiring, {MODES[name]}").leave(doubt.reason(aligned.alignment))
+    if name == "train":
+        StoredState(runs["probe"], "forward", ledger).explain(aligned, outcome)
+
+
+def _open(comparison: Comparison, name: PassName) -> Iterator[Obligation]:
+    for which in _SETS[name]:
+        if observed := comparison.reference.observed(name, which):
+            yield from outputs.owed(comparison.ledger, name, which, observed).values()
+
+
+def _leave(comparison: Comparison, name: PassName, reason: str) -> None:
+    for each in _open(comparison, name):
+        each.leave(reason)
+
+
+def _port_raises(comparison: Comparison, name: PassName, problem: UserError, outcome: Outcome) -> None:
+    places = raised_at(problem)
+    if name != "resized" or not places:
+        _leave(comparison, name, f"{MODES[name].capitalize()} could not be compared. {problem}")
         return
-    comparison.options.progress("Comparing training mode")
-    try:
-        aligned = comparison.passes.align("train")
-    except UserError as problem:
-        outcome.incomplete["forward"] = f"Training mode could not be compared. {problem}"
-        return
-    roles = {leaf.name: role for unit in first.alignment.port.units for leaf, role in unit.leaves.items()}
-    # A norm in the wrong place stores other statistics too.
-    moved = [each for each in outcome.findings if each.cause in ("wiring", "layer-order") and comparison.fails([each])]
-    misplaced = {layer for each in moved for layer in each.port}
-    stored = {
-        name: role
-        for name, role in roles.items()
-        if role in ("mean", "variance") and first.alignment.port.weights[name].layer not in misplaced
-    }
-    drifts = [folding.Located(each, aligned.alignment) for each in statistics.differences(aligned.sweep, stored)]
-    aligned.sweep.release()
-    judge(comparison, aligned, "forward", outcome)
-    if not any(SAMPLING in (each.port_does, each.reference_does) for each in aligned.alignment.diagnoses):
-        outcome.findings = [_as_a_mode(finding) for finding in outcome.findings]
-    for finding in folding.findings(drifts, "forward"):
-        outcome.findings.append(replace(finding, severity="warning") if finding.cause == "framework" else finding)
-
-
-def _as_a_mode(finding: Finding) -> Finding:
-    """Noise that one side lacks in evaluation mode, when both have it in training."""
-    if SAMPLING not in (finding.port_does, finding.reference_does):
-        return finding
-    is_ours = finding.port_does == SAMPLING
-    message = (
-        f"Only the {'port' if is_ours else 'reference'} adds noise in evaluation mode, at {some_of(finding.port, 2)}."
-    )
-    fix = "Add the noise only if self.training." if is_ours else "Add the noise whatever self.training is."
-    return replace(finding, cause="mode", check="forward", message=message, fix=fix)
-
-
-def _second_size(comparison: Comparison, outcome: Outcome) -> None:
-    comparison.options.progress("Comparing a second input size")
-    try:
-        aligned = comparison.passes.align("resized")
-    except UserError:
-        outcome.remarks.append("The reference also takes inputs of another size, and the port does not.")
-        return
-    aligned.sweep.release()
-    count = len(outcome.findings)
-    judge(comparison, aligned, "forward", outcome)
-    shapes = ", ".join(
-        str(comparison.reference.batch("resized")[name].shape) for name in comparison.reference.input_names
-    )
-    outcome.findings[count:] = [
-        replace(each, message=f"{each.message} It shows with inputs of shape {shapes}.")
-        for each in outcome.findings[count:]
-    ]
-
-
-def _with_unused_module(comparison: Comparison, first: AlignedPass, finding: Finding) -> Finding:
-    """A missing layer is often built, and then left out of forward, or called for nothing."""
-    graph = first.alignment.port.graph
-    used = {node.name for node in graph.leaves("weight")}
-    idle = [weight for weight in comparison.port.weights.values() if weight.name not in used]
-    wanted = [
-        sorted(weight.shape) for weight in comparison.reference.weights.values() if weight.layer in finding.reference
-    ]
-    idle = [weight for weight in idle if sorted(weight.shape) in wanted]
-    layers = list(dict.fromkeys(weight.layer for weight in idle))
-    if finding.cause != "missing-layer" or not layers:
-        return finding
-    read = {item.name: node.origin for node in graph.discarded for item in node.inputs if item.kind == "weight"}
-    calls = {weight.layer: read[weight.name] for weight in idle if weight.name in read}
-    if calls:
-        last = max(calls.values(), key=lambda origin: origin.number)
-        return replace(
-            finding,
-            fix=f"The port calls {some_of(list(calls), 2)}, but no output depends on the result. Pass it on.",
-            where=folding.interleaved([finding.where, last.places[:1]]),
+    earlier, owed = comparison.differing(*MODEL_CHECKS), list(_open(comparison, name))
+    for each in owed:
+        each.hold(math.inf, 0.0)
+        each.follows |= earlier if comparison.fails(comparison.findings) else set()
+    alignment = comparison.passes.align_until_it_raises(name)
+    certain = [each for each in alignment.diagnoses if each.patches and each.cause in ("padding", "pooling", "resize")]
+    findings = comparison.diagnostician.of_pass(comparison, alignment, certain, "forward") if certain else []
+    if not findings and not comparison.fails(comparison.findings):
+        message = f"The port raises at an input size that the reference takes: {problem.__cause__}."
+        fix = (
+            "Take sizes from the input. If the port is meant for one size, say `fixed = true` under its [inputs.NAME]."
         )
-    return replace(
-        finding, fix=f"{finding.fix} The port builds {some_of(layers, 2)}, of that shape, but never calls it."
-    )
+        findings = [Finding("layer-shape", "error", "forward", message, fix, confirmed=True, where=places)]
+    outcome.findings += [replace(each, check="forward").explaining(*owed) for each in findings]
 
 
-def _as_far_as_it_goes(first: AlignedPass, outcome: Outcome) -> Outcome:
+def _as_far_as_it_goes(comparison: Comparison) -> Outcome:
     """An unfinished port lacks the rest of the reference; that is its next step, not a fault."""
-    alignment = first.alignment
+    alignment, ledger, outcome = comparison.passes.align("eval").alignment, comparison.ledger, Outcome()
     last = max((unit.site.index for unit, takers in alignment.pairer.takers.items() if takers), default=-1)
     rest = [unit for unit in alignment.reference.units if unit.weights and unit.site.index > last]
+    ends = {goal.end for goal in alignment.goals if rest}
+    inner = [each for each in alignment.diagnoses if each.end not in ends and doubt.is_certain(alignment, each)]
+    for finding in comparison.diagnostician.of_pass(comparison, alignment, inner, "forward"):
+        outcome.observed(ledger.owe(finding.check, "the layers so far"), [finding])
+    ledger.owe("forward", "the layers so far").compare(len(inner), 0)
+    ledger.owe("forward", "the layers so far").follows |= comparison.differing("architecture")
+    ledger.skip("weights", "", "--partial checks the layers alone.")
     if rest:
         outcome.next_layer = alignment.reference.name(rest[0])
-        ends = {goal.end for goal in alignment.goals}
-        inner = [each for each in (*architecture.misfits(alignment), *alignment.diagnoses) if each.end not in ends]
-        outcome.findings = folding.findings([folding.Located(each, alignment) for each in inner], "forward")
-        outcome.incomplete = {"forward": f"Compared up to the reference's layer {outcome.next_layer}."}
-    return outcome
-
-
-def coverage(comparison: Comparison) -> Outcome:
-    """Once every pass is aligned: how many of the reference's weights in use have a partner."""
-    passes = [aligned.alignment for aligned in comparison.passes.aligned.values()]
-    used = {node.name for alignment in passes for node in alignment.reference.graph.leaves("weight")}
-    used |= {link.reference.leaf.name for link in comparison.mapping.links}
-    paired = {name for name in used if comparison.mapping.of_reference(name)}
-    outcome = Outcome(coverage={"reference_weights": len(used), "paired_weights": len(paired)})
-    called = {node.name for alignment in passes for node in alignment.port.graph.leaves("weight")}
-    idle = [
-        weight.layer for weight in comparison.port.weights.values() if weight.trainable and weight.name not in called
-    ]
-    if idle and comparison.settings.time is None:  # a neuron's own weights are in no graph
-        outcome.remarks.append(f"The port never uses {some_of(list(dict.fromkeys(idle)), 3)}.")
-    lacking = sorted(name for name in used - paired if comparison.reference.weights[name].trainable)
-    if lacking and comparison.fails([finding for finding in comparison.findings if finding.check == "architecture"]):
-        outcome.incomplete["weights"] = f"The port has no place for {some_of(lacking, 3)}."
+    reason = f"Compared up to the reference's layer {outcome.next_layer}." if rest else "Run again without --partial."
+    ledger.owe("forward", "the outputs").leave(reason)
     return outcome

@@ -6,12 +6,12 @@ import math
 from typing import Literal
 
 from portproof.checks.passes import AlignedPass
-from portproof.diagnose import spread
-from portproof.diagnose.layers import kind_in_words
 from portproof.ir.replay import Replay, ReplayError
+from portproof.mapping import spread
 from portproof.mapping.effects import free_run
 from portproof.mapping.matching import relative_error
 from portproof.mapping.units import Unit
+from portproof.mapping.words import kind_in_words
 from portproof.report.finding import LayerRow
 
 
@@ -56,13 +56,7 @@ def _shape(unit: Unit, aligned: AlignedPass) -> tuple[int, ...]:
 
 def _missing(aligned: AlignedPass, unit: Unit) -> LayerRow:
     is_learnt = any(map(aligned.alignment.reference.is_trainable, unit.weights))
-    status: Literal["missing", "unchecked", "agrees"] = (
-        "missing"
-        if is_learnt and aligned.alignment.diagnoses
-        else "unchecked"
-        if aligned.alignment.excused
-        else "agrees"
-    )
+    status: Literal["missing", "unchecked"] = "missing" if is_learnt and aligned.alignment.diagnoses else "unchecked"
     return LayerRow(
         kind_in_words(unit),
         aligned.alignment.reference.name(unit),

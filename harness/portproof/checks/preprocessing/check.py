@@ -13,11 +13,13 @@ from portproof.checks.preprocessing import lines, sides, with_model
 from portproof.checks.preprocessing.colour import channel_sources
 from portproof.checks.preprocessing.diagnosis import Diagnosis, Surveys, diagnose, surveyed
 from portproof.checks.preprocessing.difference import Difference, by, listed
-from portproof.checks.preprocessing.resumed import resume
 from portproof.checks.preprocessing.thumbnails import sample_view
 from portproof.checks.references import TorchReference
+from portproof.errors import UserError
+from portproof.ledger.ledger import Ledger
 from portproof.project.functions import Functions
 from portproof.report.finding import Finding, Outcome
+from portproof.report.text import counted
 from portproof_shared.ownership import short_name
 from portproof_shared.pictures import ODD_FILES, pattern, probe_name
 from portproof_shared.survey import Plan, Run, Survey, Unusable, chosen_samples
@@ -30,40 +32,72 @@ COLOUR_CAUSES = {"channel-order", "value-range"}
 PICTURED_SAMPLES = 6
 
 
-def check(comparison: Comparison) -> Outcome:
-    functions, side = comparison.port.functions, comparison.reference
-    if isinstance(side, TorchReference):
-        theirs = side.program.functions.has("preprocess")
-    else:
-        section = side.trace.section(CHECK) or {"failure": "The trace was recorded without this check."}
-        if "failure" in section:
-            return Outcome(incomplete={CHECK: section["failure"]})
-        theirs = section["defined"]
-    if not theirs and not functions.has("preprocess"):
-        return Outcome(skipped={CHECK: "Neither side defines preprocess()."})
-    if not theirs or not functions.has("preprocess"):
-        has, lacks = ("reference", "port") if theirs else ("port", "reference")
-        return Outcome(incomplete={CHECK: f"The {has} defines preprocess() but the {lacks} does not. Add it there."})
+_RESULTS = "what preprocess() gives"
 
-    first_input = next(iter(comparison.reference.input_names))
-    files = [str(path) for path in comparison.project.sample_files()]
+
+def _reference_defines(comparison: Comparison) -> bool:
+    side = comparison.reference
     if isinstance(side, TorchReference):
-        samples = chosen_samples(files)
+        return side.program.functions.has("preprocess")
+    section = side.trace.section(CHECK) or {"failure": "The trace was recorded without this check."}
+    if "failure" in section:
+        raise UserError(section["failure"])
+    return bool(section["defined"])
+
+
+def declare(comparison: Comparison) -> None:
+    ledger, theirs, ours = (
+        comparison.ledger,
+        _reference_defines(comparison),
+        comparison.port.functions.has("preprocess"),
+    )
+    if theirs and ours:
+        ledger.owe(CHECK, _RESULTS)
+    elif theirs or ours:
+        has, lacks = ("reference", "port") if theirs else ("port", "reference")
+        ledger.leave(CHECK, f"The {has} defines preprocess() but the {lacks} does not. Add it there.")
+    else:
+        ledger.skip(CHECK, "", "Neither side defines preprocess().")
+
+
+def _is_owed(comparison: Comparison) -> bool:
+    return any(each.is_open for each in comparison.ledger.of(CHECK))
+
+
+def prepare(comparison: Comparison) -> None:
+    """Before the models are judged: if both they and the preprocessing differ in colour, they count together."""
+    if _is_owed(comparison) and (transform := with_model.model_transform(comparison)):
+        with contextlib.suppress(UserError):  # `check` meets it again
+            if diagnose(_surveyed(comparison)[0]).has_error(*COLOUR_CAUSES):
+                with_model.feed(comparison, transform)
+
+
+def _surveyed(comparison: Comparison) -> tuple[Surveys, list[Difference]]:
+    side, first_input = comparison.reference, next(iter(comparison.reference.input_names))
+    if isinstance(side, TorchReference):
+        samples = chosen_samples([str(path) for path in comparison.project.sample_files()])
         plan, reference = sides.live_survey(side.program.functions, samples, side.batch("eval")[first_input].shape)
     else:
-        samples = section["samples"]
+        samples = side.trace.section(CHECK)["samples"]
         plan, reference = sides.stored_survey(side.trace)
-    batch_axes = comparison.input_axes.get(first_input) or ()
-    run, layout = _port_run(functions, reference, plan, tuple(axis - 1 for axis in batch_axes if axis))
-    surveys = surveyed(run, reference, plan, samples, comparison.settings.tolerance.get(CHECK, 0.0))
+    axes = tuple(axis - 1 for axis in comparison.input_axes.get(first_input) or () if axis)
+    run, layout = _port_run(comparison.port.functions, reference, plan, axes)
+    return surveyed(run, reference, plan, samples, comparison.settings.tolerance.get(CHECK, 0.0)), layout
 
-    outcome = _coverage(surveys, str(comparison.project.folder))
-    if len(files) > len(samples):
-        outcome.remarks.append(f"preprocess() was compared on {len(samples)} of the {len(files)} samples.")
+
+def check(comparison: Comparison) -> Outcome:
+    outcome, ledger, functions = Outcome(), comparison.ledger, comparison.port.functions
+    if not _is_owed(comparison):
+        return outcome
+    surveys, layout = _surveyed(comparison)
+    samples, owed = surveys.samples, ledger.owe(CHECK, _RESULTS)
+    _coverage(surveys, ledger, str(comparison.project.folder))
+    if (left := len(comparison.project.sample_files()) - len(samples)) > 0:
+        ledger.skip(CHECK, f"{left} more of the samples", f"Only {len(samples)} are compared.")
     surveys, diagnosis = _diagnose_with_model(comparison, surveys, outcome)
     diagnosis.add(layout)
     outcome.remarks += diagnosis.remarks
-    outcome.findings += _findings(diagnosis.differences, surveys, functions)
+    outcome.observed(owed, _findings(diagnosis.differences, surveys, functions))
     for index, name in enumerate(filter(surveys.shared, samples)):
         arrays = surveys.port.outputs[name], surveys.reference.outputs[name]
         drawn = comparison.options.pictures and index < PICTURED_SAMPLES
@@ -91,43 +125,44 @@ def _port_run(
     return sides.in_reference_layout(functions, axes), []
 
 
-def _coverage(surveys: Surveys, folder: str) -> Outcome:
+def _coverage(surveys: Surveys, ledger: Ledger, folder: str) -> None:
     """What could not be compared: a sample is the user's to mend, while a probe may just not suit their code."""
-    failures = {**surveys.port.failures, **surveys.reference.failures}
+    failures, owed = {**surveys.port.failures, **surveys.reference.failures}, ledger.owe(CHECK, _RESULTS)
+    refused = [name for name in failures if name not in ODD_FILES]
     if unread := [name for name in surveys.samples if name in failures]:
         others = f" (nor {len(unread) - 1} more)" if len(unread) > 1 else ""
-        reason = f"The sample {short_name(unread[0], folder)} could not be preprocessed{others}. {failures[unread[0]]}"
-        return Outcome(incomplete={CHECK: reason})
-    refused = [name for name in failures if name not in ODD_FILES]
-    if refused and not surveys.samples:
+        owed.leave(
+            f"The sample {short_name(unread[0], folder)} could not be preprocessed{others}. {failures[unread[0]]}"
+        )
+    elif refused and not surveys.samples:
         reason = "List files for preprocess() under `samples` in port.toml: it does not take portproof's PNG probes. "
-        return Outcome(incomplete={CHECK: reason + failures[refused[0]]})
-    remark = f"preprocess() raised on {len(refused)} of portproof's probe images, which were left out."
-    return Outcome(remarks=[remark] if refused else [])
+        owed.leave(reason + failures[refused[0]])
+    elif only_port := [name for name in refused if name not in surveys.reference.failures]:
+        ledger.skip(
+            CHECK, counted(len(only_port), "probe image"), f"Only the port raises there. {failures[only_port[0]]}"
+        )
+    elif refused:
+        ledger.skip(CHECK, counted(len(refused), "probe image"), "The reference's preprocess() does not take them.")
 
 
 def _diagnose_with_model(comparison: Comparison, surveys: Surveys, outcome: Outcome) -> tuple[Surveys, Diagnosis]:
     """Judge the colours against what the port's model needs, if that is not what the reference's takes."""
-    diagnosis = diagnose(surveys)
-    if not diagnosis.has_error(*COLOUR_CAUSES):
-        return surveys, diagnosis  # if the models differ at their input, nothing here makes up for it
-    withdrawal = with_model.model_finding(comparison)
-    if withdrawal is None and surveys.maps and (order := channel_sources(*surveys.maps[::-1])):
-        withdrawal = with_model.folded_order(comparison, order)
-    if withdrawal is None:
-        return surveys, diagnosis
-    replaced, transform = withdrawal
+    transform = comparison.input_transform
+    if transform is None:
+        diagnosis = diagnose(surveys)
+        order = channel_sources(*surveys.maps[::-1]) if diagnosis.has_error(*COLOUR_CAUSES) and surveys.maps else None
+        if not order or (folded := with_model.folded_order(comparison, order)) is None:
+            return surveys, diagnosis
+        replaced, transform = folded
+        comparison.ledger.owe(CHECK, _RESULTS).stands_for(key for each in replaced for key in each.explains)
     surveys = replace(surveys, reference=with_model.transformed(surveys.reference, transform))
     diagnosis = diagnose(surveys)
-    comparison.findings[:] = [finding for finding in comparison.findings if finding not in replaced]
     if not diagnosis.has_error(*COLOUR_CAUSES):
-        comparison.findings.append(_cancelling_note(comparison.port.functions, transform, replaced))
-    if "input" in transform:
-        resume(comparison, transform, replaced[0].cause, outcome)
+        outcome.findings.append(_cancelling_note(comparison.port.functions, transform))
     return surveys, diagnosis
 
 
-def _cancelling_note(functions: Functions, transform: with_model.Transform, replaced: list[Finding]) -> Finding:
+def _cancelling_note(functions: Functions, transform: with_model.Transform) -> Finding:
     order = list(transform["order"])
     change = "x" if order == sorted(order) else f"x[..., {order}]"
     if not np.allclose(transform["scale"], 1) or not np.allclose(transform["offset"], 0):
@@ -138,10 +173,7 @@ def _cancelling_note(functions: Functions, transform: with_model.Transform, repl
         CHECK,
         f"Where the reference's preprocess() gives x, the port's gives {change}, and its model makes up for that.",
         confirmed=True,
-        port=tuple(name for finding in replaced for name in finding.port),
-        reference=tuple(name for finding in replaced for name in finding.reference),
         where=(functions.place("preprocess"),),
-        evidence={"input_transform": transform} if "input" in transform else {},
     )
 
 

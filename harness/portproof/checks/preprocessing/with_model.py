@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from portproof.checks.comparison import Comparison
+from portproof.checks.passes import Passes
 from portproof.report.finding import Finding
 from portproof_shared.survey import STATISTICS, Survey
 
@@ -16,31 +17,22 @@ Transform = Mapping[str, Any]  # "order", "scale" and "offset", along the refere
 Withdrawal = tuple[list[Finding], Transform]  # findings that another input to the port's model would undo
 
 
-class Fed(Comparison):
-    """The same comparison, in which the real port is given what its model needs, and not what the reference takes."""
-
-    def __init__(self, comparison: Comparison, transform: Transform) -> None:
-        vars(self).update(vars(comparison))
-        self._transform = transform
-
-    def port_batch(self, batch: Mapping[str, np.ndarray]) -> dict[str, torch.Tensor]:
-        name = self._transform["input"]
-        return super().port_batch({**batch, name: _applied(self._transform, batch[name], first_axis=1)})
-
-
-def fed(comparison: Comparison) -> Comparison:
-    """For the checks that run the real port after this one."""
-    notes = [finding for finding in comparison.findings if finding.severity == "note"]
-    transforms = [note.evidence["input_transform"] for note in notes if "input_transform" in note.evidence]
-    return Fed(comparison, transforms[0]) if transforms else comparison
-
-
-def model_finding(comparison: Comparison) -> Withdrawal | None:
+def model_transform(comparison: Comparison) -> Transform | None:
+    """What would have to be done to the first input for the port's model to compute what the reference's does."""
     first_input = next(iter(comparison.reference.input_names), None)
-    for finding in comparison.findings:
-        if (transform := finding.evidence.get("input_transform")) and transform["input"] == first_input:
-            return [finding], transform
+    for diagnosis in comparison.passes.align("eval").alignment.diagnoses if comparison.settings.time is None else ():
+        if (transform := diagnosis.evidence.get("input_transform")) and transform["input"] == first_input:
+            return transform
     return None
+
+
+def feed(comparison: Comparison, transform: Transform) -> None:
+    """From here on, the port's model is given what it needs, and not what the reference's takes."""
+    name, before = transform["input"], comparison.passes
+    comparison.passes = Passes(before.reference, before.port, before.settings, before.seed, comparison.diagnostician)
+    comparison.passes.axes = before.axes
+    comparison.input_transform = transform
+    comparison.passes.feed = lambda batch: {**batch, name: _applied(transform, batch[name], first_axis=1)}
 
 
 def folded_order(comparison: Comparison, order: list[int]) -> Withdrawal | None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import traceback
-
 import torch
 
 from portproof.checks.state.running import Outputs, Runner
@@ -13,10 +11,10 @@ from portproof.ir.place import Place
 from portproof.ir.replay import Replay, ReplayError
 from portproof.observe.record import draws
 from portproof.observe.record.passes import record_program
+from portproof.observe.record.places import raised_at
 from portproof.observe.record.program import Batch
 from portproof.report.finding import Finding
 from portproof_shared.conduct import Arrays, batch_size, differ, first_samples, mixed, neighbour_batches, share_of
-from portproof_shared.ownership import owner
 
 _ADVICE = {
     "reduce": "Reduce over each sample's own axes, and not over the batch's.",
@@ -101,9 +99,7 @@ def size_findings(runner: Runner, batch: Arrays, whole: Outputs) -> list[Finding
         except UserError as error:
             cause = error.__cause__ or error
             message = f"The port raises on a batch of {count}, where the reference does not: {cause}"
-            return [
-                _size_finding(message, "Take the batch size from the input, as in `x.shape[0]`.", _raised_at(cause))
-            ]
+            return [_size_finding(message, "Take the batch size from the input, as in `x.shape[0]`.", raised_at(error))]
         for path, array in whole.items():
             if path in part and array.size > part[path].size and share_of(array, part[path], size, count) is None:
                 message = f"For a batch of {count} the port's output has shape {part[path].shape}, "
@@ -118,11 +114,6 @@ def size_findings(runner: Runner, batch: Arrays, whole: Outputs) -> list[Finding
 
 def _size_finding(message: str, fix: str, where: tuple[Place, ...]) -> Finding:
     return Finding("batch-mixing", "error", "state", message, fix, confirmed=True, where=where)
-
-
-def _raised_at(error: BaseException) -> tuple[Place, ...]:
-    frames = traceback.extract_tb(error.__traceback__)
-    return tuple(Place(frame.filename, frame.lineno or 1) for frame in frames[::-1] if owner(frame.filename) == "user")
 
 
 def _squeezed_at(runner: Runner, batch: Arrays) -> tuple[Place, ...]:

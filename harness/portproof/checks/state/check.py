@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 import torch
 
-from portproof.checks.preprocessing.with_model import fed
 from portproof.checks.references import TorchReference, tensors
 from portproof.checks.state.batching import is_plainly_sound, mixing_finding, size_findings
 from portproof.checks.state.carried import shared_state, unwanted_state
@@ -23,57 +23,67 @@ CHECK = "state"
 MIXING_CAUSES = {"axis", "layout", "mode", "recurrent", "norm-statistic", "mask", "extra-layer", "batch-mixing"}
 
 
+_CALLS, _NEIGHBOURS, _SIZES = "one call after another", "a sample among other neighbours", "smaller batches"
+
+
+def declare(comparison: Comparison) -> None:
+    for subject in (_CALLS, _NEIGHBOURS, _SIZES):
+        comparison.ledger.owe(CHECK, subject)
+
+
 def check(comparison: Comparison) -> Outcome:
     # Some models need gradients inside their forward; over many time steps they would only take memory.
     with torch.set_grad_enabled(comparison.settings.time is None):
-        return _outcome(fed(comparison))
+        return _outcome(comparison)
 
 
 def _outcome(comparison: Comparison) -> Outcome:
-    batch = comparison.reference.batch("eval")
+    ledger, batch = comparison.ledger, comparison.reference.batch("eval")
     batch = {name: batch[name] for name in (*comparison.reference.input_names, *batch)}
-    try:
-        conduct = _reference_conduct(comparison, batch)
-    except UserError as error:
-        return Outcome(incomplete={CHECK: str(error)})
+    conduct = _reference_conduct(comparison, batch)
     runner = Runner(comparison.port, comparison.port_batch)
     # With the weights as built, a layer's state or its neighbours may be too faint to see in the output.
     # Spiking neurons are calibrated to the weights as built, and would fall silent or saturate with others.
     comparison.port.load(comparison.weights("built" if comparison.settings.time else "probe"))
     (first,) = runner.calls([batch])
-
     outcome, is_sound = Outcome(), not conduct.history and is_plainly_sound(runner, batch, first)
     errors = [finding for finding in comparison.findings if finding.severity == "error"]
-    # What an earlier finding explains is not reported again: a norm left in training mode also keeps state.
-    explains_state = [finding for finding in errors if finding.cause == "mode"]
-    explains_mixing = [finding for finding in errors if finding.cause in MIXING_CAUSES]
-    if conduct.history:
-        found = shared_state(runner, history_batches(batch), conduct.history)
-        outcome.remarks.append(f"The reference keeps state, so {len(conduct.history)} calls in a row were compared.")
-        if found is None and not comparison.fails(errors):
-            outcome.incomplete[CHECK] = "The reference keeps state, but the outputs already differ on the first call."
+
+    def observed(subject: str, seen: list[Finding], causes: Collection[str]) -> None:
+        """What an earlier finding explains is not told again: a norm left in training mode also keeps state."""
+        lines = {place for finding in seen for place in finding.where[:2]}
+        same = [
+            each
+            for each in errors
+            if each.cause in causes or (comparison.fails([each]) and lines & set(each.where[:3]))
+        ]
+        owed = ledger.owe(CHECK, subject)
+        owed.compare(len(seen), 0)
+        owed.follows |= {key for finding in same for key in finding.explains}
+        outcome.findings += [] if owed.follows else [finding.explaining(owed) for finding in seen]
+
+    if not conduct.history:
+        observed(_CALLS, [] if is_sound else unwanted_state(runner, batch, first), ("mode",))
+    elif (found := shared_state(runner, history_batches(batch), conduct.history)) is None:
+        ledger.owe(CHECK, _CALLS).leave("The reference keeps state, but the outputs already differ on the first call.")
     else:
-        found = [] if is_sound else unwanted_state(runner, batch, first)
-    if found and explains_state:
-        outcome.remarks += _put_down_to(comparison, explains_state, "The output depends on earlier calls")
-    else:
-        outcome.findings += found or []
+        observed(_CALLS, found, ("mode",))
 
     is_mixed = not is_sound and conduct.mixes is False and mixes(runner.calls, batch, first)
-    if conduct.mixes is None or is_mixed is None:
-        outcome.remarks.append("Batch mixing was not compared: a side is random, or takes no other batch.")
-    if is_mixed and explains_mixing:
-        outcome.remarks += _put_down_to(comparison, explains_mixing, "A sample's result depends on its neighbours")
+    if conduct.mixes is not False:
+        why = "mixes its samples itself" if conduct.mixes else "is random, or takes no other batch"
+        ledger.skip(CHECK, _NEIGHBOURS, f"The reference {why}.")
+    elif is_mixed is None:
+        ledger.owe(CHECK, _NEIGHBOURS).leave("The port raises on other samples, which the reference takes.")
+    else:
+        observed(_NEIGHBOURS, [mixing_finding(runner, batch)] if is_mixed else [], MIXING_CAUSES)
+    if not conduct.takes_one:
+        ledger.skip(CHECK, _SIZES, "The reference takes no batch of one.")
     elif is_mixed:
-        outcome.findings += _in_place_of_others(comparison, mixing_finding(runner, batch))
-    elif conduct.takes_one and not comparison.fails(explains_mixing):
-        outcome.findings += size_findings(runner, batch, first)
+        ledger.skip(CHECK, _SIZES, "The port mixes its samples.")
+    else:
+        observed(_SIZES, size_findings(runner, batch, first), MIXING_CAUSES)
     return outcome
-
-
-def _put_down_to(comparison: Comparison, causes: list[Finding], seen: str) -> list[str]:
-    """A port that passes must not do so in silence."""
-    return [] if comparison.fails(causes) else [f"{seen}. That was put down to the accepted `{causes[0].cause}`."]
 
 
 def _reference_conduct(comparison: Comparison, batch: Arrays) -> Conduct:
@@ -94,13 +104,3 @@ def _reference_conduct(comparison: Comparison, batch: Arrays) -> Conduct:
         for index, paths in enumerate(section["history"])
     ]
     return Conduct(history, section["mixes"], section["takes_one"])
-
-
-def _in_place_of_others(comparison: Comparison, mixing: Finding) -> list[Finding]:
-    """One mistake is one finding: the mixing explains a guess at its line, and gives way to a diagnosis there."""
-    lines = set(mixing.where[:2])
-    here = [f for f in comparison.findings if f.severity == "error" and lines & set(f.where[:3])]
-    if any(finding.confirmed for finding in here):
-        return []
-    comparison.findings[:] = [finding for finding in comparison.findings if finding not in here]
-    return [mixing]

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from portproof.checks.preprocessing.with_model import fed
 from portproof.checks.references import TorchReference
 from portproof.checks.updates.clipping import clipping_findings
 from portproof.checks.updates.constraints import constraint_findings
@@ -62,7 +61,7 @@ def check(comparison: Comparison) -> Outcome:
             training = examine_reference(comparison, reference.program)
         else:
             training = read_training(reference.trace, section)
-        _compare(_sides(fed(comparison), training), outcome)
+        _compare(_sides(comparison, training), outcome)
     except UserError as error:
         outcome.incomplete["updates"] = str(error)
     return outcome

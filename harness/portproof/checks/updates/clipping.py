@@ -9,9 +9,9 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-from portproof.checks.losses.weight_hooks import hook_lines
 from portproof.checks.updates.lines import one_of, setting_lines
 from portproof.checks.updates.sides import Sides, number
+from portproof.observe.hooks import hook_lines
 from portproof.report.finding import Finding
 from portproof.report.text import some_of
 from portproof_shared.training_probes import LOUD_GRADIENT, Description, sampled

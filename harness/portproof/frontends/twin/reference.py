@@ -18,7 +18,7 @@ from portproof.ir.reference import Observation, PassName, Weight, WeightSet
 from portproof.observe.record.marks import Marks
 from portproof_shared.batches import make_batch
 from portproof_shared.lazy import Lazy
-from portproof_shared.probes import probe_weights, unabridged
+from portproof_shared.probes import LEVELS, probe_weights, unabridged
 
 
 class TracedReference:
@@ -50,7 +50,8 @@ class TracedReference:
         self._specs = model["inputs"] + model["targets"]
         self._seed = model["seed"]
         recipes = {entry["name"]: entry["probe"] for entry in model["weights"]}
-        self._probe = probe_weights(recipes, {name: weight.shape for name, weight in self.weights.items()}, self._seed)
+        shapes = {name: weight.shape for name, weight in self.weights.items()}
+        self._probes = {which: probe_weights(recipes, shapes, self._seed, which) for which in LEVELS}
         self._doubles = {entry["name"] for entry in model["weights"] if entry["double"]}
         self._graphs: dict[PassName, StoredGraph] = {}
 
@@ -66,9 +67,9 @@ class TracedReference:
         """A new array each time. A frozen table, a constant or a state has the same value in both sets."""
         if which == "initial" and self.weights[name].restored:
             return unabridged(self.trace.array("initial/" + name), self.weights[name].shape)
-        if which != "probe" or name not in self._probe:
+        if name not in self._probes.get(which, ()):
             return self.trace.array("built/" + name)
-        return self._probe[name].astype(np.float64 if name in self._doubles else np.float32, copy=False)
+        return self._probes[which][name].astype(np.float64 if name in self._doubles else np.float32, copy=False)
 
     def batch(self, name: PassName) -> dict[str, np.ndarray]:
         """The inputs and the targets, in the reference's layout."""
@@ -87,7 +88,10 @@ class TracedReference:
         def arrays(group: str) -> Mapping[str, np.ndarray]:
             return Lazy(groups[group], lambda key: self.trace.array(f"{prefix}/{group}/{key}"))
 
-        return Observation(**{group: arrays(group) for group in groups})
+        texts = {
+            path: np.array(text, dtype=object) for path, text in (self.trace.section(f"{prefix}/texts") or {}).items()
+        }
+        return Observation(**{group: arrays(group) for group in groups}, texts=texts)
 
     def run(
         self, name: PassName, inputs: Mapping[str, torch.Tensor], weights: Mapping[str, torch.Tensor], marks: Marks

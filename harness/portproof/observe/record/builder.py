@@ -143,6 +143,11 @@ class GraphBuilder:
                 discarded.append(node)
         return Graph(nodes, outputs, updated, tuple(self.escapes), tuple(discarded))
 
+    def so_far(self) -> Graph:
+        """Of a pass that raised: all that it had computed, and no outputs."""
+        made = tuple(node for node in self._nodes if not node.is_leaf)
+        return Graph(sorted(ancestry(made)[0], key=lambda node: node.index), {}, {}, also_live=made)
+
     def _run_constant(
         self, function: Any, execute: Callable[[], Any], written: list[Any], arguments: Mapping[str, Any]
     ) -> Any:

@@ -6,6 +6,7 @@ import functools
 import itertools
 import os
 import sys
+import traceback
 from types import CodeType, FrameType
 from typing import Any
 
@@ -50,3 +51,10 @@ def user_places(frame: FrameType | None = None) -> tuple[Place, ...]:
     # Deep library stacks must not crowd out the user's own call.
     library = [place for place in places if place.library][:2]
     return tuple(place for place in places if not place.library or place in library)[:MAX_PLACES]
+
+
+def raised_at(error: BaseException) -> tuple[Place, ...]:
+    """The lines of the port, innermost first, through which the exception behind this one came."""
+    frames = traceback.extract_tb((error.__cause__ or error).__traceback__)
+    places = [Place(frame.filename, frame.lineno or 1, _owner(frame.filename) == "library") for frame in frames[::-1]]
+    return tuple(place for place in places if _owner(place.file) in ("user", "library"))

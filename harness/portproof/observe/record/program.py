@@ -30,6 +30,7 @@ class Program:
         self.seed = seed
         self.target_names = tuple(target_names)  # in a batch, but not for the default forward
         self.device = "cpu"
+        self.texts: dict[str, np.ndarray] = {}  # the strings that the last forward call returned, by path
         self.is_loaded: Callable[[torch.Tensor], bool] = lambda tensor: False
         self.made_at: Callable[[torch.Tensor], tuple[Place, ...]] = lambda tensor: ()
         random.seed(seed)
@@ -167,7 +168,9 @@ class Program:
                 with self.functions.running(f"The model of {self.functions.label}"):
                     mode = {"training": training} if _takes_training(self.model) else {}
                     result = self.model(*inputs.values(), **mode)
-        outputs = dict(_by_path(result))
+        found = dict(_by_path(result))
+        self.texts = {path: value for path, value in found.items() if isinstance(value, np.ndarray)}
+        outputs = {path: value for path, value in found.items() if isinstance(value, torch.Tensor)}
         if not outputs:
             raise UserError(
                 f"The model of {self.functions.label} returned {type(result).__name__}, with no tensor in it. "
@@ -257,9 +260,17 @@ def _takes_training(model: nn.Module) -> bool:
     return inspect.ismethod(model.forward) and "training" in inspect.signature(model.forward).parameters
 
 
-def _by_path(result: Any, path: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+def _by_path(result: Any, path: str = "") -> Iterator[tuple[str, torch.Tensor | np.ndarray]]:
     if isinstance(result, torch.Tensor):
         yield path, result
+    elif _is_text(result):
+        yield path, np.array(result, dtype=object)
     elif isinstance(result, Mapping | list | tuple):
         for key, item in result.items() if isinstance(result, Mapping) else enumerate(result):
             yield from _by_path(item, f"{path}.{key}".lstrip("."))
+
+
+def _is_text(result: Any) -> bool:
+    if isinstance(result, list | tuple):
+        return bool(result) and all(map(_is_text, result))
+    return isinstance(result, str) or (isinstance(result, np.ndarray) and result.dtype.kind == "U")

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 
 import torch
 
-from portproof.diagnose.code import number
+from portproof.ir.code import number
 from portproof.ir.node import Node, ancestry
 from portproof.ir.replay import Replay, ReplayError
 from portproof.ir.vocabulary import number_in
-from portproof.mapping.alignment import Diagnosis
+from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.matching import magnitude
 from portproof.mapping.sweep import Sweep
 from portproof.mapping.units import Unit
@@ -18,22 +18,19 @@ from portproof.mapping.units import Unit
 _TOLERANCE = 2e-3  # of the change; the stored value itself is rounded to float32
 
 
-def differences(sweep: Sweep, statistics: Mapping[str, str]) -> Iterator[Diagnosis]:
-    """`statistics` names the port's stored means and variances. A "framework" diagnosis is only a warning."""
+def differences(sweep: Sweep, names: Sequence[str]) -> Iterator[tuple[str, Diagnosis]]:
+    """For those of the port's weights that are a norm's stored means and variances."""
     alignment = sweep.alignment
-    blamed = {node for diagnosis in alignment.diagnoses if diagnosis.cause == "mode" for node in diagnosis.blamed}
     norms = {alignment.port.name(unit): unit for unit in reversed(alignment.port.units) if unit.kind == "affine"}
-    for name, role in statistics.items():
+    for name in names:
         links = [link for link in alignment.mapping.of_port(name) if link.role == "same"]
         ours = alignment.port.graph.updated.get(name)
         theirs = alignment.reference.graph.updated.get(links[0].reference.leaf.name) if links else None
         unit = norms.get(alignment.port.weights[name].layer) or (Unit("affine", ours, None, ours) if ours else None)
-        if not links or (ours is None and theirs is None) or unit is None or unit.site in blamed:
-            continue
-        if ours is not None and sweep.is_excused(ours):
+        if not links or (ours is None and theirs is None) or unit is None or (ours and sweep.is_excused(ours)):
             continue
         try:
-            yield from _Update(sweep, name, ours, theirs, unit).compare(role)
+            yield from ((name, each) for each in _Update(sweep, name, ours, theirs, unit).compare())
         except ReplayError:
             continue  # an earlier fault changed the shape, and is reported
 
@@ -64,7 +61,7 @@ class _Update:
         floor = 1e-6 * magnitude(self.old) / _TOLERANCE
         return magnitude(value - self.expected) / (magnitude(self.expected - self.old) + floor)
 
-    def compare(self, role: str) -> Iterator[Diagnosis]:
+    def compare(self) -> Iterator[Diagnosis]:
         before = self.error()
         if before <= _TOLERANCE:
             return
@@ -80,18 +77,7 @@ class _Update:
             yield self._diagnosis(
                 "norm-momentum", "The running statistics move at another rate in {layers}.", fix, does, before, after
             )
-        if stock is not None and self.error(momentum) > _TOLERANCE >= self.error(momentum, biased=True):
-            count = stock.inputs[0].size // stock.size
-            problem = (
-                f"The running variance of {{layers}} is unbiased, and the reference's is not: "
-                f"{1 / max(count - 1, 1):.2%} more at {count} values a channel."
-            )
-            does = ["stores the variance over n - 1", "stores the variance over n"]
-            fix = "Nothing, in most cases: it fades as batches grow. Only a batch norm of your own can store the other."
-            yield self._diagnosis(
-                "framework", problem, fix, does, self.error(momentum), self.error(momentum, biased=True)
-            )
-        elif momentum is None and (role == "mean" or self.ours is None or self.theirs is None or before > 0.5):
+        elif self.error(biased=True) > _TOLERANCE:
             yield self._by_ratio(before)
 
     def _constants(self) -> list[float]:

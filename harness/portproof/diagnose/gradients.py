@@ -8,13 +8,13 @@ from dataclasses import replace
 import torch
 
 from portproof.checks.losses.backward import Backward, Mismatch
-from portproof.diagnose.code import as_code, in_words, spelling
 from portproof.diagnose.grafting import Site, replacing
+from portproof.ir.code import as_code, in_words, spelling
 from portproof.ir.node import Node, ancestry
 from portproof.ir.place import Place
 from portproof.ir.replay import Patches, ReplayError
-from portproof.mapping.alignment import Diagnosis
 from portproof.mapping.cells import behind_moves
+from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.matching import Cut
 from portproof.mapping.segment import Segment
 

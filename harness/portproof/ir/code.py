@@ -6,8 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from portproof.ir.node import Node
-from portproof.ir.vocabulary import number_in
-from portproof.mapping.cells import VIEWS
+from portproof.ir.vocabulary import VIEWS, number_in
 
 MAX_STATEMENTS = 9
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**", "mm": "@", "bmm": "@"}

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 
 from portproof.checks.passes import AlignedPass
-from portproof.diagnose.folding import interleaved
+from portproof.ir.lines import interleaved
 from portproof.ir.node import Node
 from portproof.ir.replay import Replay, ReplayError
 from portproof.mapping.alignment import Alignment

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from portproof.diagnose.folding import interleaved, places_of
-from portproof.diagnose.layers import kind_in_words
+from portproof.ir.lines import interleaved, places_of
 from portproof.ir.node import Node, ancestry
 from portproof.mapping import inputs
-from portproof.mapping.alignment import Alignment, Diagnosis
+from portproof.mapping.alignment import Alignment
+from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.loops import Cell
 from portproof.mapping.pairing import WHOLE
 from portproof.mapping.structure import Structure
 from portproof.mapping.units import Unit
+from portproof.mapping.words import kind_in_words
 from portproof.report.finding import Finding
 from portproof.report.text import some_of
 
@@ -53,7 +54,7 @@ def _dimensions(side: Structure, unit: Unit) -> str:
 
 def missing_outputs(alignment: Alignment, axes: inputs.Axes) -> Iterator[Diagnosis]:
     port, reference = alignment.port.graph, alignment.reference.graph
-    for path in sorted(reference.outputs.keys() - inputs.paired_paths(port, reference, axes).keys()):
+    for path in sorted(reference.outputs.keys() - inputs.paired_paths(port.outputs, reference.outputs, axes).keys()):
         problem = f"The reference has {len(reference.outputs)} outputs and the port has {len(port.outputs)}."
         node = reference.outputs[path]
         fix = f'Return output "{path}" too, of shape {node.shape}; or leave it out in the reference\'s forward().'
@@ -147,15 +148,3 @@ def _note(alignment: Alignment, units: list[Unit], message: str) -> Iterator[Fin
         yield Finding(
             "reparametrised", "note", "architecture", text, confirmed=True, port=ours, reference=theirs, where=places
         )
-
-
-def pairs_to_paste(alignment: Alignment) -> str:
-    units = [unit for unit in dict.fromkeys(alignment.undecided) if unit in alignment.pairer.partners]
-    lines = [
-        f'"{alignment.reference.name(alignment.pairer.partners[unit][0].reference)}" = "{alignment.port.name(unit)}"'
-        for unit in units
-    ]
-    return (
-        "Too many layers fit each other to try every pairing. Correct this guess and put it in port.toml:\n[pairs]\n"
-        + "\n".join(lines)
-    )
