@@ -30,7 +30,9 @@ def noting_constructors() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         packages = [sys.modules[name] for name in _PACKAGES if hasattr(sys.modules.get(name), "layers")]
         for layer in {package.layers.Layer for package in packages if hasattr(package.layers, "Layer")}:
-            stack.enter_context(mock.patch.object(layer, "__init__", _noting(layer.__init__, _NOTED["__call__"])))
+            # Keras reads the signature of __init__, so a method that it calls is wrapped instead.
+            for name in (name for name in ("_initialize_tracker", "_init_set_name") if hasattr(layer, name)):
+                stack.enter_context(mock.patch.object(layer, name, _noting(getattr(layer, name), _NOTED["__call__"])))
         for model in {package.Model for package in packages if hasattr(package, "Model")}:
             stack.enter_context(mock.patch.object(model, "compile", _noting(model.compile, _NOTED["compute_loss"])))
         yield
@@ -44,7 +46,7 @@ def _noting(method: Callable[..., Any], noted: Any) -> Callable[..., Any]:
             frame = frame.f_back
         if frame is not None:
             with contextlib.suppress(TypeError):  # a layer that defines equality has no hash
-                noted[self] = [frame.f_code.co_filename, frame.f_lineno]
+                noted.setdefault(self, [frame.f_code.co_filename, frame.f_lineno])
         return method(self, *args, **kwargs)
 
     return noting

@@ -30,14 +30,15 @@ class Finding:
     port: tuple[str, ...] = ()
     reference: tuple[str, ...] = ()
     where: tuple[Place, ...] = ()
-    reference_where: tuple[Place, ...] = ()
     port_does: str = ""
     reference_does: str = ""
     error: float | None = None
     error_after_fix: float | None = None
     accepted: str | None = None
+    reference_where: tuple[Place, ...] = ()
     diff: str = ""  # the edit that was run and mended it, as a unified diff
     candidates: tuple[Candidate, ...] = field(default=(), compare=False)  # edits to try, likeliest first
+    numbers: tuple[float, ...] = field(default=(), compare=False)  # the reference's constants nearby, to guess with
     # JSON-ready extras for the views: "error_map" (rows of floats), "histograms" (see Histograms).
     evidence: dict[str, Any] = field(default_factory=dict, compare=False)
     explains: tuple[Key, ...] = field(default=(), compare=False)  # the ledger's entries that differ because of it

@@ -15,7 +15,7 @@ from portproof.report.finding import SampleView
 from portproof.report.report import Report, overall_verdict
 
 FORMAT = 1
-_LEFT_OUT = {"folder", "evidence", "explains", "histograms", "candidates", "span"}
+_LEFT_OUT = {"folder", "evidence", "explains", "histograms", "candidates", "numbers", "span"}
 
 
 def to_dict(report: Report) -> dict[str, Any]:
