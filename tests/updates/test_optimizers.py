@@ -68,7 +68,7 @@ def test_an_l2_term_and_the_equivalent_decay_are_a_note(tmp_path: Path) -> None:
 
     # The rest of the loss is still held to the real reference. A recording switches this flag off.
     unrecorded = ("F.mse_loss(model(x), y)", "F.mse_loss(model(x), y) + torch.backends.cuda.flash_sdp_enabled()")
-    assert "real port's total" in pair.compare(unrecorded).only_error("unexplained", located=False).message
+    assert "total, probe weights" in pair.compare(unrecorded).only_error("unexplained", located=False).message
     hooked = "out = model(x)\n    out.register_hook(torch.neg)\n    return {"
     pair.compare(("model(x), y", "out, y"), ("return {", hooked)).only_error("gradient", located=False)
 

@@ -48,6 +48,8 @@ def _report(report: Report) -> Iterator[str]:
             for check, status in report.checks.items()
         ),
     )
+    if left_out := wording.left_out(report):
+        yield "\n".join(f"- Not compared: {_plain(parts)}. {_prose(reason)}" for reason, parts in left_out.items())
     if report.remarks:
         yield "\n".join(f"- Remark: {_prose(remark)}" for remark in report.remarks)
     if report.losses:

@@ -54,13 +54,24 @@ def coverage_text(report: Report) -> str:
     return "" if not total or paired is None else f"{paired:,} of {counted(total, 'reference weight')} paired"
 
 
+def left_out(report: Report) -> dict[str, str]:
+    """By reason, the parts of checks that were not compared."""
+    parts: dict[str, list[str]] = {}
+    for each in report.not_compared:
+        if each.subject and report.checks.get(each.check) != "skipped":
+            parts.setdefault(each.reason, []).append(f"{each.check} ({each.subject})")
+    return {reason: some_of(subjects, 2) for reason, subjects in parts.items()}
+
+
 def reasons_by_text(report: Report) -> dict[tuple[str, str], list[str]]:
-    """(status, reason) -> checks, the incomplete ones first, so that one reason is given once."""
+    """(status, reason) -> what was not compared, the incomplete first, so that one reason is given once."""
     grouped: dict[tuple[str, str], list[str]] = {}
     if report.problem is None:
         for check, reason in report.reasons.items():
             status = "skipped" if report.checks.get(check) == "skipped" else "incomplete"
             grouped.setdefault((status, reason), []).append(check)
+        for reason, subjects in left_out(report).items():
+            grouped.setdefault(("skipped", reason), []).append(subjects)
     return dict(sorted(grouped.items(), key=lambda item: item[0][0]))
 
 

@@ -15,8 +15,8 @@ import torch
 
 from portproof.checks.comparison import Comparison
 from portproof.checks.forward import table
-from portproof.checks.forward.end_to_end import FLOOR
 from portproof.checks.passes import AlignedPass
+from portproof.checks.real import FLOOR
 from portproof.checks.references import tensors
 from portproof.diagnose import architecture, folding
 from portproof.errors import UserError

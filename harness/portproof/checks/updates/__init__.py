@@ -45,7 +45,9 @@ def check(comparison: Comparison) -> Outcome:
     has = {"port": bool(optimizers_of(comparison.port)), "reference": has_optimizer}
     # A hook on the weights may stand for the reference's clipping. Dry steps run through it, and so judge it.
     hooks = [finding for finding in comparison.findings if "weight_hooks" in finding.evidence and has["reference"]]
-    comparison.findings[:] = [finding for finding in comparison.findings if finding not in hooks]
+    if hooks and has["port"]:
+        comparison.ledger.owe("updates", "the whole check").stands_for(key for each in hooks for key in each.explains)
+        comparison.findings[:] = [finding for finding in comparison.findings if finding not in hooks]
     if hooks and not has["port"]:
         return Outcome(incomplete={"updates": f"A hook on the port's weights changes their gradients. {_SWITCH_ON}"})
     if lacking := [side for side in has if not has[side]]:
@@ -109,6 +111,8 @@ def _withdraw_trainable(comparison: Comparison, reference: Training, port: DrySt
         theirs = [other for name in weights for other in pairs[name]]
         return bool(weights) and port.weights.keys().isdisjoint(weights) and reference.weights.keys().isdisjoint(theirs)
 
+    moot = [item for item in comparison.findings if item.cause == "trainable" and is_moot(item)]
+    comparison.ledger.owe("updates", "the whole check").stands_for(key for each in moot for key in each.explains)
     comparison.findings[:] = [item for item in comparison.findings if item.cause != "trainable" or not is_moot(item)]
 
 

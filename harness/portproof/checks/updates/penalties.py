@@ -38,6 +38,7 @@ def judge_rules(sides: Sides, measured: list[Rules]) -> list[Finding]:
     blamed = {name for finding in findings if finding.cause == "weight-decay" for name in finding.port}
     earlier = sides.comparison.findings
     for penalty in penalties:
+        sides.comparison.ledger.owe("updates", "the whole check").stands_for(penalty.finding.explains)
         position = earlier.index(penalty.finding)
         earlier[position : position + 1] = [_note(sides, penalty, ours | theirs)] * blamed.isdisjoint(penalty.decays)
     return findings
