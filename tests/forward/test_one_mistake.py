@@ -242,23 +242,6 @@ def test_the_padding_token_of_a_large_vocabulary_is_tried():
     only_error(compare(reference, port, None), "mask")
 
 
-class OnePlus(layers.Layer):
-    def build(self, shape):
-        self.gain = self.add_weight(shape[-1:], "zeros")
-
-    def call(self, x):
-        return x * (1 + self.gain)
-
-
-def test_a_scale_that_is_stored_less_one():
-    reference = stack((3, 6), layers.Dense(4), OnePlus(), layers.Dense(2))
-    parts = {"first": nn.Linear(6, 4), "gain": torch.zeros(4), "out": nn.Linear(4, 2)}
-    assert (
-        "+ 1"
-        in only_error(compare(reference, Net(lambda m, x: m.out(m.first(x) * m.gain), **parts), (3, 6)), "scale").fix
-    )
-
-
 def test_the_last_step_of_a_bidirectional_layer():
     reference = stack(SEQUENCE, layers.Bidirectional(layers.GRU(3)), layers.Dense(2))
     parts = {"gru": nn.GRU(8, 3, batch_first=True, bidirectional=True), "out": nn.Linear(6, 2)}

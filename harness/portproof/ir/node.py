@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import PurePath
 from typing import Any, Literal
 
 from portproof.ir.place import Place
@@ -65,6 +66,12 @@ class Node:
         for length in self.shape:
             size *= length
         return size
+
+    @cached_property
+    def leaf_kinds(self) -> frozenset[Kind]:
+        """The kinds of leaf that it is computed from."""
+        own = [self.kind] if self.is_leaf else []
+        return frozenset(own).union(*(item.leaf_kinds for item in self.inputs))
 
     @property
     def is_leaf(self) -> bool:
@@ -182,3 +189,18 @@ class Graph:
 
     def leaves(self, kind: Kind) -> list[Node]:
         return [node for node in self.nodes if node.kind == kind]
+
+    def __str__(self) -> str:
+        """A line for each node: its shape, its operation and arguments, and the user's line."""
+
+        def text(argument: Any) -> str:
+            if isinstance(argument, list | tuple):
+                return f"[{', '.join(map(text, argument))}]"
+            return f"%{argument.index}" if isinstance(argument, Node) else repr(argument)
+
+        def line(node: Node) -> str:
+            given = [f"{key}={text(item)}" for key, item in node.arguments.items() if item is not None]
+            place = "".join(f"  # {PurePath(each.file).name}:{each.line}" for each in node.origin.places[:1])
+            return f"{text(node)}: {list(node.shape)} = {node.op}({node.name or ', '.join(given)}){place}"
+
+        return "\n".join([*map(line, self.nodes), f"return {text(list(self.outputs.values()))}"])

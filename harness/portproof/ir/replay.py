@@ -15,7 +15,6 @@ Patches = Mapping[Node, Node]  # a node, and the one that is computed in its pla
 _NEED_CONTIGUOUS = (
     "native_group_norm",
     "nll_loss2d_forward",
-    "_weight_norm_interface",
     "_cdist_forward",
     "_pdist_forward",
 )

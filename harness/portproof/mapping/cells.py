@@ -70,10 +70,13 @@ class Cells:
                 return Cells(self.leaf, moved)
         return Cells(self.leaf, change(self.listed()))
 
+    def without_broadcast(self) -> Cells:
+        once = tuple(slice(1) if step == 0 else slice(None) for step in self.positions.stride())
+        return self.arranged(lambda positions: positions[once])
+
     def without_repeats(self) -> Cells:
         """As one row, with what broadcasting added left out."""
-        once = tuple(slice(1) if step == 0 else slice(None) for step in self.positions.stride())
-        return self.arranged(lambda positions: positions[once].flatten())
+        return self.without_broadcast().arranged(torch.flatten)
 
 
 def data_inputs(node: Node) -> list[Node]:
@@ -122,7 +125,7 @@ class Carriers:
         if node.kind == "move":
             moved = [self._moved(node, item, cells) for item, cells in sources]
             return [cells for cells in moved if cells is not None]
-        if node.kind == "elementwise" or (node.op == "_weight_norm_interface" and node.result == 0):
+        if node.kind == "elementwise":
             return [cells.arranged(lambda positions: positions.expand(node.shape)) for _, cells in sources]
         return []
 

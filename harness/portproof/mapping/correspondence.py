@@ -27,6 +27,14 @@ class Labels:
         ends = torch.tensor([cut.reference.size for _, cut in self.sources]).cumsum(0)
         return torch.bucketize(labels.contiguous(), ends, right=True)
 
+    def spans_axes(self, labels: torch.Tensor, source: int) -> bool:
+        """Whether these fill some axes of their source, as a flatten does and a patch or a pixel shuffle does not."""
+        node, cut = self.sources[source]
+        start = sum(earlier.reference.size for _, earlier in self.sources[:source])
+        is_held = torch.zeros(cut.reference.size, dtype=torch.bool).index_fill_(0, labels - start, True)
+        counts = [len(axis.unique()) for axis in cut.apply(is_held).nonzero(as_tuple=True)]
+        return all(count in (1, length) for count, length in zip(counts, node.shape, strict=True))
+
 
 @dataclass(frozen=True)
 class Tracer:

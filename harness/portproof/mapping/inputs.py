@@ -69,7 +69,10 @@ def output_layouts(reference: Sequence[int], port: Sequence[int], axes: Axes) ->
     fitting = [order for order in (*usual_orders(len(reference)), (1, 0)) if len(order) == len(reference)]
     fitting = [order for order in fitting if [reference[axis] for axis in order] == list(port)]
     if tuple(reference) == tuple(port):
-        fitting = [order for order in fitting if order in axes.values() or list(order) == sorted(order)]
+        # A picture made from a vector has no input to follow, and as many channels as rows hide its layout.
+        is_new_picture = len(port) > 3 and all(len(order) != len(port) for order in axes.values())
+        stated = usual_orders(len(port))[:1] if is_new_picture else axes.values()
+        fitting = [order for order in fitting if order in stated or list(order) == sorted(order)]
     return list(dict.fromkeys(Layout.of(reference, order) for order in fitting))
 
 

@@ -66,7 +66,7 @@ class Linker:
 
     def linear(self, port: Unit, rows: Rows, reference: Unit, their_rows: Rows) -> list[Way]:
         def way(order: Rows, patch: Layout | None) -> list[Link]:
-            is_dense = patch is None and port.site.kind == reference.site.kind == "matmul"
+            is_dense = patch is None and _is_pointwise(port) and _is_pointwise(reference)
             columns = self._column_order(port, reference, port.kernel[0].shape[1]) if is_dense else None
             note = "into" if columns is not None else "out of" if order is not their_rows else ""
             ours = [cells.arranged(lambda p: p[rows]) for cells in port.kernel]
@@ -111,22 +111,26 @@ class Linker:
         ours, row = (each[(each == label).any(-1)][:1].flatten() for each in rows)
         if len(row) != len(ours) or torch.equal(row, ours) or not torch.equal(row.sort()[0], ours.sort()[0]):
             return None
-        if not self._is_flatten(labels, ours, row):
+        if not self._is_flatten(labels, ours, row, "convolution" in (port.site.kind, reference.site.kind)):
             return None
         columns = torch.empty_like(ours).scatter_(0, ours.argsort(), row.argsort())
         # As a layout, a large kernel needs no index of its own.
         return next(layouts.search(torch.arange(len(ours)).double(), columns.double(), 1e-12), columns)
 
-    def _is_flatten(self, labels: Labels, ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+    def _is_flatten(self, labels: Labels, ours: torch.Tensor, theirs: torch.Tensor, whole_axes: bool) -> bool:
         """Only the order of a flatten may be absorbed; a swapped concatenation or a shuffle is a fault."""
         source = labels.source_of(ours)
         if not torch.equal(source, labels.source_of(theirs)):
             return False
         for number in source[ours != theirs].unique().tolist():
             node, cut = labels.sources[number]
-            is_attention = node.kind == "matmul" and node not in self.port.owner
             along_one_axis = int((source == number).sum()) in node.shape[1:]
-            if is_attention or (along_one_axis and (len(node.shape) > 2 or cut.layout.is_identity)):
+            if _is_attention(self.port, node) or (along_one_axis and (len(node.shape) > 2 or cut.layout.is_identity)):
+                return False
+            left, right = ours[source == number], theirs[source == number]
+            if whole_axes and not labels.spans_axes(left, number):
+                return False
+            if next(layouts.search(right.double(), left.double(), 1e-12), None) is None:
                 return False
         return True
 
@@ -147,13 +151,15 @@ class Linker:
         pairs = matched_leaves(port, reference)
         count = max(len(layouts.likely(theirs.shape, ours.shape)) for ours, theirs in pairs)
 
+        gaps = {ours: _offset(reference, theirs) - _offset(port, ours) for ours, theirs in pairs}
+
         def way(rank: int, flipped: bool) -> list[Link]:
             links = []
             for ours, theirs in pairs:
                 if not self.mapping.of(ours) or ours.kind == "draw":
                     cells = self._traced(port, ours, reference, theirs) if rank == 0 else None
                     laid = cells or _laid(theirs, ours, max(rank - 1, 0), self.tracer)
-                    links.append(Link(Cells.whole(ours), laid, *((-1.0, 1.0) if flipped else (1.0, 0.0))))
+                    links.append(Link(Cells.whole(ours), laid, *((-1.0, 1.0) if flipped else (1.0, gaps[ours]))))
             return links + self._folded_bias(port, reference, links)
 
         ranks = range(count + 1) if count > 1 else [0]
@@ -231,6 +237,20 @@ class Linker:
         return links
 
 
+def _is_pointwise(unit: Unit) -> bool:
+    site = unit.site
+    return site.kind == "matmul" or (site.arguments.get("groups") == 1 and len(unit.kernel[0].shape) == 2)
+
+
+def _is_attention(side: Structure, node: Node) -> bool:
+    """A weighted sum of values, whose heads are joined in one right order. An outer product sums over nothing."""
+    return node.kind == "matmul" and node not in side.owner and node.inputs[0].shape[-1] > 1
+
+
+def _offset(unit: Unit, leaf: Node) -> float:
+    return next((use.offset for use in unit.uses if use.cells.leaf is leaf), 0.0)
+
+
 def _data(unit: Unit, operand: Node) -> Node:
     """The tensor that a unit's weights lie over. In TensorFlow's norms the operand is only its statistic."""
     if operand.size == unit.end.size:
@@ -278,14 +298,14 @@ def _patch_orders(ours: tuple[int, ...], theirs: tuple[int, ...]) -> list[Layout
 
 
 def _picture(side: Structure, unit: Unit) -> tuple[int, ...] | None:
-    """The shape that a dense layer's rows are given on their way to a convolution."""
+    """The shape that a dense layer's rows are given on their way to a convolution, or to a picture that is returned."""
     if unit.site.arguments.get("transposed") and unit.kernel[0].shape[0] != unit.site.shape[1]:
         return unit.site.shape[1:]
     node, width, shape = unit.end, unit.kernel[0].shape[0], None
     for _ in range(16):
         readers = side.graph.consumers[node]
         if unit.site.kind != "matmul" or not readers:
-            break
+            return shape if shape and len(shape) > 2 else None
         node = readers[-1]
         if shape is None and node.op == "reshape" and math.prod(node.shape[1:]) == width not in node.shape:
             shape = node.shape[1:]

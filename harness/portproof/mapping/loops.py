@@ -33,9 +33,9 @@ class Cell(Unit):
         return len(self.hidden_gates), self.input_gates[0][0].shape, self.hidden_gates[0][0].shape
 
 
-def with_cells(graph: Graph, units: list[Unit]) -> list[Unit]:
+def with_cells(graph: Graph, carriers: Carriers, units: list[Unit]) -> list[Unit]:
     """`units`, with the layers of each unrolled cell made one, and PyTorch's recurrent layers added."""
-    cells = _layers(graph) + _Unrolled(graph, units).cells()
+    cells = _layers(graph, carriers) + _Unrolled(graph, units).cells()
     owned = {leaf for cell in cells for leaf in cell.weights}
     rest = [unit for unit in units if not unit.weights or not owned.issuperset(unit.weights)]
     return sorted([*rest, *cells], key=lambda unit: unit.site.index)
@@ -48,8 +48,7 @@ def _blocks(parts: list[Cells], width: int, columns: slice = slice(None)) -> Gat
     return [[block(cells, start) for cells in parts] for start in range(0, parts[0].shape[0], width)] if parts else []
 
 
-def _layers(graph: Graph) -> list[Cell]:
-    carriers = Carriers(graph)
+def _layers(graph: Graph, carriers: Carriers) -> list[Cell]:
     calls: dict[int, list[Node]] = {}
     for node in graph.live:
         if node.kind == "recurrent":

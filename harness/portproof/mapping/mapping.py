@@ -79,6 +79,27 @@ class WeightMapping:
     def of(self, leaf: Node) -> list[Link]:
         return self.of_port(leaf.name) if leaf.side == "port" else self.of_reference(leaf.name)
 
+    def linked(self, leaf: Node) -> torch.Tensor:
+        """Which elements of a weight have a partner."""
+        parts = [link.port if leaf.side == "port" else link.reference for link in self.of(leaf)]
+        is_whole = any(cells.positions.numel() == leaf.size for cells in parts)
+        if is_whole or not parts:
+            return torch.tensor(is_whole).expand(leaf.shape)
+        mask = torch.zeros(leaf.size, dtype=torch.bool)
+        for cells in parts:
+            cells.write(mask, torch.tensor(True))
+        return mask.reshape(leaf.shape)
+
+    def lacks(self, cells: Cells) -> bool:
+        """Whether any of these elements has no partner."""
+        if not (links := self.of(cells.leaf)):
+            return True
+        parts = [link.port if cells.leaf.side == "port" else link.reference for link in links]
+        if sum(part.positions.numel() for part in parts) >= cells.leaf.size:
+            return False
+        read = cells.without_broadcast().listed()
+        return not bool(self.linked(cells.leaf).flatten()[read[read >= 0]].all())
+
     @property
     def pairs(self) -> dict[str, tuple[str, ...]]:
         """For each paired weight of the port, the reference's weights that it stands for."""

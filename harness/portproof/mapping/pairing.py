@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from portproof.ir.node import Node
-from portproof.mapping.cells import behind_moves
+from portproof.mapping.cells import Cells, behind_moves
 from portproof.mapping.families import families
 from portproof.mapping.likeness import fused_position, likeness
 from portproof.mapping.linking import Linker, Way, kernels_fit, matched_leaves, row_count
 from portproof.mapping.loops import Cell
+from portproof.mapping.mapping import WeightMapping
 from portproof.mapping.matching import Cut
 from portproof.mapping.structure import Structure
 from portproof.mapping.units import Unit, comparable
@@ -21,6 +22,7 @@ WHOLE = -1  # in place of a piece's number
 _LOOKAHEAD = 5
 _LEFT_OUT = {"linear": 1.0, "cell": 1.0, "affine": 0.55, "random": 0.3}
 _MISFIT = {"linear": 0.9, "cell": 0.9, "affine": 0.5, "random": 0.2}
+_FAR = 2.5
 _NEVER = 100.0
 
 
@@ -33,6 +35,8 @@ class Option:
     covers_port: bool = True  # false if it pairs one piece of the port's unit
     is_linked: bool = False  # the weights were paired at an earlier use
     family: tuple[Unit, ...] = ()  # the layers of either side that together are the other side's one
+    is_solved: bool = False  # found from gradients, not from the two units' shapes
+    claims: bool = True  # false if it takes only a bias, and leaves the reference's kernel to another unit
 
     @property
     def references(self) -> tuple[Unit, ...]:
@@ -56,15 +60,25 @@ class Pairer:
     def take(self, unit: Unit, option: Option) -> None:
         for member in option.family if unit in option.family else (unit,):
             self.partners.setdefault(member, []).append(option)
-        for other in option.references:
+        for other in option.references if option.claims else ():
             self.takers.setdefault(other, []).append((unit, option.piece))
 
     def release(self, unit: Unit) -> None:
         for option in () if self._was_paired_with_family(unit) else self.partners.pop(unit, ()):
             for member in option.family[1:] if unit in option.family else ():
                 del self.partners[member]
-            for other in option.references:
+            for other in option.references if option.claims else ():
                 self.takers[other].remove((unit, option.piece))
+
+    def mark_leftovers(self, mapping: WeightMapping) -> None:
+        """Once all is paired: a table with rows to spare is no merger of tables, but one of the wrong size."""
+        for unit, options in self.partners.items():
+            if unit.site.kind == "move" and options[0].is_solved:
+                links = options[0].way()
+                ours = [link.port.leaf for link in links if len(mapping.of(link.port.leaf)) == 1]
+                theirs = [link.reference.leaf for link in links]
+                if any(mapping.lacks(Cells.whole(leaf)) for leaf in (*ours, *theirs)):
+                    options[0] = replace(options[0], fits=False)
 
     def _was_paired_with_family(self, unit: Unit) -> bool:
         return any(unit in option.family[1:] for option in self.partners.get(unit, ()))
@@ -106,6 +120,16 @@ class Pairer:
         # A family of the reference is offered once, by its nearest member.
         first = {option.references: option.reference for option in reversed(joint)}
         return [*ranked, *(option for option in joint if first[option.references] is option.reference)]
+
+    def candidates(self, unit: Unit) -> list[Unit]:
+        """The reference's units that may hold this one's weights in any form, the nearest first."""
+        sources = (unit, *self.port.upstream[unit])
+        paired = [other for each in sources for option in self.partners.get(each, ()) for other in option.references]
+        near = self._nearby(unit) | dict.fromkeys(paired, -1.0)
+        wanted = self.forced.get(self.port.name(unit))
+        if wanted:
+            return [other for other in self.reference.units if self.reference.name(other) in wanted]
+        return sorted((other for other in near if near[other] < _FAR), key=lambda o: (near[o], not self.is_free(o)))
 
     def _joint(self, unit: Unit, piece: int, other: Unit, cuts: Mapping[Node, Cut]) -> Iterator[Option]:
         """The pairings in which one of the two is the first of several layers that together make the other."""

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 from portproof.ir.node import Graph, Node
 from portproof.ir.reference import Weight
-from portproof.mapping.cells import behind_moves
+from portproof.mapping.cells import Carriers, behind_moves
 from portproof.mapping.loops import Cell, with_cells
-from portproof.mapping.units import Unit, find_units
+from portproof.mapping.units import Unit, Use, find_units
 
 NEAREST = 4  # a residual stream has every earlier block upstream; the latest few tell a place well enough
 
@@ -17,7 +17,10 @@ class Structure:
     def __init__(self, graph: Graph, weights: Mapping[str, Weight]) -> None:
         self.graph = graph
         self.weights = weights
-        self.units = with_cells(graph, find_units(graph))
+        self.carriers = Carriers(graph)
+        self.units = with_cells(graph, self.carriers, find_units(graph, self.carriers))
+        self.uses: dict[Node, list[Use]] = {}  # by site
+        self.reads_of: dict[Node, list[Use]] = {}  # by weight
         self.starting_at: dict[Node, list[Unit]] = {}
         self.owner: dict[Node, Unit] = {}  # of sites, results and the steps of cells
         self.using: dict[str, list[Unit]] = {}
@@ -26,6 +29,9 @@ class Structure:
             self.starting_at.setdefault(unit.site, []).append(unit)
             for node in (unit.site, unit.end, *(unit.members if isinstance(unit, Cell) else ())):
                 self.owner[node] = unit
+            for use in unit.uses:
+                self.uses.setdefault(use.site, []).append(use)
+                self.reads_of.setdefault(use.cells.leaf, []).append(use)
             for leaf in unit.weights:
                 self.using.setdefault(leaf.name, []).append(unit)
             for node in self.data_path(unit):

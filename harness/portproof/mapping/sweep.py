@@ -22,6 +22,7 @@ from portproof.mapping.matching import ROUNDING, Cut, Matcher, closest
 from portproof.mapping.pairing import Option
 from portproof.mapping.probe import Probe
 from portproof.mapping.segment import NEAR_MISS, Segment
+from portproof.mapping.solving import Solver
 from portproof.mapping.ties import Choice, Ties, unconfirmed, untried
 from portproof.mapping.units import Unit
 
@@ -129,6 +130,7 @@ class Sweep:
             if not self._pair_otherwise(*failure, met):
                 self._explain(failure[0], explainer)
         if not alignment.is_paired:
+            alignment.pairer.mark_leftovers(alignment.mapping)
             alignment.is_paired, alignment.cuts, alignment.goals = True, self.cuts, wanted
             alignment.excused = {node for node, flow in self._flows.items() if flow.excused}
 
@@ -276,15 +278,27 @@ class Sweep:
         linker = Linker(alignment.port, alignment.reference, alignment.mapping, tracer)
         self._steps[-1].units.append(unit)
         choices = set()
+
+        def choose(piece: int, options: list[Option]) -> Option:
+            option, choice = self._ties.choose(unit, piece, options)
+            self._take(unit, option)
+            choices.add(choice)
+            return option
+
+        solver = Solver(alignment, self.cuts, self._hints, self._known)
         for piece in range(len(unit.pieces)):
-            options = alignment.pairer.options(unit, piece, linker, self._held_by(unit))
-            if options:
-                option, choice = self._ties.choose(unit, piece, options)
-                self._take(unit, option)
-                choices.add(choice)
-                if option.covers_port:
-                    break
+            holds = self._held_by(unit)
+            options = alignment.pairer.options(unit, piece, linker, holds)
+            options = options if piece else solver.with_solutions(unit, options, holds)
+            if options and ((option := choose(piece, options)).covers_port or option.is_solved):
+                break
+        if rest := Solver(alignment, self.cuts, self._hints, self._known).for_the_rest(unit):
+            choose(len(unit.pieces), rest)
         return choices
+
+    def _known(self, node: Node) -> torch.Tensor | None:
+        is_reached = node.side == "reference" or node in self._flows
+        return self.value(node) if is_reached else self.leaves(node)
 
     def _returns_to_first_use(self) -> bool:
         """A weight may be read before any unit pairs it, as a codebook is by a distance. Go back there with it."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal
 
 import torch
@@ -13,9 +14,41 @@ from portproof.ir.replay import ReplayError
 from portproof.ir.vocabulary import LOOKUPS, number_in
 from portproof.mapping.cells import Carriers, Cells, data_inputs, fixed_positions, move_labels
 
-Role = Literal["scale", "shift", "mean", "variance", "noise", "other"]
+Role = Literal["scale", "shift", "mean", "variance", "noise", "kernel", "other"]
 _AFFINE = frozenset({"add", "sub", "rsub", "mul", "div", "neg"})
+_LEAST_OFFSET = 0.1  # a smaller one is an epsilon, which both sides must have
 _NORM_ROLES: dict[str, Role] = {"weight": "scale", "bias": "shift", "running_mean": "mean", "running_var": "variance"}
+
+
+@dataclass(frozen=True, eq=False)
+class Use:
+    """One weight, as one operation on activations reads it."""
+
+    site: Node
+    node: Node  # the derived weight that the site reads: whatever is computed from weights alone
+    cells: Cells  # the weight's elements in it
+    role: Role
+
+    @cached_property
+    def elements(self) -> torch.Tensor:
+        """The flat positions that are read, each once."""
+        is_read = torch.zeros(self.cells.leaf.size + 1, dtype=torch.bool)
+        is_read[self.cells.without_broadcast().listed()] = True
+        return is_read[:-1].nonzero()[:, 0]
+
+    @cached_property
+    def offset(self) -> float:
+        """What is added to a gain before it is used, as in 1 + w. That changes neither the function nor a gradient."""
+        reached = {self.cells.leaf}
+        for node in ancestry([self.node])[0] if self.role == "scale" else ():
+            if node.kind == "move" and not reached.isdisjoint(node.inputs):
+                reached.add(node)
+            elif node.op in ("add", "sub") and not reached.isdisjoint(node.inputs):
+                first, second = (number_in(node.arguments[name]) or 0.0 for name in ("self", "other"))
+                sign = node.arguments["alpha"] * (1 if node.op == "add" else -1)
+                added = second * sign if node.arguments["self"] in reached else first * (sign == 1)
+                return added if abs(added) >= _LEAST_OFFSET else 0.0
+        return 0.0
 
 
 @dataclass(eq=False)
@@ -30,6 +63,7 @@ class Unit:
     pieces: list[torch.Tensor | slice] = field(default_factory=lambda: [slice(None)])
     leaves: dict[Node, Role] = field(default_factory=dict)  # its other weights and draws
     carried: dict[Node, Cells] = field(default_factory=dict)  # each of those, as laid over the operand
+    uses: list[Use] = field(default_factory=list)  # every reading of its weights
 
     @property
     def weights(self) -> list[Node]:
@@ -64,14 +98,14 @@ def feature_axis(unit: Unit, of_result: bool) -> int:
     return -2 if weight_first and len(site.shape if of_result else site.inputs[-1].shape) > 1 else -1
 
 
-def find_units(graph: Graph) -> list[Unit]:
-    return _Finder(graph).run()
+def find_units(graph: Graph, carriers: Carriers) -> list[Unit]:
+    return _Finder(graph, carriers).run()
 
 
 class _Finder:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, carriers: Carriers) -> None:
         self.graph = graph
-        self.carriers = Carriers(graph)
+        self.carriers = carriers
         self.units: list[Unit] = []
         self.bias_sites: set[Node] = set()
         self.affine_at: dict[Node, Unit] = {}
@@ -86,7 +120,7 @@ class _Finder:
             self._add_random(node, operand, held)
             if node.kind == "recurrent" or node in self.bias_sites:
                 continue
-            if (linear := self._linear(node) or self._dot(node, operand, held)) is not None:
+            if (linear := self._linear(node)) is not None:
                 self.units.append(linear)
             else:
                 self._add_affine(node, operand, held)
@@ -120,25 +154,10 @@ class _Finder:
         if not unit.kernel:
             return None
         unit.leaves = {leaf: "other" for leaf in _ordered(static[weight]) if all(leaf is not c.leaf for c in whole)}
+        unit.uses = [Use(node, weight, cells, "kernel") for cells in self.carriers.of(weight)]
+        unit.uses = [use for use in unit.uses if use.cells.leaf.kind == "weight"]
         self._add_bias(unit)
         unit.pieces = self._pieces(unit) or unit.pieces
-        return unit
-
-    def _dot(self, node: Node, operand: Node | None, held: list[Node]) -> Unit | None:
-        """sum(x * v, -1), as additive attention scores are often written, is a dense layer."""
-        readers = self.graph.consumers[node]
-        if node.op != "mul" or operand is None or [reader.op for reader in readers] != ["sum"]:
-            return None
-        axes = [axis % len(node.shape) for axis in readers[0].arguments.get("dim") or ()]
-        carried = self.carriers.of(held[0])
-        if axes != [len(node.shape) - 1] or len(carried) != 1 or len(self.graph.static[held[0]]) != 1:
-            return None
-        vector = carried[0]
-        width = node.shape[-1]
-        if vector.leaf.kind != "weight" or vector.leaf.size != held[0].size or held[0].shape[-1:] != (width,):
-            return None
-        unit = Unit("linear", node, operand, readers[0], [vector.arranged(lambda p: p.reshape(-1, width))])
-        self._add_bias(unit)
         return unit
 
     def _add_bias(self, unit: Unit) -> None:
@@ -151,6 +170,7 @@ class _Finder:
                 is_new = all(cells.leaf.kind == "weight" and cells.positions.numel() == width for cells in bias)
                 if bias and is_new and len(self.graph.static[others[0]]) == len(bias):
                     unit.bias, unit.end = bias, node
+                    unit.uses += [Use(node, others[0], cells, "shift") for cells in self.carriers.of(others[0])]
                     self.bias_sites.add(node)
                 return
             scales = node.op in ("mul", "div") and number_in(node.arguments["other"]) is not None
@@ -208,14 +228,16 @@ class _Finder:
     def _add_affine(self, node: Node, operand: Node | None, held: list[Node]) -> None:
         roles: dict[Node, Role] = {}
         carried: dict[Node, Cells] = {}
+        uses: list[Use] = []
         for name, item in node.arguments.items():
             for each in item if isinstance(item, list) else [item]:
                 if isinstance(each, Node) and each in held:
                     found = {cells.leaf: cells for cells in self.carriers.of(each) if cells.leaf.kind == "weight"}
                     carried |= found if node.kind == "elementwise" else {}
-                    for leaf, role in self._roles(each, _role_at(node, name)):
-                        if leaf in found:
-                            roles.setdefault(leaf, role)
+                    own = dict(reversed([*self._roles(each, _role_at(node, name))]))
+                    roles |= {leaf: own[leaf] for leaf in reversed(own) if leaf in found and leaf not in roles}
+                    parts = {cells.key: cells for cells in self.carriers.of(each) if cells.leaf in found}
+                    uses += [Use(node, each, cells, own[cells.leaf]) for cells in parts.values()]
         if not roles:
             return
         unit = self._continued(operand, roles) if node.kind == "elementwise" else None
@@ -223,6 +245,7 @@ class _Finder:
             unit = Unit("affine", node, operand, node)
             self.units.append(unit)
         unit.leaves, unit.carried, unit.end = roles | unit.leaves, carried | unit.carried, node
+        unit.uses += uses
         self.affine_at[node] = unit
 
     def _roles(self, node: Node, role: Role) -> Iterator[tuple[Node, Role]]:

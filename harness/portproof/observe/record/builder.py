@@ -1,4 +1,4 @@
-"""Turning ATen calls into nodes: no writes, no fused biases, and one spelling for each operation."""
+"""Turning ATen calls into nodes, without writes and in normal form."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from portproof.ir import vocabulary
+from portproof.ir import normal_form, vocabulary
 from portproof.ir.node import Graph, Kind, Node, Origin, Side, ancestry
 from portproof.ir.place import Place
 from portproof.observe.record.bindings import Bindings, Window
@@ -24,7 +24,6 @@ _COPIES = frozenset({"clone", "alias", "lift_fresh", "lift_fresh_copy", "_reshap
 _SPARSITY = frozenset({"_to_sparse", "_to_sparse_csr", "_to_sparse_csc", "_to_dense", "_coalesce"})
 _SHAPE_ONLY = ("empty_like", "zeros_like", "ones_like", "full_like", "new_", "zero")
 _IN_PLACE_VIEWS = frozenset({"squeeze", "unsqueeze", "t", "transpose", "as_strided", "detach"})
-_SPLITS = frozenset({"split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes", "unbind"})
 _BATCH_NORMS = frozenset({"native_batch_norm", "_native_batch_norm_legit", "cudnn_batch_norm"})
 _PLACEMENT = frozenset({"device", "pin_memory", "layout", "memory_format", "non_blocking", "out"})
 
@@ -44,11 +43,17 @@ class GraphBuilder:
     def add(self, op: str, like: torch.Tensor, kind: Kind | None = None, **fields: Any) -> Node:
         fields = {"origin": self.origin, "tracked": torch.is_grad_enabled(), **fields}
         kind = kind or vocabulary.kind_of(op, fields.get("function"))
-        node = Node(self.side, op, kind, tuple(like.shape), like.is_floating_point(), index=len(self._nodes), **fields)
+        return self._keep(Node(self.side, op, kind, tuple(like.shape), like.is_floating_point(), **fields))
+
+    def _keep(self, node: Node) -> Node:
+        if (rewritten := normal_form.rule.apply(node, self._keep)) is not None:
+            return rewritten
+        node = replace(node, index=len(self._nodes))
         self._nodes.append(node)
-        if kind == "weight":
+        _ = node.leaf_kinds  # cached in order, so that a deep graph needs no deep recursion
+        if node.kind == "weight":
             self._weights += node.size
-        elif kind != "move":  # nearly all of which are views
+        elif node.kind != "move":  # nearly all of which are views
             self._values += node.size
             self._room.require_values(self.side, self._weights, self._values)
         return node
@@ -93,8 +98,6 @@ class GraphBuilder:
             self._batch_norm(arguments, nodes, result[0])
         elif op == "_pack_padded_sequence":
             self.bind_results(op, function, nodes, result[:1])  # the batch sizes follow from the lengths alone
-        elif op in _SPLITS:
-            self._split(nodes, result, drops_axis=op == "unbind")
         elif isinstance(result, torch.Tensor):
             node = self._single(op, _pure(function) if written else function, nodes, result, before)
             if written and not torch.is_grad_enabled() and result.grad_fn is not None and op not in _IN_PLACE_VIEWS:
@@ -182,19 +185,15 @@ class GraphBuilder:
         return self.add("constant", tensor, "constant", value=value, origin=origin)
 
     def _merge(self, tensor: torch.Tensor, old: Node | None, source: Node, cells: torch.Tensor) -> Node:
-        origin = source.origin
-        if bool((cells >= 0).all()):
-            if torch.equal(cells.flatten(), torch.arange(source.size)):
-                node = self.call("reshape", aten.reshape.default, tensor, self=source, shape=list(tensor.shape))
-            else:
-                node = self.call("take_cells", vocabulary.take_cells, tensor, self=source, cells=cells)
-        else:
-            base = old or self._constant(tensor)
-            node = self.call(
-                "overwrite_cells", vocabulary.overwrite_cells, tensor, self=base, source=source, cells=cells
-            )
-        self._nodes[-1] = replace(node, origin=origin, tracked=True)
-        return self._nodes[-1]
+        def made(function: Any, **arguments: Any) -> Node:
+            op, nodes = function.__name__.partition(".")[0], self.nodes_for(arguments)
+            return self.add(op, tensor, function=function, arguments=nodes, origin=source.origin, tracked=True)
+
+        if not bool((cells >= 0).all()):
+            return made(vocabulary.overwrite_cells, self=old or self._constant(tensor), source=source, cells=cells)
+        if torch.equal(cells.flatten(), torch.arange(source.size)):
+            return made(aten.reshape.default, self=source, shape=list(tensor.shape))
+        return made(vocabulary.take_cells, self=source, cells=cells)
 
     def _single(
         self, op: str, function: Any, nodes: dict[str, Any], result: torch.Tensor, before: Window | None
@@ -202,9 +201,6 @@ class GraphBuilder:
         source: Any = nodes.get("self")
         if op in _COPIES or op in _SPARSITY or op == "_to_copy":
             return self._as_type(source, result)
-        if op == "_sparse_coo_tensor_with_dims_and_tensors":
-            given = {key: nodes[key] for key in ("indices", "values", "size")}
-            return self.call("densify", vocabulary.densify, result, **given)
         if op in ("_values", "values", "_indices", "indices"):
             self.escapes.append(self.origin)  # the dense form does not say which cells are stored
             return self._constant(result)
@@ -213,16 +209,8 @@ class GraphBuilder:
             if copied.shape == tuple(result.shape):
                 return copied
             return self.call("expand", aten.expand.default, result, self=copied, size=list(result.shape))
-        if op in ("view", "_unsafe_view", "_reshape_alias"):
-            if source.shape == tuple(result.shape):
-                return self._as_type(source, result)
-            return self.call("reshape", aten.reshape.default, result, self=source, shape=list(result.shape))
         if before is not None:
             return self._merge(result, None, source, Window.of(result).cells_in(before))
-        if op in ("addmm", "_sparse_addmm", "baddbmm"):
-            return self._product_and_sum(op, nodes, result)
-        if op in ("convolution", "_convolution"):
-            return self._convolution(nodes, result)
         return self.add(op, result, function=function, arguments=nodes)
 
     def _as_type(self, source: Any, result: torch.Tensor) -> Node:
@@ -230,37 +218,6 @@ class GraphBuilder:
             return self.call("cast", vocabulary.cast, result, self=source, dtype=result.dtype)
         # A replay keeps one precision throughout, so a copy or a cast between floats changes nothing.
         return source if torch.is_grad_enabled() else self.call("detach", aten.detach.default, result, self=source)
-
-    def _product_and_sum(self, op: str, nodes: dict[str, Any], result: torch.Tensor) -> Node:
-        name, left, right = ("bmm", "batch1", "batch2") if op == "baddbmm" else ("mm", "mat1", "mat2")
-        node = self.call(name, getattr(aten, name).default, result, self=nodes[left], mat2=nodes[right])
-        if nodes["alpha"] != 1:
-            node = self.call("mul", aten.mul.Tensor, result, self=node, other=nodes["alpha"])
-        if nodes["beta"] == 0:
-            return node
-        return self.call("add", aten.add.Tensor, result, self=node, other=nodes["self"], alpha=nodes["beta"])
-
-    def _convolution(self, nodes: dict[str, Any], result: torch.Tensor) -> Node:
-        kept = ("input", "weight", "stride", "padding", "dilation", "transposed", "output_padding", "groups")
-        node = self.call(
-            "convolution", aten.convolution.default, result, bias=None, **{key: nodes[key] for key in kept}
-        )
-        if nodes["bias"] is None:
-            return node
-        shape = [result.shape[1]] + [1] * (result.dim() - 2)
-        bias = self.call("reshape", aten.reshape.default, torch.empty(shape), self=nodes["bias"], shape=shape)
-        return self.call("add", aten.add.Tensor, result, self=node, other=bias, alpha=1)
-
-    def _split(self, nodes: dict[str, Any], parts: list[torch.Tensor], drops_axis: bool) -> None:
-        start, whole, axis = 0, nodes["self"], nodes["dim"]
-        for position, part in enumerate(parts):
-            if drops_axis:
-                node = self.call("select", aten.select.int, part, self=whole, dim=axis, index=position)
-            else:
-                end = start + part.shape[axis]
-                node = self.call("slice", aten.slice.Tensor, part, self=whole, dim=axis, start=start, end=end, step=1)
-                start = end
-            self.bindings.bind(part, node)
 
     def _batch_norm(self, arguments: dict[str, Any], nodes: dict[str, Any], result: torch.Tensor) -> None:
         training = nodes["training"]

@@ -24,14 +24,23 @@ def _glu(input: torch.Tensor, dim: int = -1) -> torch.Tensor:
 
 
 def _embedding_bag(input: torch.Tensor, weight: torch.Tensor, **options: Any) -> torch.Tensor | None:
-    unusual = any(options[name] is not None for name in ("max_norm", "per_sample_weights"))
-    mode, padding = options["mode"], options["padding_idx"]
-    if input.dim() != 2 or unusual or (mode == "max" and padding is not None):
+    if options["max_norm"] is not None or options["scale_grad_by_freq"]:
         return None
+    mode, padding, offsets = options["mode"], options["padding_idx"], options["offsets"]
     rows = F.embedding(input, weight)
-    if padding is None:
+    if options["per_sample_weights"] is not None:
+        rows = rows * options["per_sample_weights"][..., None]
+    counts = None if padding is None else input != padding % len(weight)
+    if input.dim() == 1:
+        starts, positions = offsets[: -1 if options["include_last_offset"] else None], torch.arange(len(input))
+        in_bag = (positions >= starts[:, None]).sum(0) == torch.arange(1, len(starts) + 1)[:, None]
+        counts = in_bag if counts is None else in_bag & counts
+    if counts is None:
         return rows.amax(1) if mode == "max" else rows.sum(1) if mode == "sum" else rows.mean(1)
-    real = (input != padding % len(weight))[..., None].to(rows.dtype)
+    counts = counts[..., None]
+    if mode == "max":
+        return torch.where(counts, rows, -torch.inf).amax(1).where(counts.any(1), 0.0)
+    real = counts.to(rows.dtype)
     return (rows * real).sum(1) / (1 if mode == "sum" else real.sum(1).clamp(min=1))
 
 

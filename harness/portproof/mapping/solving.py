@@ -1,0 +1,307 @@
+"""Solving for the mapping where the two sides spell a layer differently.
+
+If a region of the port computes what a region of the reference does, then under the right index map the gradients of
+one random projection of their results are equal, however either is written. So equal gradients propose the map.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from portproof.ir.node import Node, ancestry
+from portproof.ir.replay import Replay, ReplayError
+from portproof.mapping import layout as layouts
+from portproof.mapping.alignment import Alignment
+from portproof.mapping.cells import Cells, behind_moves
+from portproof.mapping.index_maps import equal_rows, strided_views
+from portproof.mapping.layout import Layout
+from portproof.mapping.mapping import Link
+from portproof.mapping.matching import Cut, relative_error
+from portproof.mapping.pairing import Option
+from portproof.mapping.structure import Structure
+from portproof.mapping.units import Unit, Use
+
+_LINEAR = frozenset({"add", "sub", "rsub", "neg", "mul", "div", "sum", "mean"})
+_PROJECTIONS = 2
+_TOLERANCE = 1e-4
+# Unmapped weights all take one value, which every index map leaves alone. So a region need not be linear in them.
+_UNIFORM = 0.7
+_DEPTH, _ENDS = 6, 24  # how far from a weight a region may end, and how many ends are tried
+_TRIALS, _WORK = 200, 5e7  # pairs of ends for one unit, and the elements that they may compute in all
+
+Gradients = dict[Node, torch.Tensor]  # by weight: (elements, projections)
+
+
+@dataclass(frozen=True)
+class Solution:
+    option: Option
+    agrees: bool  # the two regions give the same values too, not only the same gradients
+
+
+@dataclass(frozen=True)
+class _Match:
+    ours: Use
+    theirs: Use
+    link: Link
+    is_new: bool
+
+
+class _Region:
+    """The nodes through which the weights of some units reach `end`, with all else held fixed."""
+
+    def __init__(self, side: Structure, end: Node, is_settled: Callable[[Node], bool]) -> None:
+        def is_outside(node: Node) -> bool:
+            return node in side.graph.static or is_settled(node) or not (_is_linear(side, node) or node in side.uses)
+
+        self.end, self._static = end, side.graph.static
+        self.nodes = set(ancestry([end], is_outside, lambda node: node.inputs if _is_linear(side, node) else ())[0])
+        self.uses = [use for node in sorted(self.nodes, key=lambda n: n.index) for use in side.uses.get(node, ())]
+        self.leaves = list(dict.fromkeys(use.cells.leaf for use in self.uses))
+        self.work = sum(node.size for node in (*self.nodes, *self.leaves))
+
+    def value(self, weights: Mapping[Node, torch.Tensor], outside: Callable[[Node], torch.Tensor]) -> torch.Tensor:
+        def given(node: Node) -> torch.Tensor | None:
+            if node in weights:
+                return weights[node]
+            return None if node in self.nodes or (node in self._static and not node.is_leaf) else outside(node)
+
+        return Replay(given).value(self.end)
+
+
+class Solver:
+    def __init__(
+        self,
+        alignment: Alignment,
+        cuts: Mapping[Node, Cut],
+        hints: Sequence[Layout],
+        known: Callable[[Node], torch.Tensor | None],
+        given: Mapping[Node, torch.Tensor] | None = None,
+    ) -> None:
+        """`known` gives any node of the reference, and the port's leaves and nodes up to the unit to be solved."""
+        self._alignment, self._mapping, self._hints = alignment, alignment.mapping, hints
+        self._cuts, self._known = cuts, known
+        replay = Replay(known)
+        replay.values.update(given or {})
+        self._value = replay.value
+        self._backward = functools.cache(self._differentiate)
+        self._their_gradients = functools.cache(lambda region: self._backward(region)(_projections(region.end)))
+
+    def with_solutions(self, unit: Unit, by_shape: list[Option], holds: Node | None) -> list[Option]:
+        """The options for a unit, which reads the reference's `holds`. Where shapes give a plain answer, it stands."""
+        pairer, fitting = self._alignment.pairer, [option for option in by_shape if option.fits]
+        readers = self._alignment.reference.reading.get(behind_moves(holds), ()) if holds else None
+        is_plain = fitting and _is_plain(unit, fitting[0]) and (readers is None or fitting[0].reference in readers)
+        if is_plain or unit in pairer.partners or not self._open(unit):
+            return by_shape
+        solutions = self._solve(unit, pairer.candidates(unit)) or ([] if holds else self._behind_a_fault(unit))
+        sure, unsure = ([each.option for each in solutions if each.agrees == agrees] for agrees in (True, False))
+        return [*sure, *(option for option in fitting if not option.is_linked)] or unsure or by_shape
+
+    def _behind_a_fault(self, unit: Unit) -> list[Solution]:
+        """A part of a stack has no shape to be paired by. If its input is wrong already, solve on the right one."""
+
+        def is_stacked(each: Unit) -> bool:
+            return any(len(use.elements) < use.cells.leaf.size for use in each.uses)
+
+        for other in self._alignment.pairer.candidates(unit):
+            ours, theirs = unit.operand, other.operand
+            is_likely = self._open(other) and (is_stacked(unit) or is_stacked(other))
+            if not (is_likely and ours and theirs and ours.is_float and ours.size == theirs.size):
+                continue
+            for layout in layouts.likely(theirs.shape, ours.shape, self._hints)[:2]:
+                given = {ours: layout.apply(self._value(theirs), ours.shape)}
+                if found := Solver(self._alignment, self._cuts, self._hints, self._known, given)._solve(unit, [other]):
+                    return found
+        return []
+
+    def for_the_rest(self, unit: Unit) -> list[Option]:
+        """For what a unit's partner has no place for, such as a bias that the reference adds later."""
+        partners = self._alignment.pairer.partners.get(unit, ())
+        is_paired = partners and all(option.fits and not option.is_solved for option in partners)
+        if not is_paired or self._alignment.port.norm_after(unit):
+            return []
+        if not any(self._alignment.port.is_trainable(use.cells.leaf) for use in self._open(unit)):
+            return []
+        found = [each.option for each in self._solve(unit, self._alignment.pairer.candidates(unit)) if each.agrees]
+        return [replace(option, covers_port=False) for option in found if option.way()]
+
+    def _open(self, unit: Unit) -> list[Use]:
+        return [use for use in unit.uses if self._mapping.lacks(use.cells)]
+
+    def _solve(self, unit: Unit, candidates: list[Unit]) -> list[Solution]:
+        """The distinct ways to map a unit's weights, the best supported first."""
+        found: dict[frozenset[object], tuple[tuple[bool, int, int], Solution]] = {}
+        work = 0.0
+        for ours, theirs, layout in itertools.islice(self._trials(unit, candidates), _TRIALS):
+            if (work := work + ours.work + theirs.work) > _WORK:
+                break
+            try:
+                matches = self._matches(ours, theirs, layout)
+                own = [match for match in matches if match.ours in unit.uses]
+                agrees = bool(own) and self._agrees(ours, theirs, layout, matches)
+            except (ReplayError, RuntimeError):
+                continue  # an earlier fault changed a shape, or an operation has no gradient
+            # Every bias of one size has the same gradient, so only values can vouch for one.
+            if agrees or any(match.ours.role not in ("shift", "mean") for match in own):
+                key = frozenset(_identity(match.link) for match in own)
+                rank = (agrees, len(own), ours.end.index if agrees else 0)
+                option = self._option(own, unit.end is ours.end and agrees, theirs.end)
+                if key in found:
+                    option = replace(option, covers_port=option.covers_port or found[key][1].option.covers_port)
+                    rank = max(rank, found[key][0])
+                found[key] = rank, Solution(option, rank[0])
+        fullest = [entry for key, entry in found.items() if not any(key < other for other in found)]
+        return [solution for _, solution in sorted(fullest, key=lambda entry: entry[0], reverse=True)]
+
+    def _trials(self, unit: Unit, candidates: list[Unit]) -> Iterator[tuple[_Region, _Region, Layout]]:
+        port, reference = self._alignment.port, self._alignment.reference
+        our_region = functools.cache(lambda end: _Region(port, end, lambda node: node.index < unit.site.index))
+        held = {cut.reference for cut in self._cuts.values()}
+        their_region = functools.cache(lambda end: _Region(reference, end, held.__contains__))
+        our_ends = _ends(port, unit)
+        for end in dict.fromkeys(end for other in candidates for end in _ends(reference, other)):
+            for ours in (each for each in our_ends if each.size == end.size and their_region(end).uses):
+                for layout in layouts.likely(end.shape, ours.shape, self._hints)[:4]:
+                    yield our_region(ours), their_region(end), layout
+
+    def _differentiate(self, region: _Region) -> Callable[[torch.Tensor], Gradients]:
+        weights = {
+            leaf: self._value(leaf).where(self._mapping.linked(leaf), _UNIFORM).requires_grad_()
+            for leaf in region.leaves
+        }
+        with torch.enable_grad():
+            result = region.value(weights, self._value)
+
+        def gradients(projections: torch.Tensor) -> Gradients:
+            rows = [
+                torch.autograd.grad(result, [*weights.values()], each, retain_graph=True, materialize_grads=True)
+                for each in projections
+            ]
+            return {
+                leaf: torch.stack([row[n].to_dense().flatten() for row in rows], 1) for n, leaf in enumerate(weights)
+            }
+
+        return gradients
+
+    def _matches(self, ours: _Region, theirs: _Region, layout: Layout) -> list[_Match]:
+        projections = torch.stack([layout.apply(each, ours.end.shape) for each in _projections(theirs.end)])
+        gradients = self._backward(ours)(projections) | self._their_gradients(theirs)
+        taken = {leaf: self._mapping.linked(leaf).flatten().clone() for leaf in gradients}
+        found = []
+        for use, other in itertools.product(ours.uses, theirs.uses):
+            for link in self._links(use, other, gradients):
+                sides = [(taken[cells.leaf], cells.listed()) for cells in (link.port, link.reference)]
+                is_new = not any(bool(mask[positions].any()) for mask, positions in sides)
+                if is_new or _identity(link) in map(_identity, self._mapping.of(link.port.leaf)):
+                    found.append(_Match(use, other, link, is_new))
+                    for mask, positions in sides:
+                        mask[positions] = True
+                    break
+        return [match for match in found if not self._is_other_size(match, found)]
+
+    def _links(self, ours: Use, theirs: Use, gradients: Gradients) -> Iterator[Link]:
+        port, reference = self._alignment.port, self._alignment.reference
+        left, right = ours.cells.leaf, theirs.cells.leaf
+        for rows in equal_rows(gradients[left][ours.elements], gradients[right][theirs.elements], _TOLERANCE):
+            here, there = ours.elements[rows[0]], theirs.elements[rows[1]]
+            views = itertools.chain(
+                strided_views(_blocks(port, ours), here, right, there),
+                (pair[::-1] for pair in strided_views(_blocks(reference, theirs), there, left, here)),
+            )
+            for own, other in views:
+                if relative_error(gradients[left][own.listed()], gradients[right][other.listed()]) <= _TOLERANCE:
+                    yield Link(own, other, offset=theirs.offset - ours.offset)
+
+    def _is_other_size(self, match: _Match, found: list[_Match]) -> bool:
+        """A weight that holds one other weight and something more has the wrong shape; it is not a stack.
+
+        The other parts of a table may be read much later, so tables are judged once all is paired.
+        """
+        sides = ((self._alignment.port, match.link.port), (self._alignment.reference, match.link.reference))
+        return match.ours.site.kind != "move" and any(
+            cells.positions.numel() < cells.leaf.size
+            and len(side.reads_of[cells.leaf]) == 1
+            and sum(cells.leaf in (each.link.port.leaf, each.link.reference.leaf) for each in found) == 1
+            for side, cells in sides
+        )
+
+    def _agrees(self, ours: _Region, theirs: _Region, layout: Layout, matches: list[_Match]) -> bool:
+        weights = {leaf: self._value(leaf).clone(memory_format=torch.contiguous_format) for leaf in ours.leaves}
+        for link in (match.link for match in matches):
+            values = link.reference.read(self._value(link.reference.leaf)) + link.offset
+            weights[link.port.leaf].view(-1)[link.port.listed()] = values
+        expected = layout.apply(self._value(theirs.end), ours.end.shape)
+        return relative_error(ours.value(weights, self._value), expected) <= _TOLERANCE
+
+    def _option(self, matches: list[_Match], is_whole: bool, end: Node) -> Option:
+        links = [match.link for match in matches if match.is_new]
+        using = self._alignment.reference.using
+        units = (unit for each in matches for unit in using[each.theirs.cells.leaf.name] if each.theirs in unit.uses)
+        others = tuple(dict.fromkeys(units))
+        is_anchor = is_whole and [other.end for other in others] == [end]
+        roles = {each.theirs.role for each in matches}
+        claims = "kernel" in roles or all(other.kind != "linear" for other in others)
+        return Option(others[0], way=lambda: links, covers_port=is_anchor, family=others, is_solved=True, claims=claims)
+
+
+def _is_plain(unit: Unit, option: Option) -> bool:
+    if option.is_linked:
+        return False
+    if unit.kind == "linear":  # a kernel with three axes or more can be read as a matrix in several ways
+        return unit.site.kind != "matmul" or sum(length > 1 for length in unit.kernel[0].leaf.shape) < 3
+    ours, theirs = (
+        {(use.role, len(use.elements), use.cells.leaf.size) for use in each.uses} for each in (unit, option.reference)
+    )
+    return ours == theirs
+
+
+def _is_linear(side: Structure, node: Node) -> bool:
+    """In each activation that it reads. A layer with a kernel of its own starts another region."""
+    if node.kind == "matmul" or node.kind == "move":
+        return not any(use.role == "kernel" for use in side.uses.get(node, ()))
+    return node.op in _LINEAR
+
+
+def _ends(side: Structure, unit: Unit) -> list[Node]:
+    """Where a region that holds this unit may end, the nearest first."""
+    depth = dict.fromkeys((use.site for use in unit.uses), 0)
+    queue = list(depth)
+    for node in queue:
+        for reader in side.graph.consumers[node] if depth[node] < _DEPTH and len(queue) < 8 * _ENDS else ():
+            if reader not in depth and reader.is_float and _is_linear(side, reader):
+                depth[reader] = depth[node] + (reader.kind != "move")
+                queue.append(reader)
+
+    def is_last_view(node: Node) -> bool:
+        readers = side.graph.consumers[node]
+        return not (len(readers) == 1 and readers[0].kind == "move" and readers[0].size == node.size)
+
+    return [node for node in queue if node.kind != "move" or node is unit.end or is_last_view(node)][:_ENDS]
+
+
+def _blocks(side: Structure, use: Use) -> Iterator[Cells]:
+    """The shapes that a weight takes on its way to this use; in one of them, the other side's is a strided view."""
+    leaf, seen = use.cells.leaf, set()
+    is_only_use = len(side.reads_of[leaf]) == 1
+    for node in ancestry([use.node])[0]:
+        for cells in (cells.without_broadcast() for cells in side.carriers.of(node) if cells.leaf is leaf):
+            is_part = cells.positions.numel() == len(use.elements) or (is_only_use and node is leaf)
+            if is_part and (cells.shape, cells.key) not in seen:
+                seen.add((cells.shape, cells.key))
+                yield cells
+
+
+def _projections(end: Node) -> torch.Tensor:
+    return torch.randn((_PROJECTIONS, *end.shape), generator=torch.Generator().manual_seed(math.prod(end.shape)))
+
+
+def _identity(link: Link) -> object:
+    """Equal for two links that pair the same elements, in whatever shape."""
+    ours, theirs = (cells.listed().flatten().double() for cells in (link.port, link.reference))
+    return link.port.leaf.name, link.reference.leaf.name, len(ours), int(((ours + 1) * (theirs + 1) % 65521).sum())
