@@ -5,10 +5,10 @@ from typing import Any, Callable, Dict, Iterable, Iterator, List, Optional, Set,
 
 from portproof_shared.operations import BRANCHES, DRAWS, LOOPS, WRITES
 from portproof_worker.nodes import Body, Node, Reader, Ref, ref_of
+from portproof_worker.samples import settings_of
 
 # These hand a variable on, unread.
-_CARRIERS = WRITES | {"Identity", "Enter", "Switch"}
-_UNKNOWN_WRITES = ("ResourceScatter", "ScatterUpdate", "ScatterAdd", "ScatterSub", "RngReadAndSkip")
+_CARRIERS = {"Identity", "Enter", "Switch", *WRITES}
 
 
 def called_functions(node: Node) -> List[str]:
@@ -68,7 +68,7 @@ class Exported:
         """Each node that writes, with the name of the source or argument that it writes to."""
         by_name = {node.name: node for node in body.nodes}
         for node in body.nodes:
-            positions = {0} if node.op in WRITES or node.op.startswith(_UNKNOWN_WRITES) else set()
+            positions = {0} if node.op in WRITES or node.op == "RngReadAndSkip" else set()
             if node.op in LOOPS or node.op in BRANCHES:
                 for function in map(self._function, called_functions(node)):
                     targets = {target for _, target in self._writes(function)}
@@ -84,7 +84,7 @@ class Exported:
         by_name = {node.name: node for node in body.nodes}
         for node in body.nodes:
             if node.op in DRAWS:
-                node.inputs = node.inputs[:1]  # the shape: draws are shared, so seeds don't matter
+                node.inputs = settings_of(DRAWS[node.op], node.inputs)
             node.after = [name for name in node.after if _is_pivot(by_name.get(name), by_name)]
         for node in body.nodes:
             if node.note.get("backward"):

@@ -3,6 +3,7 @@
 The job is a plain dict; portproof.frontends.trace.job makes it, and documents its keys.
 """
 
+import contextlib
 import importlib
 import traceback
 from typing import Any, Dict, List, Tuple
@@ -23,7 +24,7 @@ OPTIONAL: Tuple[Tuple[str, str, Tuple[str, ...]], ...] = (
 
 def record(functions: Functions, job: Dict[str, Any], writer: TraceWriter) -> None:
     """Write everything that the job's checks need."""
-    with functions.surroundings.entered():
+    with functions.surroundings.entered(), _device(job):
         side, _ = _side(functions, job)
         from portproof_worker import capture
 
@@ -62,6 +63,14 @@ def freeze(functions: Functions, job: Dict[str, Any], writer: TraceWriter) -> No
         from portproof_worker import freezing
 
         freezing.record(side, writer)
+
+
+def _device(job: Dict[str, Any]) -> Any:
+    if not job.get("live"):
+        return contextlib.ExitStack()  # TensorFlow is not to be imported before the user's file
+    from portproof_worker.devices import on_the_cpu
+
+    return on_the_cpu()
 
 
 def _side(functions: Functions, job: Dict[str, Any]) -> Tuple[Any, Any]:

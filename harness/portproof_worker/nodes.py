@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework import tensor_util
 
-from portproof_shared.operations import CALLS
+from portproof_shared.operations import CALLS, NARROW_INTEGERS, OVERFLOWING
 from portproof_worker.notes import NOTE
 
 Ref = Tuple[str, int]
@@ -111,12 +111,15 @@ class Reader:
             if declared.name in _RESULT_TYPES or "type" not in declared.type:
                 given = declared.name in definition.attr
                 attrs[declared.name] = _attribute(definition.attr[declared.name] if given else declared.default_value)
+        if definition.op in OVERFLOWING and _attribute(definition.attr["T"]) in NARROW_INTEGERS:
+            attrs["T"] = _attribute(definition.attr["T"])
         inputs = [locate(text) for text in definition.input if text[0] != "^"]
         node = Node(definition.name, _RENAMED.get(definition.op, definition.op), inputs, attrs)
         node.after = [text[1:] for text in definition.input if text[0] == "^"]
         node.outputs = sum(count for _, count in self._output_counts(definition))
         if NOTE in definition.attr:
             node.note = json.loads(definition.attr[NOTE].s.decode())
+            node.op, node.inputs = node.note.get("stands_for", node.op), node.inputs[node.note.get("results", 0) :]
         return node
 
     def _inlined(self, body: Body) -> Body:

@@ -8,7 +8,8 @@ from typing import Any, Callable, Dict, Iterator, List, Optional
 
 import tensorflow as tf
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
-from tensorflow.python.framework import ops
+from tensorflow.python.framework import function, ops
+from tensorflow.python.ops import ctc_ops
 
 from portproof_shared.operations import LOOPS
 from portproof_shared.ownership import owner
@@ -42,6 +43,7 @@ class Notes:
         self.top: Any = None
         self.layers: Dict[int, Any] = {}
         self._in_backward = False
+        self._in_whole = False  # among the parts of something that is noted as one operation
 
     @contextlib.contextmanager
     def taking(self) -> Iterator[Callable[[], None]]:
@@ -51,16 +53,33 @@ class Notes:
 
         def create_and_note(graph: Any, *args: Any, **kwargs: Any) -> Any:
             operation = create(graph, *args, **kwargs)
-            if operation.type != "Const" and not taps.adding():
+            if operation.type != "Const" and not taps.adding() and not self._in_whole:
                 self._annotate(operation)
             return operation
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(replaced(tf.Graph, method, create_and_note))
+            if hasattr(ctc_ops, "ctc_loss_and_grad"):
+                stack.enter_context(replaced(ctc_ops, "ctc_loss_and_grad", self._as_one(ctc_ops.ctc_loss_and_grad)))
             yield stack.close
 
-    def _annotate(self, operation: Any) -> None:
-        note = self._read_stack(sys._getframe(2))
+    def _as_one(self, ctc: Callable[..., Any]) -> Callable[..., Any]:
+        """TensorFlow still runs its loops for a dense CTC loss. What the twin sees is their inputs and their result."""
+
+        def marked(logits: Any, labels: Any, label_length: Any, logit_length: Any, **more: Any) -> Any:
+            if tf.executing_eagerly() or self._in_whole:
+                return ctc(logits, labels, label_length, logit_length, **more)
+            with replaced(self, "_in_whole", True):
+                loss, gradient = ctc(logits, labels, label_length, logit_length, **more)
+                loss = tf.identity_n([loss, logits, labels, label_length, logit_length])[0]
+            loss.op.stands_for = "DenseCTCLoss"
+            self._annotate(loss.op, results=1)
+            return loss, gradient
+
+        return marked
+
+    def _annotate(self, operation: Any, **given: Any) -> None:
+        note = dict(self._read_stack(sys._getframe(2)), **given)
         taps.follow(operation)
         if operation.type in LOOPS or operation.type == "Enter":
             # Taps must fire in the order of the iterations.
@@ -68,12 +87,16 @@ class Notes:
         elif operation.type == "LoopCond" and operation._get_control_flow_context() is not None:
             # A gradient adds more entries to TensorFlow 1's loop, and the first of them to run decides.
             operation._get_control_flow_context()._parallel_iterations = 1
+        if operation.graph._gradient_override_map.get(operation.type) and _is_users_gradient(operation):
+            self._add_backward(operation, note)
+        if hasattr(operation, "stands_for"):
+            note["stands_for"] = operation.stands_for
         nested = operation.graph is not self.top or operation._get_control_flow_context() is not None
         if nested and not self._in_backward and taps.is_wanted(operation):
             note.update(taps.add(operation).note)
-        if operation.graph._gradient_override_map.get(operation.type) and _is_users_gradient(operation):
-            note["backward"] = self._add_backward(operation)
-        operation._set_attr(NOTE, AttrValue(s=json.dumps(note).encode()))
+        # A Defun is named after its operations, and two of one name must have the same attributes too.
+        if "tap" in note or not isinstance(operation.graph, function._FuncGraph):
+            operation._set_attr(NOTE, AttrValue(s=json.dumps(note).encode()))
 
     def _read_stack(self, frame: Optional[FrameType]) -> Dict[str, Any]:
         note: Dict[str, Any] = {}
@@ -94,10 +117,10 @@ class Notes:
             self.layers[id(outermost)] = outermost
         return note
 
-    def _add_backward(self, operation: Any) -> Optional[Dict[str, Any]]:
+    def _add_backward(self, operation: Any, note: Dict[str, Any]) -> None:
         """Spell the operation's gradient out beside it. Nothing reads these operations, so they never run."""
         if self._in_backward:
-            return None
+            return
         graph = operation.graph
         overrides, graph._gradient_override_map = graph._gradient_override_map, {}
         self._in_backward = True
@@ -106,12 +129,13 @@ class Notes:
             results = ops.get_gradient_function(operation)(operation, *upstream)
             results = results if isinstance(results, (list, tuple)) else [results]
             dense = [None if result is None else tf.identity(tf.convert_to_tensor(result)) for result in results]
-        except Exception:  # a broken gradient is reported when TensorFlow is asked for it
-            return None
+            note["backward"] = {"upstream": _names(upstream), "results": _names(dense)}
+        except Exception:
+            # The operation's usual gradient would be wrong, so to the twin it is an unknown one.
+            operation.stands_for = operation.type + "WithCustomGradient"
         finally:
             self._in_backward = False
             graph._gradient_override_map = overrides
-        return {"upstream": _names(upstream), "results": _names(dense)}
 
 
 def _names(tensors: List[Any]) -> List[Optional[str]]:
@@ -123,8 +147,8 @@ def _is_users_gradient(operation: Any) -> bool:
     frame: Optional[FrameType] = sys._getframe()
     while operation.type == "IdentityN" and frame is not None:
         if frame.f_code.co_name == "_graph_mode_decorator":
-            function = frame.f_locals["f"]
-            package = (getattr(function, "__module__", None) or "").partition(".")[0]
-            return package not in _FRAMEWORKS or "pass_through" in getattr(function, "__name__", "")
+            wrapped = frame.f_locals["f"]
+            package = (getattr(wrapped, "__module__", None) or "").partition(".")[0]
+            return package not in _FRAMEWORKS or "pass_through" in getattr(wrapped, "__name__", "")
         frame = frame.f_back
     return True

@@ -62,6 +62,8 @@ def weight_uses(exported: Exported) -> Dict[str, List[Use]]:
 
 def recipe_for(name: str, built: np.ndarray, trainable: bool, uses: Sequence[Use], index: int) -> Recipe:
     shape = built.shape
+    if any(use.node.op.startswith("FakeQuant") and use.position for use in uses):
+        return {"kind": "built"}  # the ends of a range, which must stay in order
     kernel = next((use for use in uses if use.is_kernel), None)
     if kernel is not None and shape:
         gain = _LOOP_GAIN if kernel.in_loop else _GAIN

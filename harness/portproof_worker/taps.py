@@ -1,4 +1,4 @@
-"""Copies out what the twin can't compute: random draws and the results of unknown operations.
+"""Copies out what the twin can't compute: random samples and the results of unknown operations.
 
 The insides of loops, conditions and nested functions can't be fetched, so a tap is a Python callback in the graph.
 """
@@ -13,6 +13,7 @@ import tensorflow as tf
 from tensorflow.python.ops import control_flow_util
 
 from portproof_shared.operations import DRAWS, KNOWN
+from portproof_worker.samples import UNIFORM_BEHIND, settings_of
 from portproof_worker.versions import tf1
 
 Tap = NamedTuple("Tap", [("note", Dict[str, Any]), ("done", Any)])
@@ -22,16 +23,18 @@ _log: Dict[str, List[Dict[int, np.ndarray]]] = collections.defaultdict(list)
 _serial = itertools.count()
 _by_graph: Any = weakref.WeakKeyDictionary()
 _under_way: List[Any] = []
+_AS_MADE = " as made"
 _NEVER = ("Placeholder", "VarHandleOp", "VariableV2", "VarIsInitializedOp", "StatelessRandomGet", "Ref")
 
 
 def _is_numeric(tensor: Any) -> bool:
     dtype = tensor.dtype.base_dtype
-    return dtype.is_floating or dtype.is_complex or dtype in (tf.int32, tf.int64, tf.uint8, tf.bool)
+    return dtype.is_floating or dtype.is_complex or dtype in (tf.int8, tf.int16, tf.int32, tf.int64, tf.uint8, tf.bool)
 
 
 def is_wanted(operation: Any) -> bool:
-    if (operation.type in KNOWN and operation.type not in DRAWS) or operation.type.startswith(_NEVER):
+    kind = getattr(operation, "stands_for", operation.type)
+    if (kind in KNOWN and kind not in DRAWS) or kind.startswith(_NEVER):
         return False
     in_xla = getattr(control_flow_util, "GraphOrParentsInXlaContext", lambda graph: False)
     return any(map(_is_numeric, operation.outputs)) and not in_xla(operation.graph)
@@ -45,9 +48,14 @@ def add(operation: Any) -> Tap:
     key = "{}@{}".format(operation.name, next(_serial))
     tensors = [tensor for tensor in operation.outputs if _is_numeric(tensor)]
     positions = [tensor.value_index for tensor in tensors]
+    kind = DRAWS.get(operation.type, "")
+    behind = UNIFORM_BEHIND.get(kind)
+    tensors += settings_of(kind, operation.inputs) if behind else []
 
     def keep(*values: np.ndarray) -> bool:
-        _log[key].append({position: np.array(value) for position, value in zip(positions, values)})
+        _log[key + _AS_MADE * bool(behind)].append({at: np.array(value) for at, value in zip(positions, values)})
+        if behind:
+            _log[key].append({0: np.array(behind(*map(np.asarray, values)), np.float32)})
         return True
 
     _under_way.append(operation)
@@ -72,3 +80,8 @@ def drain() -> Dict[str, List[Dict[int, np.ndarray]]]:
     taken = dict(_log)
     _log.clear()
     return taken
+
+
+def as_made(log: Dict[str, Any]) -> Dict[str, Any]:
+    """With each random operation's own result, in place of the uniform sample behind it."""
+    return {key: log.get(key + _AS_MADE, results) for key, results in log.items()}

@@ -87,11 +87,16 @@ def test_markdown_keeps_users_text_as_text():
     assert page.texts.count(as_line(AWKWARD)) == 6  # the title, a finding's two names, a loss and a layer's two names
 
 
-def test_junit_has_a_case_for_each_check(tmp_path):
+def test_junit_has_a_case_for_each_check(tmp_path, monkeypatch):
+    monkeypatch.setenv("CI_PROJECT_DIR", str(tmp_path.parent))
     root = ElementTree.fromstring(junit.render([full_report(tmp_path), awkward_report()]))
     assert [root.get(count) for count in ("tests", "failures", "errors", "skipped")] == ["18", "3", "1", "1"]
     forward = root[0].find("testcase[@name='forward']")
-    assert (forward.get("file"), forward.get("line"), forward[0].get("type")) == ("port.py", "4", "padding")
+    assert (forward.get("file"), forward.get("line"), forward[0].get("type")) == (
+        f"{tmp_path.name}/port.py",
+        "4",
+        "padding",
+    )
     assert "norm-momentum" in forward.findtext("system-out")
     assert root[1].get("name") == as_line(AWKWARD)
 

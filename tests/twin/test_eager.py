@@ -158,7 +158,7 @@ def test_loops_conditions_and_their_draws() -> None:
 def test_an_unknown_operation_is_stored_by_value() -> None:
     def forward(model: Any, x: Any) -> Any:
         doubled = tf.numpy_function(lambda value: value * 2, [model(x)], tf.float32)
-        return tf.map_fn(tf.math.bessel_i0e, model(x)) + tf.reshape(doubled, [2, 4])
+        return tf.map_fn(tf.math.special.dawsn, model(x)) + tf.reshape(doubled, [2, 4])
 
     reference = record(Affine, X, forward=forward)
     assert len(reference.observed("eval", "probe").opaque) == 3
@@ -239,7 +239,7 @@ def test_each_operation_has_its_layer_and_the_users_line() -> None:
     def forward(model: Any, x: Any) -> Any:
         return model(x)
 
-    line = sys._getframe().f_lineno - 2
+    line = sys._getframe().f_lineno + 1  # of a stock layer, the line that made it
     reference = record(lambda: keras.layers.Dense(2, name="head"), X, forward=forward)
     operation, layer, place = next(entry for entry in run_twin(reference)[3].operations if entry[0] == "MatMul")
     assert (operation, layer, Path(place.file).name, place.line) == ("MatMul", "head", "test_eager.py", line)

@@ -178,3 +178,30 @@ def test_a_loop_still_runs_in_order_once_it_has_a_gradient(monkeypatch: pytest.M
             _, y = tf.while_loop(lambda i, y: i < 4, lambda i, y: (i + 1, y * tf.random.uniform([])), [0, x])
         tf.gradients(y, x)
     assert {op.get_attr("parallel_iterations") for op in graph.get_operations() if op.type == "Enter"} == {1}
+
+
+@pytest.mark.slow
+def test_scatter_writes_random_integers_and_ctc_on_old_tensorflow(
+    make_folder: Callable[..., Path], tf1_python: str
+) -> None:
+    source = """
+        import tensorflow as tf
+
+        def build():
+            return {"centres": tf.get_variable("centres", [4, 5], trainable=False), "w": tf.get_variable("w", [2, 5])}
+
+        def forward(model, x, lengths):
+            scores = tf.tensordot(x[:, :, 0], model["w"], 1)
+            centres = tf.scatter_sub(model["centres"], lengths, 0.1 * scores[:, 0])
+            picked = tf.gather(centres, tf.random_uniform([3], 0, 4, tf.int32)) + tf.random_shuffle(scores[:, 1])
+            crops = tf.image.crop_and_resize(x, [[0.1, 0.2, 0.8, 0.7]], [1], [3, 3])
+            return scores, picked, tf.multinomial(picked, 2), tf.fake_quant_with_min_max_args(crops)
+
+        def losses(model, x, lengths):
+            scores = forward(model, x, lengths)[0]
+            labels = tf.SparseTensor([[0, 0], [1, 0], [2, 0]], lengths, [3, 1])
+            return tf.reduce_mean(tf.nn.ctc_loss(labels, scores, [8] * 3, time_major=False))
+    """
+    reference = record_folder(make_folder({"reference.py": source, "port.toml": SETTINGS, "port.py": ""}), tf1_python)
+    assert list(reference.observed("eval", "probe").updated) == ["centres"]
+    assert_faithful(reference)

@@ -42,7 +42,7 @@ def recorded(function: Callable[[Any], dict[str, Any]], *shape: int, gradients: 
 
 
 def test_the_worker_knows_exactly_the_operations_that_have_rules() -> None:
-    assert set(operations._RULES.split()) == set(RULES)
+    assert {*operations.FULL_RULES, *operations.PARTIAL_RULES} == set(RULES)
 
 
 def test_a_second_rule_for_one_operation_is_refused() -> None:
@@ -50,7 +50,7 @@ def test_a_second_rule_for_one_operation_is_refused() -> None:
         rule("Relu")(lambda call: None)
 
 
-def test_cellwise_operations() -> None:
+def test_elementwise_operations() -> None:
     def function(x: Any) -> dict[str, Any]:
         unit, positive, y = tf.tanh(x) * 0.9, tf.abs(x) + 1.5, x[::-1]
         whole = tf.cast(x * 5, tf.int32)

@@ -62,6 +62,7 @@ class Replaying:
     def __init__(self, observation: Observation) -> None:
         self.observation = observation
         self.operations: list[tuple[str, str, Any]] = []
+        self.stored: list[str] = []
 
     def at(self, operation: str, layer: str, place: Any) -> None:
         self.operations.append((operation, layer, place))
@@ -72,6 +73,7 @@ class Replaying:
         return drawn
 
     def opaque(self, key: str, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+        self.stored.append(key)
         return torch.from_numpy(self.observation.opaque[key])
 
 
@@ -99,12 +101,13 @@ def _error(got: torch.Tensor, wanted: np.ndarray, floor: float = 1e-30) -> float
     return float(np.linalg.norm(got - wanted) / max(np.linalg.norm(wanted), floor))
 
 
-def twin_errors(reference: TracedReference) -> dict[str, float]:
+def twin_errors(reference: TracedReference, opaque: bool = True) -> dict[str, float]:
     """Against TensorFlow, for every output, update and gradient of every observation."""
     errors = {}
     for name, which in [("eval", "built")] + [(name, "probe") for name in reference.passes]:
         outputs, updated, weights, marks = run_twin(reference, name, which)
         seen = marks.observation
+        assert opaque or not marks.stored, marks.stored
         assert list(outputs) == list(seen.outputs) and set(updated) == set(seen.updated)
         errors.update({f"{name} {which} {key}": _error(outputs[key], seen.outputs[key]) for key in outputs})
         errors.update({f"{name} update {key}": _error(updated[key], seen.updated[key]) for key in updated})
@@ -121,7 +124,5 @@ def twin_errors(reference: TracedReference) -> dict[str, float]:
 
 def assert_faithful(reference: TracedReference, limit: float = 1e-4, opaque: bool = False) -> None:
     assert not reference.failed and not reference.gradient_failure, (reference.failed, reference.gradient_failure)
-    stored = [key for name in reference.passes for key in reference.observed(name, "probe").opaque]
-    assert opaque or not stored, stored
-    wrong = {key: error for key, error in twin_errors(reference).items() if not error <= limit}
+    wrong = {key: error for key, error in twin_errors(reference, opaque).items() if not error <= limit}
     assert not wrong, wrong

@@ -58,6 +58,8 @@ def explain_prepared(difference: Difference) -> Diagnosis | None:
 
 def _normalisation(side: Structure, unit: Unit) -> str:
     steps = ancestry(item for item in unit.site.inputs if item is not unit.operand)[0]
+    if any("svd" in node.op for node in steps):
+        return "spectral norm"
     if any(node.kind == "matmul" for node in steps):
         # A product of two learnt matrices is a factorisation; a power iteration keeps its vectors as state.
         is_iterated = any(node.kind == "weight" and not side.is_trainable(node) for node in steps)

@@ -29,7 +29,9 @@ _NAMES: dict[Kind, str] = {
     "loss": """nll_loss_forward nll_loss2d_forward mse_loss binary_cross_entropy binary_cross_entropy_with_logits
         smooth_l1_loss huber_loss soft_margin_loss multi_margin_loss _ctc_loss""",
     "elementwise": """cast where masked_fill hardtanh hardswish hardsigmoid leaky_relu elu celu gelu silu mish softplus
-        log_sigmoid_forward _prelu_kernel threshold relu softshrink hardshrink floor_divide rsub unseen_write""",
+        log_sigmoid_forward _prelu_kernel threshold relu softshrink hardshrink floor_divide rsub unseen_write
+        fake_quantize_per_tensor_affine_cachemask fake_quantize_per_channel_affine_cachemask
+        _fake_quantize_per_tensor_affine_cachemask_tensor_qparams fake_quantise""",
     "recurrent": "recurrent",
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}

@@ -34,13 +34,16 @@ def _level(finding: Finding, strict: bool) -> str:
     return "warning" if finding.severity == "warning" and finding.accepted is None else "notice"
 
 
+def from_root(file: str, folder: Path | None, root: Path) -> str:
+    """GitHub and GitLab want a path from the root of the repository."""
+    path, root = (folder or Path.cwd()) / file, root.resolve()
+    return (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
+
+
 def _place(finding: Finding, folder: Path | None, workspace: Path) -> dict[str, str]:
-    """GitHub wants a path from the root of the repository."""
     for place in finding.where:
         if not place.library:
-            path, root = (folder or Path.cwd()) / place.file, workspace.resolve()
-            file = path.relative_to(root) if path.is_relative_to(root) else path
-            return {"file": file.as_posix(), "line": str(place.line)}
+            return {"file": from_root(place.file, folder, workspace), "line": str(place.line)}
     return {}
 
 

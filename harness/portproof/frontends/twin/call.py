@@ -5,15 +5,18 @@ A value is a NumPy array if it is known without the inputs and the weights, else
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+import contextlib
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from portproof.errors import UserError
 from portproof.frontends.twin.stored import Operation, as_written
+from portproof.observe.record.marks import primitive_listener
 
 _DTYPES = {
     "bool": torch.bool,
@@ -25,7 +28,7 @@ _DTYPES = {
 
 
 class Unsupported(UserError):
-    """The twin can't stand in for an operation, and the worker could not store its result."""
+    """The twin can't compute an operation. Raised by a rule, it is an error only if no result was stored."""
 
     def __init__(self, operation: Operation, what: str = "") -> None:
         layer = f" in {operation.layer}" if operation.layer else ""
@@ -34,6 +37,17 @@ class Unsupported(UserError):
             f"portproof can't follow the reference's {operation.type} operation{layer}{place}{what and ': ' + what}. "
             "Compare the parts before and after it, by returning them from forward()."
         )
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """For constants, and for a look at the values that decides how an operation is best spelt."""
+    token = primitive_listener.set(None)
+    try:
+        with _disable_current_modes():
+            yield
+    finally:
+        primitive_listener.reset(token)
 
 
 @dataclass(frozen=True)

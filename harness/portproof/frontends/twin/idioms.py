@@ -12,7 +12,7 @@ _CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv2dNative")
 
 def tidy(body: Body, is_tensorflow_1: bool = False) -> Body:
     body = _mark_nan_blind(body) if is_tensorflow_1 else body
-    return _zero_dropped_cells(_fuse_dilations(_mark_expanded(body)))
+    return _zero_dropped_elements(_fuse_dilations(_mark_expanded(body)))
 
 
 def _mark_nan_blind(body: Body) -> Body:
@@ -68,8 +68,8 @@ def _fused(operation: Operation, first: Operation, last: Operation) -> Operation
     return replace(operation, inputs=inputs, attrs={**operation.attrs, "dilated": True})
 
 
-def _zero_dropped_cells(body: Body) -> Body:
-    """Sparse dropout removes cells, which gives each draw its own shapes. To a product, zeroing them is the same."""
+def _zero_dropped_elements(body: Body) -> Body:
+    """Sparse dropout removes elements, so each run has its own shapes. To a product, zeroing them is the same."""
     by_name = {operation.name: operation for operation in body.operations}
     readers: dict[str, list[tuple[Operation, int]]] = {}
     for operation in body.operations:

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from portproof.frontends.twin import rules  # noqa: F401  (fills the registry)
-from portproof.frontends.twin.call import Call, Unknown, Unsupported
+from portproof.frontends.twin.call import Call, Unknown, Unsupported, unrecorded
 from portproof.frontends.twin.custom_gradient import with_custom_gradient
 from portproof.frontends.twin.frames import Frames, Values
 from portproof.frontends.twin.registry import RULES
 from portproof.frontends.twin.stored import Body, Operation, StoredGraph
-from portproof.observe.record.marks import Marks, primitive_listener
-from portproof_shared.operations import BRANCHES, DRAWS, LOOPS, ROUTING, WRITES, tap_key
+from portproof.observe.record import draws
+from portproof.observe.record.marks import Marks
+from portproof_shared.operations import BRANCHES, DRAWS, LOOPS, NARROW_INTEGERS, ROUTING, WRITES, tap_key
+
+_WIDENED = dict.fromkeys((torch.float16, torch.bfloat16), torch.float32) | dict.fromkeys(
+    (torch.uint16, torch.uint32, torch.uint64), torch.int64
+)
 
 
 @dataclass(frozen=True)
@@ -95,7 +99,7 @@ class Twin:
             return Unknown(operation) if attrs["value"] is None else attrs["value"]
         if kind == "Input":
             given = self._inputs[attrs["name"]]
-            return given.float() if given.dtype in (torch.float16, torch.bfloat16) else given
+            return given.to(_WIDENED[given.dtype]) if given.dtype in _WIDENED else given
         if kind == "Variable":
             if "value" in attrs:
                 self._state.setdefault(attrs["name"], Unknown(operation) if attrs["value"] is None else attrs["value"])
@@ -119,16 +123,24 @@ class Twin:
     def _compute(self, call: Call) -> Any:
         operation = call.operation
         found = RULES.get(operation.type)
-        if found is not None and not found.direct and all(isinstance(value, np.ndarray) for value in call.values):
-            with _unrecorded():
-                results = found.compute(replace(call, is_folded=True))
-                return list(map(_on_host, results)) if isinstance(results, list) else _on_host(results)
-        self._announce(operation)
+        is_folded = found is not None and not found.direct and all(map(call.is_known, range(len(call.values))))
+        if not is_folded:
+            self._announce(operation)
         if found is None:
             return self._stored_result(call)
         try:
-            return found.compute(call)
-        except (RuntimeError, IndexError) as problem:  # as when a stored result's shape depended on a draw
+            if not is_folded:
+                return _overflowed(call, found.compute(call))
+            with unrecorded():
+                results = _overflowed(call, found.compute(replace(call, is_folded=True)))
+                return list(map(_on_host, results)) if isinstance(results, list) else _on_host(results)
+        except (Unsupported, RuntimeError, IndexError) as problem:
+            if operation.tap is not None and self._marks is not None:
+                self._announce(operation)
+                return self._stored_result(call)
+            if isinstance(problem, Unsupported):
+                raise
+            # As when a stored result's shape depended on a random sample.
             raise Unsupported(operation, str(problem).partition("\n")[0]) from problem
 
     def _announce(self, operation: Operation) -> None:
@@ -136,27 +148,26 @@ class Twin:
             self._marks.at(operation.type, operation.layer, operation.place)
 
     def _written(self, call: Call) -> Any:
-        arithmetic = {"AssignAdd": "AddV2", "AssignSub": "Sub"}.get(call.operation.type.removesuffix("VariableOp"))
-        if arithmetic is None:
+        operation, kind = call.operation, WRITES[call.operation.type]
+        if kind is None:
             return call.values[1]
-        operation = call.operation
-        step = Operation(operation.name, arithmetic, (), {}, layer=operation.layer, place=operation.place)
-        return self._compute(Call(step, call.values, call.real, ()))
+        attrs = {**operation.attrs, "by_row": "ScatterNd" not in operation.type}
+        return self._compute(replace(call, operation=replace(operation, type=kind, attrs=attrs)))
 
     def _stored_result(self, call: Call) -> list[Any]:
-        """A draw, or the result of an operation that has no rule: what TensorFlow made of it this time."""
+        """A random sample, or a result that the twin can't compute: what TensorFlow made of it this time."""
         operation = call.operation
         results: list[Any] = [Unknown(operation)] * operation.outputs
         if operation.tap is None or self._marks is None:
             if operation.type in DRAWS:
-                raise Unsupported(operation, "it draws inside a saved or compiled function, where draws can't be read")
+                raise Unsupported(operation, "its random samples are inside a saved or compiled function, unreadable")
             return results
         count = self._executions[operation.tap]
         self._executions[operation.tap] += 1
         for position in operation.tapped:
             key = tap_key(operation.tap, position, count)
             if operation.type in DRAWS:
-                results[position] = self._marks.draw(key, DRAWS[operation.type], call.ints(0))
+                results[position] = _sampled(call, functools.partial(self._marks.draw, key))
             elif call.uses(position):
                 inputs = [value for value in call.values if isinstance(value, torch.Tensor)]
                 results[position] = self._marks.opaque(key, inputs)
@@ -194,14 +205,28 @@ def _branch(operation: Operation, selector: Any) -> Mapping[str, str]:
     return branches[int(selector) if 0 <= int(selector) < len(branches) else -1]
 
 
-@contextlib.contextmanager
-def _unrecorded() -> Iterator[None]:
-    token = primitive_listener.set(None)
-    try:
-        with _disable_current_modes():
-            yield
-    finally:
-        primitive_listener.reset(token)
+def _sampled(call: Call, sample: Callable[[str, Sequence[int]], torch.Tensor]) -> torch.Tensor:
+    """Whole numbers are made from a uniform sample, as the port's are, so that the two sides can share it."""
+    kind = DRAWS[call.operation.type]
+    if kind == "integer":
+        return draws.integers(sample("uniform", call.ints(0)), call.operand(-2), call.operand(-1))
+    if kind == "shuffle":
+        return call.tensor()[sample("uniform", call.tensor().shape[:1]).argsort()]
+    if kind == "category":
+        logits = call.tensor()
+        return draws.categories(sample("uniform", (len(logits), call.integer(1))), logits.softmax(-1))
+    return sample(kind, call.ints(0))
+
+
+def _overflowed(call: Call, result: Any) -> Any:
+    """The twin has TensorFlow's narrow integers in 64 bits, so it must wrap them itself."""
+    kind = call.get("T") or call.get("DstT")
+    if kind not in NARROW_INTEGERS or not isinstance(result, torch.Tensor) or result.dtype != torch.int64:
+        return result
+    low, high = int(np.iinfo(kind).min), int(np.iinfo(kind).max)
+    with unrecorded():
+        fits = bool(((result >= low) & (result <= high)).all())
+    return result if fits else (result - low) % (high - low + 1) + low if low else result % (high + 1)
 
 
 def _on_host(result: torch.Tensor | None) -> np.ndarray | None:

@@ -23,8 +23,8 @@ def average_pool(
     """`pads` has (before, after) for each spatial axis; the padding is left out of the averages."""
     amounts = [amount for pair in reversed(pads) for amount in pair]
 
-    def average(cells: torch.Tensor) -> torch.Tensor:
-        return _AVERAGE[len(kernel)](F.pad(cells, amounts), tuple(kernel), tuple(stride))
+    def average(values: torch.Tensor) -> torch.Tensor:
+        return _AVERAGE[len(kernel)](F.pad(values, amounts), tuple(kernel), tuple(stride))
 
     return average(x) / average(x.new_ones(1, 1, *x.shape[2:])) if any(amounts) else average(x)
 

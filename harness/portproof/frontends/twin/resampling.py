@@ -1,6 +1,6 @@
-"""Which cells TensorFlow's resizes read along one axis, and with what weights.
+"""Which pixels TensorFlow's resizes read along one axis, and with what weights.
 
-Positions are computed in float32, as TensorFlow computes them: rounding decides which cell is the nearest.
+Positions are computed in float32, as TensorFlow computes them: rounding decides which pixel is the nearest.
 """
 
 from __future__ import annotations
@@ -48,17 +48,17 @@ def _scale(have: int, wanted: int, centres: str) -> np.float32:
 
 
 def nearest_sources(have: int, wanted: int, centres: str) -> np.ndarray:
-    cells = np.arange(wanted, dtype=np.float32)
-    positions = (cells + _HALF if centres == "half_pixel" else cells) * _scale(have, wanted, centres)
+    pixels = np.arange(wanted, dtype=np.float32)
+    positions = (pixels + _HALF if centres == "half_pixel" else pixels) * _scale(have, wanted, centres)
     return np.floor(positions + _HALF if centres == "corners" else positions).astype(np.int64).clip(0, have - 1)
 
 
 def weights(have: int, wanted: int, method: str, centres: str, antialias: bool) -> np.ndarray:
     """The (wanted, have) matrix that resizes one axis."""
-    scale, cells = _scale(have, wanted, centres), np.arange(wanted, dtype=np.float32)
+    scale, pixels = _scale(have, wanted, centres), np.arange(wanted, dtype=np.float32)
     if method == "area":
-        return _area(have, cells * scale, (cells + 1) * scale)
-    positions = (cells + _HALF) * scale - _HALF if centres == "half_pixel" else cells * scale
+        return _area(have, pixels * scale, (pixels + 1) * scale)
+    positions = (pixels + _HALF) * scale - _HALF if centres == "half_pixel" else pixels * scale
     positions = positions.astype(np.float64)[:, None]
     if antialias or method not in ("bilinear", "bicubic"):
         matrix = _KERNELS[method](np.abs(np.arange(have) - positions) / (max(scale, 1) if antialias else 1))
@@ -74,7 +74,7 @@ def weights(have: int, wanted: int, method: str, centres: str, antialias: bool) 
 
 
 def _area(have: int, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
-    if not ends[0]:  # a single cell, with its corners aligned
+    if not ends[0]:  # a single pixel, with its corners aligned
         return np.ones((len(starts), 1))
     sources = np.arange(int(np.ceil(ends[-1])))[None].repeat(len(starts), 0)
     overlap = np.minimum(ends[:, None], sources + 1) - np.maximum(starts[:, None], sources)
@@ -82,7 +82,7 @@ def _area(have: int, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
 
 
 def _gathered(have: int, sources: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    """A cell beyond the edge reads the edge."""
+    """A pixel beyond the edge reads the edge."""
     matrix = np.zeros((len(sources), have))
     np.add.at(matrix, (np.arange(len(sources))[:, None], sources.clip(0, have - 1).astype(np.int64)), shares)
     return matrix

@@ -29,9 +29,27 @@ def plain_form(function: Any, arguments: Mapping[str, Any]) -> tuple[str, Shapin
         return "uniform", lambda draw: -draw.clamp(min=1e-20).log() / arguments["lambd"]
     if op == "normal":
         return "normal", lambda draw: draw * arguments["std"] + arguments["mean"]
+    if op in ("randint", "randint_like", "random") and (high := arguments.get("high", arguments.get("to"))) is not None:
+        return "uniform", lambda draw: integers(draw, arguments.get("low", arguments.get("from", 0)), high)
+    if op == "randperm":
+        return "uniform", lambda draw: draw.argsort()
+    if op == "multinomial" and (arguments["replacement"] or arguments["num_samples"] == 1):
+        return "uniform", lambda draw: categories(draw, arguments["self"])
     if torch.Tag.nondeterministic_seeded in function.tags and "attention" not in op and "rnn" not in op:
         return op, lambda draw: draw
     return None
+
+
+def integers(uniform: torch.Tensor, low: Any, high: Any) -> torch.Tensor:
+    """From `low` up to but not including `high`."""
+    steps = (uniform * (high - low)).long().clamp(max=high - low - 1)
+    return steps if isinstance(low, int) and not low else steps + low
+
+
+def categories(uniform: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """Each category has its share of the range from 0 to 1, along the last axis of `weights`."""
+    ends = weights.detach().cumsum(-1).unsqueeze(-2)
+    return (uniform.unsqueeze(-1) * ends[..., -1:] >= ends[..., :-1]).sum(-1)
 
 
 def sample(kind: str, shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:

@@ -19,6 +19,7 @@ from portproof.errors import UserError
 from portproof.ir.place import Place
 from portproof.ir.reference import Weight
 from portproof.observe.record import setting
+from portproof.observe.record.devices import Following, full_precision
 from portproof.project.functions import Functions
 
 Batch = Mapping[str, torch.Tensor]
@@ -110,22 +111,19 @@ class Program:
     @contextlib.contextmanager
     def on(self, device: str) -> Iterator[None]:
         """Run on a device, at full float32 precision. Afterwards the weights are back on the CPU, as built."""
-        switches: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn] if device != "cpu" else []
-        before = [switch.allow_tf32 for switch in switches]
-        # `.cuda()` did nothing while the model was built, and `.to()` leaves plain attributes behind.
-        held = [(vars(module), dict(vars(module))) for module in self.model.modules()] if switches else []
+        # `.to()` leaves plain attributes behind, and a pass may write to them.
+        held = [(vars(module), dict(vars(module))) for module in self.model.modules()] if device != "cpu" else []
         try:
             for attributes, own in held:
                 attributes.update({key: value.to(device) for key, value in own.items() if type(value) is torch.Tensor})
-            if device != "cpu":
-                for switch in switches:
-                    switch.allow_tf32 = False
-                self.model.to(device)
-            self.device = device
-            yield
+            with contextlib.ExitStack() as stack:
+                if device != "cpu":
+                    self.model.to(device)
+                    stack.enter_context(full_precision())
+                    stack.enter_context(Following(device))
+                self.device = device
+                yield
         finally:
-            for switch, allowed in zip(switches, before, strict=True):
-                switch.allow_tf32 = allowed
             for attributes, own in held:
                 attributes.update({key: value for key, value in own.items() if type(value) is torch.Tensor})
             if device != "cpu":

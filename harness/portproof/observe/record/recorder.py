@@ -98,10 +98,11 @@ class Recorder:
         if form is None:
             return self.builder.run(function, arguments, lambda: function(*args, **kwargs))
         result = function(*args, **kwargs)
-        draw = result.clone()
+        is_whole = form[0] == "uniform" and not result.is_floating_point()
+        draw = torch.full(result.shape, 0.5, device=result.device) if is_whole else result.clone()
         node = self.draw(str(next(self._draws)), form[0], draw)
         with _Operations(self):
-            shaped = form[1](draw)
+            shaped = form[1](draw).to(result.dtype)
         bind = self.builder.bindings.write if written_arguments(function) else self.builder.bindings.bind
         bind(result, self.builder.bindings.node(shaped) or node)
         return result

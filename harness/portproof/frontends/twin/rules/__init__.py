@@ -1,33 +1,7 @@
 """One file for each family of operations. Importing them fills the registry."""
 
-from portproof.frontends.twin.rules import (
-    backward,
-    cells,
-    convolution,
-    elementwise,
-    images,
-    indexing,
-    lists,
-    moves,
-    norms,
-    products,
-    reductions,
-    sources,
-    spectra,
-)
+import importlib
+import pkgutil
 
-__all__ = [
-    "backward",
-    "cells",
-    "convolution",
-    "elementwise",
-    "images",
-    "indexing",
-    "lists",
-    "moves",
-    "norms",
-    "products",
-    "reductions",
-    "sources",
-    "spectra",
-]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

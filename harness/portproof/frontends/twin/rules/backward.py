@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from portproof.frontends.twin.call import Call
 from portproof.frontends.twin.registry import rule
-from portproof.frontends.twin.rules.convolution import pool
+from portproof.frontends.twin.rules.convolution import convolve, pool, window
 from portproof.frontends.twin.rules.images import resized
 from portproof.frontends.twin.rules.indexing import strided
 
@@ -35,7 +36,7 @@ _FROM_RESULT: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = 
 
 
 @rule(*_FROM_UPSTREAM, *_FROM_RESULT)
-def cellwise_gradient(call: Call) -> torch.Tensor:
+def elementwise_gradient(call: Call) -> torch.Tensor:
     return (_FROM_UPSTREAM | _FROM_RESULT)[call.operation.type](*call.tensors())
 
 
@@ -71,8 +72,8 @@ def concatenation_offsets(call: Call) -> list[np.ndarray]:
 @rule("StridedSliceGrad")
 def slice_gradient(call: Call) -> torch.Tensor:
     shape, upstream = call.ints(0), call.tensor(4)
-    cells = strided(call, torch.arange(math.prod(shape)).reshape(shape)).reshape(-1)
-    return upstream.new_zeros(math.prod(shape)).index_add(0, cells, upstream.reshape(-1)).reshape(shape)
+    positions = strided(call, torch.arange(math.prod(shape)).reshape(shape)).reshape(-1)
+    return upstream.new_zeros(math.prod(shape)).index_add(0, positions, upstream.reshape(-1)).reshape(shape)
 
 
 def _pulled_back(
@@ -83,6 +84,34 @@ def _pulled_back(
     with torch.enable_grad():
         x = x.detach().requires_grad_()
         return torch.autograd.grad(forward(x), x, upstream, create_graph=differentiable)[0]
+
+
+@rule("Conv2DBackpropFilter", "Conv3DBackpropFilterV2", "DepthwiseConv2dNativeBackpropFilter")
+def kernel_gradient(call: Call) -> torch.Tensor:
+    """A convolution too, of the input by the upstream gradient, in which the batch takes the channels' part."""
+    x, sizes, upstream = call.channels_first(call.tensor(0)), call.ints(1), call.channels_first(call.tensor(2))
+    shape = window(call, x.shape[2:], sizes[:-2])
+    groups = x.shape[1] if call.operation.type.startswith("Depthwise") else x.shape[1] // sizes[-2]
+    x = x.unflatten(1, (groups, -1)).transpose(0, 2).flatten(1, 2)
+    found = convolve(replace(shape, stride=shape.dilation, dilation=shape.stride), x, upstream.transpose(0, 1))
+    found = found[(..., *map(slice, sizes[:-2]))]
+    return found.permute(*range(2, found.ndim), 0, 1).reshape(sizes)
+
+
+@rule("FusedBatchNormGrad", "FusedBatchNormGradV2", "FusedBatchNormGradV3", direct=True)
+def batch_norm_gradient(call: Call) -> list[torch.Tensor | None]:
+    upstream, x = (call.channels_first(call.tensor(position)) for position in (0, 1))
+    axes, each = [0, *range(2, x.ndim)], [-1, *[1] * (x.ndim - 2)]
+    if call["is_training"]:
+        variance, mean = torch.var_mean(x, axes, correction=0)
+    else:
+        mean, variance = call.tensors(slice(3, 5))
+    factor = (variance + call["epsilon"]).rsqrt().reshape(each)
+    normal, passed = (x - mean.reshape(each)) * factor, upstream
+    if call["is_training"]:
+        passed = upstream - upstream.mean(axes, True) - normal * (upstream * normal).mean(axes, True)
+    to_input = call.as_given(passed * factor * call.tensor(2).reshape(each))
+    return [to_input, (upstream * normal).sum(axes), upstream.sum(axes), None, None]
 
 
 @rule("MaxPoolGrad", "MaxPool3DGrad")

@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 import torch
 import torch.nn.functional as F
 
-from portproof.frontends.twin.call import Call, Unsupported
+from portproof.frontends.twin.call import Call
 from portproof.frontends.twin.primitives import average_pool
 from portproof.frontends.twin.registry import rule
-from portproof.frontends.twin.rules.moves import torch_pads
+from portproof.frontends.twin.rules.views import torch_pads
 
 _CONVOLVE = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
 _CONVOLVE_TRANSPOSED = {1: F.conv_transpose1d, 2: F.conv_transpose2d, 3: F.conv_transpose3d}
@@ -51,16 +51,21 @@ def window(call: Call, sizes: Sequence[int], kernel: Sequence[int]) -> Window:
     return Window(tuple(kernel), tuple(stride), tuple(dilation), tuple(pads))
 
 
+def _added_axis(call: Call, kernel: Sequence[int], x: torch.Tensor) -> int | None:
+    """TensorFlow runs a 1-D window as a 2-D one over an added axis, which may be either."""
+    fitting = (axis for axis, size in enumerate(kernel) if size == 1 and x.shape[2 + axis] == 1)
+    return next(fitting, None) if call.get("expanded") and len(kernel) == 2 else None
+
+
 def _slide(
     call: Call, shape: Window, compute: Callable[..., torch.Tensor], x: torch.Tensor, *kernel: torch.Tensor
 ) -> torch.Tensor:
-    """TensorFlow runs a 1-D window as a 2-D one over an added axis; a port does not."""
-    added = [axis for axis, size in enumerate(shape.kernel) if size == 1 and x.shape[2 + axis] == 1]
-    if not (call.get("expanded") and added and len(shape.kernel) == 2):
+    """Without the added axis, as a port would."""
+    added = _added_axis(call, shape.kernel, x)
+    if added is None or any(shape.pads[added]):
         return call.as_given(compute(shape, x, *kernel))
-    axis = 2 + added[0]
-    y = compute(shape.without(added[0]), *(tensor.squeeze(axis) for tensor in (x, *kernel)))
-    return call.as_given(y.unsqueeze(axis))
+    y = compute(shape.without(added), *(tensor.squeeze(2 + added) for tensor in (x, *kernel)))
+    return call.as_given(y.unsqueeze(2 + added))
 
 
 def torch_kernel(kernel: torch.Tensor) -> torch.Tensor:
@@ -80,15 +85,19 @@ def convolution(call: Call) -> torch.Tensor:
         kernel = kernel.reshape(*kernel.shape[:2], 1, -1)
     shape = window(call, x.shape[2:], kernel.shape[:-2])
     if call.get("dilated"):
-        shape = _dilated(call, shape)
+        shape = _dilated(call, shape, x)
     return _slide(call, shape, convolve, x, torch_kernel(kernel))
 
 
-def _dilated(call: Call, shape: Window) -> Window:
+def _dilated(call: Call, shape: Window, x: torch.Tensor) -> Window:
     """From the block shape, paddings and crops of the SpaceToBatchND and BatchToSpaceND that stood around it."""
-    added = len(shape.kernel) - len(call.ints(2))
+    dilation = call.ints(2)
     pads = [(pad[0] - crop[0], pad[1] - crop[1]) for pad, crop in zip(call.plain(3), call.plain(4), strict=True)]
-    return replace(shape, dilation=(1,) * added + tuple(call.ints(2)), pads=((0, 0),) * added + tuple(pads))
+    if len(dilation) < len(shape.kernel):
+        added = _added_axis(call, shape.kernel, x) or 0
+        dilation.insert(added, 1)
+        pads.insert(added, (0, 0))
+    return replace(shape, dilation=tuple(dilation), pads=tuple(pads))
 
 
 @rule("Conv2DBackpropInput", "Conv3DBackpropInputV2", "DepthwiseConv2dNativeBackpropInput")
@@ -100,23 +109,21 @@ def transposed_convolution(call: Call) -> torch.Tensor:
     if call.operation.type.startswith("Depthwise"):
         groups, kernel = kernel.shape[2], kernel.reshape(*kernel.shape[:2], 1, -1)
 
-    def spread(shape: Window, x: torch.Tensor, kernel: torch.Tensor) -> torch.Tensor:
-        rank = len(shape.kernel)
-        y = _CONVOLVE_TRANSPOSED[rank](x, kernel, None, shape.stride, 0, 0, groups, shape.dilation)
-        crops = [
-            (-before, size + before - full)
-            for (before, _), size, full in zip(shape.pads, sizes[-rank:], y.shape[2:], strict=True)
-        ]
-        return replace(shape, pads=tuple(crops)).padded(y)
+    def cropped(shape: Window, x: torch.Tensor, kernel: torch.Tensor) -> torch.Tensor:
+        y = _CONVOLVE_TRANSPOSED[x.ndim - 2](x, kernel, None, shape.stride, 0, 0, groups, shape.dilation)
+        return shape.padded(y)
 
-    return _slide(call, window(call, sizes, kernel.shape[:-2]), spread, x, torch_kernel(kernel))
+    shape = window(call, sizes, kernel.shape[:-2])
+    axes = zip(x.shape[2:], sizes, shape.kernel, shape.stride, shape.dilation, shape.pads, strict=True)
+    crops = [(-pad[0], size + pad[0] - (have - 1) * s - (k - 1) * d - 1) for have, size, k, s, d, pad in axes]
+    return _slide(call, replace(shape, pads=tuple(crops)), cropped, x, torch_kernel(kernel))
 
 
 def pool(call: Call, x: torch.Tensor) -> torch.Tensor:
     """The operation's pool, or that whose gradient it is."""
-    if math.prod(call["ksize"]) != math.prod(call.spatial(call["ksize"])):
-        raise Unsupported(call.operation, "it pools over channels")
     x = call.channels_first(x)
+    if (channels := math.prod(call["ksize"]) // math.prod(call.spatial(call["ksize"]))) > 1:
+        return call.as_given(x.unflatten(1, (-1, channels)).amax(2))  # TensorFlow allows only this, and no overlap
     compute = _maximum if call.operation.type.startswith("Max") else _average
     return _slide(call, window(call, x.shape[2:], call.spatial(call["ksize"])), compute, x)
 
@@ -146,8 +153,8 @@ def pooling_with_positions(call: Call) -> list[torch.Tensor]:
     batch, channels, height, width = x.shape
     shape = window(call, x.shape[2:], call.spatial(call["ksize"]))
     padded = shape.padded(x, -math.inf)
-    y, cells = F.max_pool2d(padded, shape.kernel, shape.stride, return_indices=True)
-    rows, columns = cells // padded.shape[3] - shape.pads[0][0], cells % padded.shape[3] - shape.pads[1][0]
+    y, flat = F.max_pool2d(padded, shape.kernel, shape.stride, return_indices=True)
+    rows, columns = flat // padded.shape[3] - shape.pads[0][0], flat % padded.shape[3] - shape.pads[1][0]
     # Before the setting existed, the CPU's positions counted the batch.
     if call.get("include_batch_in_index", True):
         rows = rows + torch.arange(batch).reshape(-1, 1, 1, 1) * height
@@ -155,11 +162,22 @@ def pooling_with_positions(call: Call) -> list[torch.Tensor]:
     return [call.as_given(y), call.as_given(positions)]
 
 
-@rule("ExtractImagePatches")
-def patches(call: Call) -> torch.Tensor:
+def _patches(call: Call, kernel: Sequence[int], outside: float = 0) -> torch.Tensor:
+    """By batch, position, place in the window and channel."""
     x = call.channels_first(call.tensor())
-    shape = window(call, x.shape[2:], call.spatial(call["ksizes"]))
-    x = shape.padded(x)
+    shape = window(call, x.shape[2:], kernel)
+    x = shape.padded(x, outside)
     for axis, (size, stride, dilation) in enumerate(zip(shape.kernel, shape.stride, shape.dilation, strict=True)):
         x = x.unfold(2 + axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
-    return x.permute(0, 2, 3, 4, 5, 1).flatten(3)
+    return x.movedim(1, -1)
+
+
+@rule("ExtractImagePatches", "ExtractVolumePatches")
+def patches(call: Call) -> torch.Tensor:
+    return _patches(call, call.spatial(call["ksizes"])).flatten(len(call["ksizes"]) - 1)
+
+
+@rule("Dilation2D")
+def morphological_dilation(call: Call) -> torch.Tensor:
+    heights = call.tensor(1)
+    return (_patches(call, heights.shape[:2], -math.inf) + heights).flatten(3, 4).max(3).values

@@ -1,4 +1,4 @@
-"""Operations on each cell by itself."""
+"""Operations on each element by itself."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from portproof.frontends.twin.call import Call
+from portproof.frontends.twin.call import Call, unrecorded
 from portproof.frontends.twin.registry import rule
 
 _UNARY: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -21,6 +21,8 @@ _UNARY: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "Asinh": torch.asinh,
     "Atan": torch.atan,
     "Atanh": torch.atanh,
+    "BesselI0e": torch.special.i0e,
+    "BesselI1e": torch.special.i1e,
     "Ceil": torch.ceil,
     "Cos": torch.cos,
     "Cosh": torch.cosh,
@@ -41,6 +43,7 @@ _UNARY: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "Log": torch.log,
     "Log1p": torch.log1p,
     "LogicalNot": torch.logical_not,
+    "Ndtri": torch.special.ndtri,
     "Neg": torch.neg,
     "Reciprocal": torch.reciprocal,
     "Relu": F.relu,
@@ -84,7 +87,9 @@ _ARITHMETIC: dict[str, Callable[[Any, Any], torch.Tensor]] = {
 }
 _BINARY: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     "Atan2": torch.atan2,
-    "FloorDiv": functools.partial(torch.div, rounding_mode="floor"),
+    "Cross": torch.linalg.cross,
+    # TensorFlow floors the rounded quotient: 1 // 0.1 is 10, and to PyTorch 9.
+    "FloorDiv": lambda x, y: (x / y).floor() if x.is_floating_point() else torch.div(x, y, rounding_mode="floor"),
     "LogicalAnd": torch.logical_and,
     "LogicalOr": torch.logical_or,
     "Mod": torch.fmod,
@@ -127,21 +132,28 @@ def divide_or_zero(call: Call) -> torch.Tensor:
     return torch.where(y == 0, 0, x / torch.where(y == 0, 1, y))
 
 
+def _extreme(x: Any, y: Any, is_maximum: bool) -> torch.Tensor:
+    with unrecorded():
+        is_tied = torch.result_type(x, y).is_floating_point and bool(torch.any(x == y))
+    if is_tied:  # the first operand gets the whole gradient, where PyTorch would share it
+        return torch.where(x < y if is_maximum else x > y, y, x)
+    if not isinstance(x, torch.Tensor):
+        x, y = y, x
+    if is_maximum:
+        return torch.maximum(x, y) if isinstance(y, torch.Tensor) else x.clamp(min=y)  # type: ignore[no-any-return]
+    return torch.minimum(x, y) if isinstance(y, torch.Tensor) else x.clamp(max=y)  # type: ignore[no-any-return]
+
+
 @rule("Maximum", "Minimum")
 def extreme(call: Call) -> torch.Tensor:
     if call.get("nan_blind") and call.is_known(0):
         return (torch.fmax if call.operation.type == "Maximum" else torch.fmin)(call.tensor(1), call.tensor(0))
-    x, y = call.operands()
-    if not isinstance(x, torch.Tensor):
-        x, y = y, x
-    if call.operation.type == "Maximum":
-        return torch.maximum(x, y) if isinstance(y, torch.Tensor) else x.clamp(min=y)
-    return torch.minimum(x, y) if isinstance(y, torch.Tensor) else x.clamp(max=y)
+    return _extreme(*call.operands(), call.operation.type == "Maximum")
 
 
 @rule("ClipByValue")
 def clip(call: Call) -> torch.Tensor:
-    return call.tensor().clamp(max=call.operand(2)).clamp(min=call.operand(1))
+    return _extreme(_extreme(call.tensor(), call.operand(2), False), call.operand(1), True)
 
 
 @rule("LeakyRelu")

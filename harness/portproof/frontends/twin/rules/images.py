@@ -1,4 +1,4 @@
-"""Resizing."""
+"""Resizing, cropping and warping."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import torch
 from portproof.frontends.twin.call import Call, Unsupported
 from portproof.frontends.twin.primitives import resize
 from portproof.frontends.twin.registry import rule
+from portproof.frontends.twin.sampling import crop_and_resize, projective_transform
 
 _METHODS = {
     "ResizeArea": "area",
@@ -41,3 +42,24 @@ def scale_and_translate(call: Call) -> torch.Tensor:
     method = _KERNELS.get(call["kernel_type"], call["kernel_type"])
     x = x if x.is_floating_point() else x.to(call.real)
     return call.as_given(resize(x, size=tuple(size), method=method, centres="half_pixel", antialias=call["antialias"]))
+
+
+@rule("CropAndResize")
+def crop_boxes(call: Call) -> torch.Tensor:
+    x, size = call.channels_first(call.tensor().to(call.real)), tuple(call.ints(3))
+    settings = {"size": size, "method": call.get("method", "bilinear"), "outside": call["extrapolation_value"]}
+    return call.as_given(crop_and_resize(x, call.tensor(1), call.tensor(2), **settings))
+
+
+@rule("ImageProjectiveTransformV2", "ImageProjectiveTransformV3")
+def warp(call: Call) -> torch.Tensor:
+    x = call.channels_first(call.tensor())
+    y = projective_transform(
+        x.to(call.real),
+        call.tensor(1),
+        size=tuple(call.ints(2)),
+        method=call["interpolation"].lower(),
+        border=call.get("fill_mode", "CONSTANT").lower(),
+        outside=call.plain(3) if len(call.values) > 3 else 0,
+    )
+    return call.as_given(y.to(x.dtype))

@@ -23,7 +23,7 @@ def batch_norm(call: Call) -> list[torch.Tensor | None]:
         mean = _running(call, 3, x.mean(axes))
     if training and call.uses(2):
         variance = _running(call, 4, x.var(axes, correction=int(x.numel() > x.shape[1])))
-    return [call.as_given(y), mean, variance, None, None, None]
+    return [call.as_given(y), mean, variance, mean, variance, None]
 
 
 def _fixed(statistic: torch.Tensor | None) -> torch.Tensor | None:

@@ -52,3 +52,23 @@ def solve_triangular(call: Call) -> torch.Tensor:
     matrix, right = call.tensors()
     upper = call["lower"] == call["adjoint"]
     return torch.linalg.solve_triangular(matrix.mH if call["adjoint"] else matrix, right, upper=upper)
+
+
+@rule("Svd")
+def singular_values(call: Call) -> list[torch.Tensor | None]:
+    """A pair of vectors may have the opposite sign to TensorFlow's, as it may in the port."""
+    if not (call["compute_uv"] and (call.uses(1) or call.uses(2))):
+        return [torch.linalg.svdvals(call.tensor()), None, None]
+    left, values, right = torch.linalg.svd(call.tensor(), call["full_matrices"])
+    return [values, left, right.mH]
+
+
+@rule("Qr")
+def orthogonalise(call: Call) -> list[torch.Tensor]:
+    return list(torch.linalg.qr(call.tensor(), "complete" if call["full_matrices"] else "reduced"))
+
+
+@rule("SelfAdjointEigV2")
+def eigenvalues(call: Call) -> list[torch.Tensor]:
+    # Both read only the lower triangle, but only TensorFlow's gradient stays in it.
+    return list(torch.linalg.eigh(call.tensor().tril() + call.tensor().tril(-1).mH))

@@ -1,4 +1,4 @@
-"""Operations along axes: sums, extremes, softmax and the cross-entropies."""
+"""Operations along axes: sums, extremes and softmax."""
 
 from __future__ import annotations
 
@@ -42,6 +42,11 @@ def reduce(call: Call) -> torch.Tensor:
     # To PyTorch, no axes means all of them.
     if not axes or not x.ndim:
         return x
+    if not x.numel() and call.operation.type in ("Max", "Min"):
+        limits = (
+            (-torch.inf, torch.inf) if x.is_floating_point() else (torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max)
+        )
+        return x.new_full(x.sum(axes, call["keep_dims"]).shape, limits[call.operation.type == "Min"])
     return _REDUCTIONS[call.operation.type](x, sorted({axis % x.ndim for axis in axes}), call["keep_dims"])
 
 
@@ -74,9 +79,20 @@ def largest(call: Call) -> list[torch.Tensor]:
     return [values[..., : call.integer(1)], positions[..., : call.integer(1)]]
 
 
-@rule("L2Loss")
-def half_sum_of_squares(call: Call) -> torch.Tensor:
-    return call.tensor().square().sum() / 2
+@rule("NthElement")
+def nth_smallest(call: Call) -> torch.Tensor:
+    x = call.tensor()
+    chosen = x.detach().sort(descending=call["reverse"]).values[..., call.integer(1), None]
+    # Equal elements share the gradient, as they do in a maximum.
+    return torch.where(x == chosen, x, x.amin(-1, keepdim=True).detach()).amax(-1)
+
+
+@rule("InTopK", "InTopKV2")
+def is_among_largest(call: Call) -> torch.Tensor:
+    scores, labels = call.tensor(0), call.tensor(1).long()[:, None]
+    own = scores.gather(1, labels.clamp(0, scores.shape[1] - 1))
+    is_valid = (labels >= 0) & (labels < scores.shape[1]) & scores.isfinite().all(1, keepdim=True)
+    return (is_valid & ((scores > own).sum(1, keepdim=True) < (call.get("k") or call.integer(2))))[:, 0]
 
 
 @rule("Softmax")
@@ -87,17 +103,3 @@ def softmax(call: Call) -> torch.Tensor:
 @rule("LogSoftmax")
 def log_softmax(call: Call) -> torch.Tensor:
     return F.log_softmax(call.tensor(), -1)
-
-
-@rule("SoftmaxCrossEntropyWithLogits")
-def cross_entropy(call: Call) -> list[torch.Tensor | None]:
-    logits, labels = call.tensors()
-    loss = -(labels * F.log_softmax(logits, -1)).sum(-1)
-    return [loss, F.softmax(logits, -1) - labels if call.uses(1) else None]
-
-
-@rule("SparseSoftmaxCrossEntropyWithLogits")
-def sparse_cross_entropy(call: Call) -> list[torch.Tensor | None]:
-    logits, labels = call.tensor(0), call.tensor(1).long()
-    loss = -F.log_softmax(logits, -1).gather(-1, labels.unsqueeze(-1)).squeeze(-1)
-    return [loss, F.softmax(logits, -1) - F.one_hot(labels, logits.shape[-1]) if call.uses(1) else None]

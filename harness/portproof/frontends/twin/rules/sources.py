@@ -51,10 +51,17 @@ def fill(call: Call) -> torch.Tensor:
     return call.tensor(1).expand(call.ints(0))
 
 
+@rule("Empty")
+def unfilled(call: Call) -> torch.Tensor:
+    return torch.zeros(call.ints(0), dtype=call.dtype("dtype"))
+
+
 @rule("Range", direct=True)
 def count(call: Call) -> np.ndarray:
+    """The length is computed in the range's own type, whose rounding may save an element."""
     dtype = str(call.values[0].dtype).removeprefix("torch.")
-    return np.arange(call.plain(0), call.plain(1), call.plain(2)).astype(dtype)
+    start, limit, step = (np.array(call.plain(position), dtype) for position in range(3))
+    return start + step * np.arange(np.ceil(np.abs((limit - start) / step))).astype(dtype)
 
 
 @rule("LinSpace")

@@ -1,4 +1,4 @@
-"""Operations that rearrange cells without looking at them."""
+"""Operations that rearrange elements without looking at them."""
 
 from __future__ import annotations
 
@@ -125,7 +125,7 @@ def pad(call: Call) -> torch.Tensor:
 def mirror(call: Call) -> torch.Tensor:
     x, pairs = call.tensor(), call.plain(1)
     reflect = call["mode"] == "REFLECT"
-    # Mirroring one cell with the edge included repeats the edge.
+    # Mirroring one element with the edge included repeats the edge.
     if x.is_floating_point() and (reflect or max(map(max, pairs)) <= 1):
         mode = "reflect" if reflect else "replicate"
         if _pads_only_space(pairs):
