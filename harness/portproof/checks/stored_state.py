@@ -119,7 +119,7 @@ class StoredState:
         upstream = comparison.differing("architecture", "forward", "losses") - {each.key for each in self.owed.values()}
         if wrong and aligned:
             for finding, names in comparison.diagnostician.of_stored_state(
-                aligned, _unblamed(aligned.alignment, wrong)
+                aligned, _of_norms(aligned.alignment, wrong)
             ).items():
                 outcome.findings.append(replace(finding, check=self.check).explaining(*(wrong[name] for name in names)))
             told = {key for finding in outcome.findings for key in finding.explains}
@@ -165,11 +165,16 @@ def _with_other_divisor(old: torch.Tensor, change: torch.Tensor, expected: torch
     return share * change + (share - 1) * momentum * old
 
 
-def _unblamed(alignment: Alignment, names: Iterable[str]) -> list[str]:
-    """A norm in the wrong mode or the wrong place stores other statistics too."""
+def _of_norms(alignment: Alignment, names: Iterable[str]) -> list[str]:
+    """Those that are a norm's. One in the wrong mode or the wrong place stores other statistics for that reason."""
+    port = alignment.port
     moved = [each for each in alignment.diagnoses if each.cause in ("mode", "wiring", "layer-order", "extra-layer")]
-    layers = {alignment.port.node_name(node) for each in moved for node in each.blamed}
-    return [name for name in names if alignment.port.weights[name].layer not in layers]
+    variances = {leaf.name for unit in port.units for leaf, role in unit.leaves.items() if role == "variance"}
+    norms = {
+        weight.layer for name, weight in port.weights.items() if name in variances or "var" in name.rpartition(".")[2]
+    }
+    layers = norms - {port.node_name(node) for each in moved for node in each.blamed}
+    return [name for name in names if port.weights[name].layer in layers]
 
 
 def _writes(aligned: AlignedPass | None, names: Iterable[str]) -> list[Place]:

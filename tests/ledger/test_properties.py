@@ -1,0 +1,15 @@
+"""What holds of the gate for any pair. benchmarks/generated_pairs.py --properties tries many more."""
+
+import pytest
+from pairs import properties
+from pairs.generate import generate
+
+SEEDS = [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 16))]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(
+    "broken", [properties.without_diagnosis, properties.with_failures, properties.with_fewer_checks]
+)
+def test_a_property_holds_for_a_generated_pair(broken, seed, tmp_path):
+    assert list(broken(properties.recorded(generate(seed).write(tmp_path)))) == []
