@@ -169,7 +169,13 @@ class _Folder:
         described = map_nodes(
             arguments, lambda item: self._signature(item) if is_static or self._is_weight(item) else ""
         )
-        return (node.op, node.result, node.shape, repr(described), node.arguments["self"] if "end" in skipped else None)
+        return (
+            node.op,
+            node.result,
+            node.shape,
+            repr(sorted(described.items())),
+            node.arguments["self"] if "end" in skipped else None,
+        )
 
     def _is_weight(self, node: Node) -> bool:
         return any(leaf.kind == "weight" for leaf in self.graph.static.get(node, ()))

@@ -102,7 +102,8 @@ class Recorder:
         draw = torch.full(result.shape, 0.5, device=result.device) if is_whole else result.clone()
         node = self.draw(str(next(self._draws)), form[0], draw)
         with _Operations(self):
-            shaped = form[1](draw).to(result.dtype)
+            shaped = form[1](draw)
+            shaped = shaped.to(result.dtype) if is_whole and shaped.dtype != result.dtype else shaped
         bind = self.builder.bindings.write if written_arguments(function) else self.builder.bindings.bind
         bind(result, self.builder.bindings.node(shaped) or node)
         return result
