@@ -14,7 +14,7 @@ from portproof_shared.errors import UserError
 from portproof_shared.ownership import short_name
 from portproof_shared.surroundings import SourceLoader, Surroundings
 
-NAMES = ("build", "forward", "losses", "step", "preprocess", "reset")
+NAMES = ("build", "forward", "losses", "step", "preprocess", "reset", "map_weights")
 
 
 class Functions:

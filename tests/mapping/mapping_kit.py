@@ -30,5 +30,5 @@ def side(build, **functions):
 
 
 def compare(reference, port, inputs, checks=LEARNING, **options):
-    reference, port = (each if isinstance(each, ModuleType) else side(each) for each in (reference, port))
+    reference, port = (each if isinstance(each, ModuleType | Net) else side(each) for each in (reference, port))
     return portproof.compare(reference, port, inputs, checks=checks, **options)

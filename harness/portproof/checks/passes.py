@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 
+from portproof.checks import conversion
+from portproof.checks.conversion import Conversion
 from portproof.checks.references import Recordings, Reference, TorchReference, tensors
 from portproof.errors import UserError
 from portproof.ir.node import Graph, Node
-from portproof.ir.reference import PassName
+from portproof.ir.reference import PassName, WeightSet
 from portproof.mapping import inputs, probe
 from portproof.mapping.alignment import Alignment, Goal, result_of
 from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.effects import drop_what_cancels
-from portproof.mapping.mapping import WeightMapping
-from portproof.mapping.matching import ROUNDING
+from portproof.mapping.mapping import Link, WeightMapping, Weights
+from portproof.mapping.matching import ROUNDING, relative_error
 from portproof.mapping.probe import Probe
+from portproof.mapping.proposals import FromFunction, from_equal_values
 from portproof.mapping.structure import Structure
 from portproof.mapping.sweep import Explainer, Sweep
 from portproof.mapping.terms import Terms
@@ -60,6 +63,7 @@ class Passes:
         self.axes = {name: tuple(spec.port_axes) for name, spec in specs.items() if spec.port_axes is not None}
         self.aligned: dict[PassName, AlignedPass] = {}
         self._search = explainer
+        self.conversion = Conversion(port, reference) if port.functions.has(conversion.NAME) else None
         # What the port's preprocess() does to a batch and the reference's does not, where its model makes up for that.
         self.feed: Callable[[Mapping[str, np.ndarray]], Mapping[str, np.ndarray]] = lambda batch: batch
         self._silent: set[str] = set()  # biases that a batch norm takes out again; unpaired, they count as zero
@@ -80,15 +84,10 @@ class Passes:
         """Raises UserError if the port can't run this pass."""
         if name not in self.aligned:
             theirs = Structure(self.recordings.graph(name), self.reference.weights)
-            links = len(self.mapping.links)
             first = self._first_probe(name, theirs)
-            aligned = self._sweep(self._with_best_layout(name, theirs, first), first)
+            attempt = functools.partial(self._attempt, name, theirs, first)
+            aligned = attempt() if self.aligned else self._best_proposal(attempt)
             alignment = aligned.alignment
-            if not _is_clean(alignment) and (alignment.port.graph.escapes or not alignment.diagnoses):
-                aligned = self._with_one_probe(name, theirs, links)
-            elif alignment.port.graph.discarded and _mistakes(alignment) > 1:
-                aligned = self._with_discarded_layers(aligned, first, links)
-                alignment = aligned.alignment
             self.aligned[name] = aligned
             if name == "eval" and aligned.is_replayable and first.level is not None:
                 for level in _levels_that_matter(alignment):
@@ -98,6 +97,65 @@ class Passes:
                         aligned.lacks_extremes = True
             aligned.lacks_extremes |= first.level is None and not theirs.graph.leaves("opaque")
         return self.aligned[name]
+
+    def _attempt(self, name: PassName, theirs: Structure, first: Probe) -> AlignedPass:
+        links = len(self.mapping.links)
+        aligned = self._sweep(self._with_best_layout(name, theirs, first), first)
+        alignment = aligned.alignment
+        if not _is_clean(alignment) and (alignment.port.graph.escapes or not alignment.diagnoses):
+            return self._with_one_probe(name, theirs, links)
+        if alignment.port.graph.discarded and _mistakes(alignment) > 1:
+            return self._with_discarded_layers(aligned, first, links)
+        return aligned
+
+    def _best_proposal(self, attempt: Callable[[], AlignedPass]) -> AlignedPass:
+        """The first mapping under which all agrees, or else the one that leaves the fewest mistakes."""
+        stated, axes = self._stated_links(), self.axes
+        tried: list[tuple[int, AlignedPass, list[Link], inputs.Axes]] = []
+
+        def proposals() -> Iterator[list[Link]]:
+            yield stated
+            if stated:
+                yield []
+                # The function may be wrong about a weight that we can map, and needed for one that we can't.
+                paired = {link.port.leaf.name for link in tried[-1][2]}
+                if 0 < len(needed := [link for link in stated if link.port.leaf.name not in paired]) < len(stated):
+                    yield needed
+            elif equal := from_equal_values(
+                self.port.weights,
+                lambda key: self.port.built[key].detach(),
+                self.reference.weights,
+                self._values("built"),
+            ):
+                yield equal
+
+        for links in proposals():
+            self.mapping.restart(links)
+            self.axes = axes
+            aligned = attempt()
+            tried.append((_disagreement(aligned.alignment), aligned, self.mapping.links[:], self.axes))
+            if not tried[-1][0]:
+                break
+        _, aligned, links, self.axes = min(tried, key=lambda each: each[0])
+        self.mapping.restart(links)
+        if self.conversion and aligned is not tried[0][1]:
+            probe_weights = self._values("probe")
+            self.conversion.wrong = [
+                key
+                for key, value in self.conversion(probe_weights).items()
+                if self.mapping.of_port(key)
+                and relative_error(value, self.mapping.value(key, probe_weights)) > ROUNDING
+            ]
+        return aligned
+
+    def _values(self, which: WeightSet) -> Weights:
+        return lambda key: self.recordings.weight(key, which).float()
+
+    def _stated_links(self) -> list[Link]:
+        if self.conversion is None:
+            return []
+        samples = [self._values("probe"), self._values("built")]
+        return FromFunction(self.conversion, self.port.weights, self.reference.weights).links(samples)
 
     def align_until_it_raises(self, name: PassName) -> Alignment:
         """A pass on which the port raises, as far as its last layer that ran."""
@@ -161,7 +219,10 @@ class Passes:
         @functools.cache
         def unpaired(key: str) -> torch.Tensor:
             built = self.port.built[key].detach().float()
-            if key in self._silent:
+            # Where the port lacks the batch norm, that is the one mistake, and the bias in its place is no other.
+            biased = (unit for unit in ours.using.get(key, ()) if any(cells.leaf.name == key for cells in unit.bias))
+            partners = (option.reference for unit in biased for option in alignment.pairer.partners.get(unit, ()))
+            if key in self._silent or any(map(theirs.norm_after, partners)):
                 return torch.zeros_like(built)
             return probe.probe_value(key, built, self.seed) if ours.weights[key].trainable else built
 
@@ -175,7 +236,10 @@ class Passes:
             for key, value in exact.items()
             if value.is_floating_point() and batch[key].is_floating_point()
         }
-        return Alignment(name, ours, theirs, batch, self.mapping, unpaired, self._forced(ours, theirs))
+        alignment = Alignment(
+            name, ours, theirs, batch, self.mapping, unpaired, self._forced(ours, theirs), self.settings.port.inference
+        )
+        return alignment
 
     def _forced(self, ours: Structure, theirs: Structure) -> dict[str, list[str]]:
         """[pairs] names the reference's layer first; the pairing asks from the port's side."""
@@ -250,13 +314,11 @@ class Passes:
         neighbours take their partners. If pairing them too tells a shorter story, that is the one."""
         before, earlier = plain.alignment, self.mapping.truncate(links)
         ours = Structure(before.port.graph.with_discarded(), before.port.weights)
-        given = (before.inputs, self.mapping, before.unpaired, before.pairer.forced)
+        given = (before.inputs, self.mapping, before.unpaired, before.pairer.forced, before.pairer.inference)
         aligned = self._sweep(Alignment(before.pass_name, ours, before.reference, *given), first)
         if 0 < _mistakes(aligned.alignment) < _mistakes(before):
             return aligned
-        self.mapping.truncate(links)
-        for link in earlier:
-            self.mapping.add(link)
+        self.mapping.restart([*self.mapping.links[:links], *earlier])
         return plain
 
     def _with_one_probe(self, name: PassName, theirs: Structure, links: int) -> AlignedPass:
@@ -277,6 +339,11 @@ class Passes:
 
 def _mistakes(alignment: Alignment) -> int:
     return len({(each.cause, each.alike) for each in alignment.diagnoses})
+
+
+def _disagreement(alignment: Alignment) -> int:
+    misfits = any(not option.fits for options in alignment.pairer.partners.values() for option in options)
+    return _mistakes(alignment) + (misfits or bool(alignment.excused))
 
 
 def _is_clean(alignment: Alignment) -> bool:

@@ -9,7 +9,7 @@ from portproof.checks.comparison import Comparison
 from portproof.checks.diagnostician import Diagnostician
 from portproof.checks.losses.backward import Backward, Mismatch
 from portproof.checks.passes import AlignedPass
-from portproof.diagnose import architecture, folding, gradients, statistics
+from portproof.diagnose import architecture, folding, gradients, inference, statistics
 from portproof.diagnose.folding import Located
 from portproof.diagnose.order import SWAPPED_OUTPUTS
 from portproof.diagnose.randomness import SAMPLING
@@ -39,6 +39,7 @@ class ByCause(Diagnostician):
         self, comparison: Comparison, alignment: Alignment, diagnoses: Sequence[Diagnosis], check: str
     ) -> list[Finding]:
         diagnoses = [*architecture.misfits(alignment), *diagnoses, *architecture.untied(alignment)]
+        diagnoses = [inference.with_hint(alignment, each) for each in diagnoses]
         if alignment.pass_name != "losses" and alignment.port.graph.outputs and not comparison.options.partial:
             diagnoses += architecture.missing_outputs(alignment, comparison.input_axes)
         located = folding.unseen(alignment, diagnoses, self._told, comparison.fails(comparison.findings))

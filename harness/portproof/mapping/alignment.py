@@ -49,6 +49,7 @@ class Alignment:
         mapping: WeightMapping,
         unpaired: Callable[[str], torch.Tensor],
         forced: Mapping[str, Sequence[str]],
+        inference: bool = False,
     ) -> None:
         self.pass_name = pass_name
         self.port, self.reference = port, reference
@@ -56,7 +57,7 @@ class Alignment:
         self.mapping = mapping
         self.unpaired = unpaired  # the value of a port's weight that has no partner
         self.draws = WeightMapping()
-        self.pairer = Pairer(port, reference, forced)
+        self.pairer = Pairer(port, reference, forced, inference)
         self.patches: dict[Node, Node] = {}
         self.diagnoses: list[Diagnosis] = []
         # As the first probe left them:

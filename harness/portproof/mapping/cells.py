@@ -44,6 +44,13 @@ class Cells:
         first = self.positions.storage_offset() if self.is_view else self.positions.reshape(-1)[0]
         return self.leaf.name, int(first), self.positions.numel()
 
+    def equals(self, other: Cells) -> bool:
+        if self.leaf is not other.leaf or self.shape != other.shape:
+            return False
+        if self.is_view and other.is_view:
+            return (self.key, self.positions.stride()) == (other.key, other.positions.stride())
+        return torch.equal(self.listed(), other.listed())
+
     def listed(self) -> torch.Tensor:
         return self.view_of(torch.arange(self.leaf.size)) if self.is_view else self.positions
 
@@ -126,7 +133,9 @@ class Carriers:
             moved = [self._moved(node, item, cells) for item, cells in sources]
             return [cells for cells in moved if cells is not None]
         if node.kind == "elementwise":
-            return [cells.arranged(lambda positions: positions.expand(node.shape)) for _, cells in sources]
+            spread = [cells.arranged(lambda positions: positions.expand(node.shape)) for _, cells in sources]
+            # As in a straight-through estimator, w + (round(w) - w).detach(), which still holds each element once.
+            return [cells for number, cells in enumerate(spread) if not any(map(cells.equals, spread[:number]))]
         return []
 
     def _moved(self, node: Node, source: Node, cells: Cells) -> Cells | None:

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import json
+
+import torch
+
 from portproof.ir.node import Node, ancestry
 from portproof.mapping.alignment import Alignment
 from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.structure import Structure
 from portproof.mapping.words import kind_in_words
+from portproof.report.text import some_of
 
-_MOST_LISTED = 12
+_MOST_LISTED = 40
 
 
 def left_over(alignment: Alignment, side: Structure) -> list[Node]:
@@ -19,50 +24,88 @@ def left_over(alignment: Alignment, side: Structure) -> list[Node]:
 
 
 def could_be_mapped(alignment: Alignment) -> bool:
-    """Whether both sides have as many weights left over, so that some mapping that we don't know may exist."""
-    ours, theirs = _counts(alignment)
+    """Whether both sides have as many elements left over, so that some mapping that we don't know may exist."""
     sides = (alignment.port, alignment.reference)
-    units = [
-        unit for side in sides for leaf in left_over(alignment, side) for unit in side.using.get(leaf.name, [None])
-    ]
-    # A norm that has no partner is in another place: it has no spelling that pairs so badly.
-    return ours == theirs > 0 and not all(
-        unit and kind_in_words(unit) in ("normalisation", "batch norm") for unit in units
+    ours, theirs = lacking = [_lacking(alignment, side) for side in sides]
+    units = (
+        unit
+        for side, leaves in zip(sides, lacking, strict=True)
+        for leaf in leaves
+        for unit in side.using.get(leaf.name, [None])
     )
+    # A norm that has no partner is in another place: it has no spelling that pairs so badly.
+    are_norms = all(unit and kind_in_words(unit) in ("normalisation", "batch norm") for unit in units)
+    return sum(ours.values()) == sum(theirs.values()) > 0 and not are_norms
 
 
 def is_certain(alignment: Alignment, diagnosis: Diagnosis) -> bool:
-    """It is, if no weight is involved, if the counts of weights can't match, or if a known cause fits."""
-    borrowed = ancestry(diagnosis.patches.values(), lambda node: node.index >= 0)[1]
-    weights = [node for node in borrowed if node.kind == "weight" and node.side == "reference"]
-    if diagnosis.patches and not any(map(alignment.reference.is_trainable, weights)):
-        blamed = {leaf for node in diagnosis.blamed for item in node.inputs for leaf in _leaves(alignment, item)}
-        return not could_be_mapped(alignment) or blamed.isdisjoint(left_over(alignment, alignment.port))
-    ours, theirs = _counts(alignment)
-    return ours != theirs or (not could_be_mapped(alignment) and diagnosis.cause != "unexplained")
+    """It is, unless a weight that leads to it may be mapped wrongly."""
+    port, mapping = alignment.port, alignment.mapping
+    if could_be_mapped(alignment):
+        upstream = ancestry([*diagnosis.blamed, *filter(None, [diagnosis.end])])[0]
+        return (
+            bool(diagnosis.patches)
+            and _lacking(alignment, port).keys().isdisjoint(upstream)
+            and not _borrowed(alignment, diagnosis)
+        )
+    borrowed = _borrowed(alignment, diagnosis)
+    if any(link.is_given for leaf in borrowed for link in mapping.of(leaf)):
+        return False  # it may as well be map_weights() that is wrong
+    if diagnosis.patches and not borrowed:
+        return True
+    ours, theirs = (sum(_lacking(alignment, side).values()) for side in (port, alignment.reference))
+    return ours != theirs or diagnosis.cause != "unexplained"
 
 
 def reason(alignment: Alignment) -> str:
-    lines = ["Could not map these weights, so the difference that was measured may not be the port's."]
-    for label, side in (("reference", alignment.reference), ("port", alignment.port)):
-        if leaves := left_over(alignment, side):
-            listed = ", ".join(f"{leaf.name} {leaf.shape}" for leaf in leaves[:_MOST_LISTED])
-            lines.append(f"  {label}: {listed}{', ...' * (len(leaves) > _MOST_LISTED)}")
-    if len(lines) == 1:
-        blamed = [node for each in alignment.diagnoses for node in each.blamed[:1]]
-        lines += [f"  port: {name}" for name in dict.fromkeys(map(alignment.port.node_name, blamed))]
-    return "\n".join(lines)
-
-
-def _leaves(alignment: Alignment, node: Node) -> frozenset[Node]:
-    return alignment.port.graph.static.get(node, frozenset())
-
-
-def _counts(alignment: Alignment) -> tuple[int, int]:
-    ours, theirs = (
-        sum(leaf.size for leaf in left_over(alignment, side)) for side in (alignment.port, alignment.reference)
+    """With a map_weights() to fill in, for the weights that are left over, or else for those under suspicion."""
+    ours, theirs = ([*_lacking(alignment, side)] for side in (alignment.port, alignment.reference))
+    if not ours or not theirs:
+        theirs = [*theirs, *(leaf for each in alignment.diagnoses for leaf in _borrowed(alignment, each))]
+        ours = [*ours, *(link.port.leaf for leaf in theirs for link in alignment.mapping.of(leaf))]
+    if not ours:
+        blamed = (alignment.port.node_name(node) for each in alignment.diagnoses for node in each.blamed[:1])
+        return f"The sides differ at {some_of(list(dict.fromkeys(blamed)), 3)}, but it may be the mapping that does."
+    is_given = any(link.is_given for leaf in ours for link in alignment.mapping.of(leaf))
+    advice = "Check what map_weights() gives for them" if is_given else "Fill this in, and add it to the port"
+    return "\n".join(
+        [
+            f"Could not map these weights, so the difference that was measured may not be the port's. {advice}:",
+            "def map_weights(model, weights):",
+            *_listed(theirs, "    # weights[{}] is {}"),
+            "    return {",
+            *_listed(ours, "        {}: ...,  # {}"),
+            "    }",
+        ]
     )
-    return ours, theirs
+
+
+def _listed(leaves: list[Node], form: str) -> list[str]:
+    shapes = {leaf.name: leaf.shape for leaf in leaves}
+    lines = [form.format(json.dumps(name), shape) for name, shape in shapes.items()]
+    rest = [f"    # and {len(lines) - _MOST_LISTED} more"] if len(lines) > _MOST_LISTED else []
+    return [*lines[:_MOST_LISTED], *rest]
+
+
+def _lacking(alignment: Alignment, side: Structure) -> dict[Node, int]:
+    """How many elements that are read have no partner, in each learnt weight that has any such."""
+    counts = {leaf: leaf.size for leaf in left_over(alignment, side)}
+    for leaf, uses in side.reads_of.items():
+        if leaf not in counts and side.is_trainable(leaf) and alignment.mapping.of(leaf):
+            open_uses = [use.elements for use in uses if alignment.mapping.lacks(use.cells)]
+            if open_uses:
+                counts[leaf] = int((~alignment.mapping.linked(leaf).flatten()[torch.cat(open_uses).unique()]).sum())
+    return counts
+
+
+def _borrowed(alignment: Alignment, diagnosis: Diagnosis) -> list[Node]:
+    """The reference's learnt weights that an edit takes along. Such an edit locates a fault, and proves none."""
+    read = ancestry(diagnosis.patches.values(), lambda node: node.index >= 0)[1]
+    return [
+        node
+        for node in read
+        if node.side == "reference" and node.kind == "weight" and alignment.reference.is_trainable(node)
+    ]
 
 
 def pairs_to_paste(alignment: Alignment) -> str:

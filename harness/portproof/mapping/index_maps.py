@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -41,13 +41,20 @@ def equal_rows(
 
 
 def strided_views(
-    blocks: Iterable[Cells], own: torch.Tensor, other: Node, positions: torch.Tensor
+    ours: Sequence[Cells], here: torch.Tensor, theirs: Sequence[Cells], there: torch.Tensor
 ) -> Iterator[tuple[Cells, Cells]]:
-    """Each block of a weight that is a strided view of `other`, given that its elements `own` lie at `positions`.
+    """The blocks of two weights that are strided views of the other weight, given that `here` lies at `there`.
 
     Such a view may select a part, reorder axes, and join or split them. It can't flip a kernel, swap the parts of a
     concatenation or permute at will, so those faults are never absorbed into the weights.
     """
+    yield from _views(ours, here, theirs[0].leaf, there)
+    yield from ((view, block) for block, view in _views(theirs, there, ours[0].leaf, here))
+
+
+def _views(
+    blocks: Sequence[Cells], own: torch.Tensor, other: Node, positions: torch.Tensor
+) -> Iterator[tuple[Cells, Cells]]:
     for block in blocks:
         listed = block.listed().reshape(-1)
         place = torch.full((block.leaf.size,), -1)
@@ -66,7 +73,11 @@ def _view(
     steps, moves = coordinates - coordinates[0], positions - positions[0]
     varies = steps.any(0)
     if bool(varies.any()):
-        fitted = torch.linalg.lstsq(steps[:, varies].double(), moves[:, None].double(), driver="gelsd").solution
+        rows = torch.randint(len(moves), (_SAMPLE,), generator=torch.Generator().manual_seed(0))
+        rows = rows if len(moves) > _SAMPLE else torch.arange(len(moves))
+        fitted = torch.linalg.lstsq(
+            steps[rows][:, varies].double(), moves[rows, None].double(), driver="gelsd"
+        ).solution
         strides[varies] = fitted[:, 0].round().long()
     start = int(positions[0] - coordinates[0] @ strides)
     axes = sorted((step, length) for step, length in zip(strides.tolist(), shape, strict=True) if length > 1)

@@ -12,6 +12,8 @@ from portproof.ir.node import Node
 from portproof.mapping.cells import Cells
 from portproof_shared.lazy import Lazy
 
+Weights = Callable[[str], torch.Tensor]  # one side's, by name
+
 
 @dataclass(frozen=True, eq=False)
 class Link:
@@ -22,8 +24,11 @@ class Link:
     factor: float = 1.0
     offset: float = 0.0
     # "second": a bias that the port has twice, and that starts at zero. "fold": a bias moved into a running mean.
-    role: Literal["same", "second", "fold"] = "same"
+    # "computed": the reference's weight only goes into the `formula` for the port's, and their elements are not paired.
+    role: Literal["same", "second", "fold", "computed"] = "same"
     reordered: str = ""  # why the cells are in another order, if that is worth a note
+    formula: Callable[[Weights], torch.Tensor] | None = None
+    is_given: bool = False  # by the user, not found by dataflow
 
     @property
     def is_whole(self) -> bool:
@@ -51,6 +56,10 @@ def links_between(port: Iterable[Cells], reference: Iterable[Cells], **fields: o
                 yield Link(Cells(ours.leaf, left[shared]), Cells(theirs.leaf, right[shared]), **fields)  # type: ignore[arg-type]
 
 
+def computed_links(leaf: Node, sources: Iterable[Node], formula: Callable[[Weights], torch.Tensor]) -> list[Link]:
+    return [Link(Cells.whole(leaf), Cells.whole(source), role="computed", formula=formula) for source in sources]
+
+
 class WeightMapping:
     def __init__(self) -> None:
         self.links: list[Link] = []
@@ -69,6 +78,11 @@ class WeightMapping:
             self._by_port[link.port.leaf.name].remove(link)
             self._by_reference[link.reference.leaf.name].remove(link)
         return dropped
+
+    def restart(self, links: Iterable[Link]) -> None:
+        self.truncate(0)
+        for link in links:
+            self.add(link)
 
     def of_port(self, name: str) -> list[Link]:
         return self._by_port.get(name, [])
@@ -109,13 +123,15 @@ class WeightMapping:
             if links
         }
 
-    def convert(self, reference: Callable[[str], torch.Tensor]) -> Mapping[str, torch.Tensor]:
+    def convert(self, reference: Weights) -> Mapping[str, torch.Tensor]:
         """Every paired weight of the port. A result may be a view of the reference's tensor."""
         return Lazy(self.pairs, lambda name: self.value(name, reference))
 
-    def value(self, name: str, reference: Callable[[str], torch.Tensor]) -> torch.Tensor:
+    def value(self, name: str, reference: Weights) -> torch.Tensor:
         links = self._by_port[name]
         first, leaf = links[0], links[0].port.leaf
+        if first.formula is not None:
+            return first.formula(reference)
         source = first.reference.read(reference(first.reference.leaf.name))
         is_plain = len(links) == 1 and (first.factor, first.offset) == (1, 0)
         if is_plain and first.port.is_view and source.numel() == leaf.size:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from portproof.ir.node import Node
+from portproof.mapping.baking import Layer, baked
 from portproof.mapping.cells import Cells, behind_moves
 from portproof.mapping.families import families
 from portproof.mapping.likeness import fused_position, likeness
@@ -36,11 +37,17 @@ class Option:
     is_linked: bool = False  # the weights were paired at an earlier use
     family: tuple[Unit, ...] = ()  # the layers of either side that together are the other side's one
     is_solved: bool = False  # found from gradients, not from the two units' shapes
+    is_baked: bool = False
     claims: bool = True  # false if it takes only a bias, and leaves the reference's kernel to another unit
 
     @property
     def references(self) -> tuple[Unit, ...]:
-        return self.family if self.reference in self.family else (self.reference,)
+        return tuple(unit for unit in self.family if unit.site.side == "reference") or (self.reference,)
+
+    @property
+    def members(self) -> tuple[Unit, ...]:
+        """The port's units that are paired together, if there are several."""
+        return tuple(unit for unit in self.family if unit.site.side == "port")
 
     @property
     def is_anchor(self) -> bool:
@@ -53,19 +60,20 @@ class Pairer:
     port: Structure
     reference: Structure
     forced: Mapping[str, Sequence[str]]  # [pairs]: a layer of the port, and its layers of the reference
+    inference: bool = False  # the port need not learn, so it may have norms folded in
     partners: dict[Unit, list[Option]] = field(default_factory=dict)
     takers: dict[Unit, list[tuple[Unit, int]]] = field(default_factory=dict)
     _costs: dict[tuple[Unit | None, Unit | None, int], float] = field(default_factory=dict)
 
     def take(self, unit: Unit, option: Option) -> None:
-        for member in option.family if unit in option.family else (unit,):
+        for member in option.members or (unit,):
             self.partners.setdefault(member, []).append(option)
         for other in option.references if option.claims else ():
             self.takers.setdefault(other, []).append((unit, option.piece))
 
     def release(self, unit: Unit) -> None:
         for option in () if self._was_paired_with_family(unit) else self.partners.pop(unit, ()):
-            for member in option.family[1:] if unit in option.family else ():
+            for member in option.members[1:]:
                 del self.partners[member]
             for other in option.references if option.claims else ():
                 self.takers[other].remove((unit, option.piece))
@@ -81,7 +89,7 @@ class Pairer:
                     options[0] = replace(options[0], fits=False)
 
     def _was_paired_with_family(self, unit: Unit) -> bool:
-        return any(unit in option.family[1:] for option in self.partners.get(unit, ()))
+        return any(unit in option.members[1:] for option in self.partners.get(unit, ()))
 
     def is_free(self, other: Unit) -> bool:
         taken = [piece for _, piece in self.takers.get(other, ())]
@@ -116,7 +124,7 @@ class Pairer:
         joint.sort(key=lambda option: (near[option.reference], self._unlikeness(unit, piece, option)))
         if joint and not sure:
             nearest = near[joint[0].reference]
-            ranked = [option for option in ranked if option.fits and near[option.reference] <= nearest]
+            ranked = [option for option in ranked if option.fits and near[option.references[0]] <= nearest]
         # A family of the reference is offered once, by its nearest member.
         first = {option.references: option.reference for option in reversed(joint)}
         return [*ranked, *(option for option in joint if first[option.references] is option.reference)]
@@ -193,7 +201,9 @@ class Pairer:
                 links = [link for link in links if bool((link.port.listed() == last).any())]
         else:
             links = [link for leaf in unit.weights for link in linker.mapping.of(leaf)]
-        names = dict.fromkeys(link.reference.leaf.name for link in links if link.role == "same")
+            if all(link.is_given for link in links) and not all(map(linker.mapping.of, unit.weights)):
+                return []  # the user has mapped a part of it
+        names = dict.fromkeys(link.reference.leaf.name for link in links if link.role in ("same", "computed"))
         return list(dict.fromkeys(other for name in names for other in self.reference.using.get(name, ())))
 
     def _instances(
@@ -246,12 +256,13 @@ class Pairer:
         if isinstance(unit, Cell) and isinstance(other, Cell):
             return [Option(other, way=way) for way in linker.cell(unit, other)]
         if unit.kind != "linear":
-            return [Option(other, way=way) for way in linker.leaves(unit, other)]
+            return self._baked(unit, other, [list]) or [Option(other, way=way) for way in linker.leaves(unit, other)]
         pair = comparable(unit, other)
         ours, theirs = ([row_count(each, rows) for rows in each.pieces] for each in pair)
         if sum(ours) == sum(theirs) and (sorted(ours) != sorted(theirs) or len(ours) == 1):
             ways = linker.linear(pair[0], slice(None), pair[1], slice(None))
-            return [] if piece or self.takers.get(other) else [Option(other, way=way) for way in ways]
+            options = self._baked(unit, other, ways) or [Option(other, way=way) for way in ways]
+            return [] if piece or self.takers.get(other) else options
         taken = [number for _, number in self.takers.get(other, ())]
         return [
             Option(other, number if len(theirs) > 1 else WHOLE, way, covers_port=len(ours) == 1)
@@ -259,6 +270,15 @@ class Pairer:
             if theirs[number] == ours[piece] and number not in taken
             for way in linker.linear(pair[0], unit.pieces[piece], pair[1], rows)
         ]
+
+    def _baked(self, unit: Unit, other: Unit, ways: list[Way]) -> list[Option]:
+        if not self.inference:
+            return []
+        ours, theirs = Layer.starting_with(self.port, unit), Layer.starting_with(self.reference, other)
+        if ours is None or theirs is None or ours.form == theirs.form:
+            return []
+        bake, both = functools.partial(baked, ours, theirs), (*ours.units, *theirs.units)
+        return [Option(theirs.units[-1], way=functools.partial(bake, way), family=both, is_baked=True) for way in ways]
 
     def _mismatch(self, unit: Unit, other: Unit) -> float:
         if unit.kind != other.kind:
@@ -324,7 +344,7 @@ class Pairer:
 
     def _unlikeness(self, unit: Unit, piece: int, option: Option) -> float:
         """Orders the trials among units that all match so far: what follows them, then their names."""
-        other = option.reference
+        other = option.references[0] if option.is_baked else option.reference
         if option.piece != WHOLE or len(unit.pieces) > 1:
             ours = piece if len(unit.pieces) > 1 else fused_position(self.port.name(unit))
             theirs = option.piece if option.piece != WHOLE else fused_position(self.reference.name(other))

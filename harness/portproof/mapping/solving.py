@@ -96,7 +96,7 @@ class Solver:
         """The options for a unit, which reads the reference's `holds`. Where shapes give a plain answer, it stands."""
         pairer, fitting = self._alignment.pairer, [option for option in by_shape if option.fits]
         readers = self._alignment.reference.reading.get(behind_moves(holds), ()) if holds else None
-        is_plain = fitting and _is_plain(unit, fitting[0]) and (readers is None or fitting[0].reference in readers)
+        is_plain = fitting and _is_plain(unit, fitting[0]) and (readers is None or fitting[0].references[0] in readers)
         if is_plain or unit in pairer.partners or not self._open(unit):
             return by_shape
         solutions = self._solve(unit, pairer.candidates(unit)) or ([] if holds else self._behind_a_fault(unit))
@@ -210,11 +210,7 @@ class Solver:
         left, right = ours.cells.leaf, theirs.cells.leaf
         for rows in equal_rows(gradients[left][ours.elements], gradients[right][theirs.elements], _TOLERANCE):
             here, there = ours.elements[rows[0]], theirs.elements[rows[1]]
-            views = itertools.chain(
-                strided_views(_blocks(port, ours), here, right, there),
-                (pair[::-1] for pair in strided_views(_blocks(reference, theirs), there, left, here)),
-            )
-            for own, other in views:
+            for own, other in strided_views(_blocks(port, ours), here, _blocks(reference, theirs), there):
                 if relative_error(gradients[left][own.listed()], gradients[right][other.listed()]) <= _TOLERANCE:
                     yield Link(own, other, offset=theirs.offset - ours.offset)
 
@@ -251,8 +247,10 @@ class Solver:
 
 
 def _is_plain(unit: Unit, option: Option) -> bool:
-    if option.is_linked:
-        return False
+    if option.is_linked or option.is_baked:
+        return option.is_baked
+    if any(sum(cells.is_view for cells in each.kernel) > 1 for each in (unit, option.reference)):
+        return False  # a kernel that is a sum of weights, such as a mean and its noise
     if unit.kind == "linear":  # a kernel with three axes or more can be read as a matrix in several ways
         return unit.site.kind != "matmul" or sum(length > 1 for length in unit.kernel[0].leaf.shape) < 3
     ours, theirs = (
@@ -285,16 +283,13 @@ def _ends(side: Structure, unit: Unit) -> list[Node]:
     return [node for node in queue if node.kind != "move" or node is unit.end or is_last_view(node)][:_ENDS]
 
 
-def _blocks(side: Structure, use: Use) -> Iterator[Cells]:
+def _blocks(side: Structure, use: Use) -> list[Cells]:
     """The shapes that a weight takes on its way to this use; in one of them, the other side's is a strided view."""
-    leaf, seen = use.cells.leaf, set()
-    is_only_use = len(side.reads_of[leaf]) == 1
-    for node in ancestry([use.node])[0]:
-        for cells in (cells.without_broadcast() for cells in side.carriers.of(node) if cells.leaf is leaf):
-            is_part = cells.positions.numel() == len(use.elements) or (is_only_use and node is leaf)
-            if is_part and (cells.shape, cells.key) not in seen:
-                seen.add((cells.shape, cells.key))
-                yield cells
+    leaf = use.cells.leaf
+    shapes = (cells for node in ancestry([use.node])[0] for cells in side.carriers.of(node) if cells.leaf is leaf)
+    read = [cells for cells in map(Cells.without_broadcast, shapes) if cells.positions.numel() == len(use.elements)]
+    whole = [Cells.whole(leaf)] if len(side.reads_of[leaf]) == 1 or not read else []
+    return list({(cells.shape, cells.key): cells for cells in (*whole, *read)}.values())
 
 
 def _projections(end: Node) -> torch.Tensor:

@@ -326,6 +326,8 @@ class Sweep:
     def _take(self, unit: Unit, option: Option) -> None:
         self.alignment.pairer.take(unit, option)
         for link in option.way():
+            if any(earlier.is_given for earlier in self.alignment.mapping.of(link.port.leaf)[:1]):
+                continue
             (self.alignment.draws if link.port.leaf.kind == "draw" else self.alignment.mapping).add(link)
             self.leaves.forget(link.port.leaf.name)
         self._forget_loose()

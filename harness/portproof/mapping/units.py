@@ -150,7 +150,7 @@ class _Finder:
         else:
             carried = self.carriers.of(weight)
         whole = [cells for cells in carried if not any(_repeats(cells, axis) for axis in range(len(cells.shape)))]
-        unit.kernel = [cells.arranged(lambda p: _canonical(p, node, weight)) for cells in whole]
+        unit.kernel = [cells.arranged(lambda p: as_kernel(p, node, weight)) for cells in whole]
         if not unit.kernel:
             return None
         unit.leaves = {leaf: "other" for leaf in _ordered(static[weight]) if all(leaf is not c.leaf for c in whole)}
@@ -315,7 +315,7 @@ def _role_at(node: Node, argument: str) -> Role:
     return "other"
 
 
-def _canonical(positions: torch.Tensor, site: Node, weight: Node) -> torch.Tensor:
+def as_kernel(positions: torch.Tensor, site: Node, weight: Node) -> torch.Tensor:
     """(out, in, *window), without the window's axes of length one, so that a 1x1 convolution is a dense layer."""
     if site.kind == "convolution":
         if site.arguments["transposed"]:

@@ -40,6 +40,9 @@ def mapping_table(mapping: WeightMapping, port_shapes: Mapping[str, tuple[int, .
 
 def _row(link: Link) -> tuple[str, ...]:
     port, reference = _box(link.port), _box(link.reference)
+    if link.role == "computed":
+        how = "computed by map_weights()" if link.is_given else "folded in, for inference"
+        return port.name, shape_text(port.shape), reference.name, shape_text(reference.shape), how
     steps = [_rearrangement(port, reference) or f"reorder ({link.reordered or 'by an index map'})"]
     if link.factor != 1:
         steps.append(f"times {link.factor:g}")

@@ -100,7 +100,7 @@ def check(comparison: Comparison) -> Outcome:
             )
             said = f" It shows with inputs of shape {shapes}."
             outcome.findings = [replace(each, message=each.message + said) for each in outcome.findings]
-    weights.measure(comparison)
+    weights.measure(comparison, outcome)
     return outcome
 
 

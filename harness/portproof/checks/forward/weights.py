@@ -16,16 +16,19 @@ def declare(comparison: Comparison) -> None:
     for name in _learnt(comparison):
         comparison.ledger.owe("weights", name)
     comparison.ledger.owe("weights", _SPARE)
+    if comparison.passes.conversion:
+        comparison.ledger.owe("weights", _STATED)
 
 
 _SPARE = "the port's weights that have no partner"
+_STATED = "what map_weights() returns"
 
 
 def _learnt(comparison: Comparison) -> list[str]:
     return [name for name, weight in comparison.reference.weights.items() if weight.trainable]
 
 
-def measure(comparison: Comparison) -> None:
+def measure(comparison: Comparison, outcome: Outcome) -> None:
     """Once the model's passes are judged."""
     ledger, passes = comparison.ledger, [aligned.alignment for aligned in comparison.passes.aligned.values()]
     used = {node.name for alignment in passes for node in alignment.reference.graph.live if node.kind == "weight"}
@@ -41,6 +44,13 @@ def measure(comparison: Comparison) -> None:
             owed.compare(max(len(copies), int(bool(links) or not wrong)), 1)
     _spare(comparison, {leaf.name for each in passes for leaf in doubt.left_over(each, each.port)})
     ledger.owe("weights", _SPARE).follows |= wrong
+    if conversion := comparison.passes.conversion:
+        # A result of the wrong shape for a layer of the wrong shape is that layer's fault.
+        names = [
+            *conversion.wrong,
+            *(name for name in conversion.misshapen if not wrong or comparison.mapping.of_port(name)),
+        ]
+        outcome.observed(ledger.owe("weights", _STATED), [conversion.finding(names)] if names else [])
 
 
 def _spare(comparison: Comparison, names: set[str]) -> None:

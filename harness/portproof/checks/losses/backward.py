@@ -50,7 +50,7 @@ class Backward:
         self.groups = [[goal] for goal in goals] if len(goals) <= SEPARATELY else [list(goals)]
         used = {node.name: node for node in alignment.reference.graph.live if node.kind == "weight"}
         ours = {node.name: node for node in alignment.port.graph.live if node.kind == "weight"}
-        links = [link for link in alignment.mapping.links if link.role != "fold"]
+        links = [link for link in alignment.mapping.links if link.role in ("same", "second")]
         # Where the port has two weights for one, each gets a part of the gradient; that is reported as wiring.
         whole = Counter(link.reference.leaf.name for link in links if link.role == "same" and link.is_whole)
         links = [link for link in links if whole[link.reference.leaf.name] < 2]

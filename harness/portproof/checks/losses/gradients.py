@@ -33,6 +33,7 @@ REAL_TOLERANCE = 1e-3
 REAL_CEILING = 0.25
 # In float64 both sides' weights take four times the model's memory, so a larger model gets a wider limit instead.
 PRECISE_UP_TO, COARSE = 250_000_000, 1e-2
+_DIRECTIONS = 4  # along which a gradient is compared where the mapping is no index map
 _ALONE, _FROZEN, _HOOKS = "each term alone, layer by layer", "which weights learn", "hooks on gradients"
 
 
@@ -107,7 +108,34 @@ def _expected(comparison: Comparison, observed: Observation, findings: Sequence[
         if name in expected:
             weight = comparison.passes.recordings.weight(name).reshape(-1)
             expected[name] = expected[name] - 2 * factor * weight[sample_cells(len(weight))]
-    return expected
+    return {
+        name: _directions(len(gradient)) @ gradient.float() if _is_computed_from(comparison, name) else gradient
+        for name, gradient in expected.items()
+    }
+
+
+def _is_computed_from(comparison: Comparison, name: str) -> bool:
+    return any(link.role == "computed" for link in comparison.mapping.of_reference(name))
+
+
+def _directions(count: int) -> torch.Tensor:
+    return torch.randn((_DIRECTIONS, count), generator=torch.Generator().manual_seed(0)).sign() / count**0.5
+
+
+def _along_directions(comparison: Comparison, name: str, ours: Tensors) -> torch.Tensor:
+    """map_weights() has no backward pass, so the chain rule goes through it by central differences."""
+    mapping, probe = comparison.mapping, comparison.passes.recordings.weight
+    keys = {link.port.leaf.name for link in mapping.of_reference(name)} & ours.keys()
+    weight = probe(name)
+    elements = torch.from_numpy(sample_cells(weight.numel()))
+    step = 1e-2 * root_mean_square(weight.numpy()) * len(elements) ** 0.5
+
+    def loss(shift: torch.Tensor) -> float:
+        moved = weight.flatten().index_add(0, elements, shift).reshape(weight.shape)
+        values = mapping.convert(lambda key: moved if key == name else probe(key))
+        return sum(float((values[key].double() * ours[key]).sum()) for key in keys)
+
+    return torch.tensor([(loss(step * way) - loss(-step * way)) / (2 * step) for way in _directions(len(elements))])
 
 
 def _sampled(comparison: Comparison, ours: Tensors) -> dict[str, torch.Tensor]:
@@ -115,7 +143,10 @@ def _sampled(comparison: Comparison, ours: Tensors) -> dict[str, torch.Tensor]:
     found, weights = {}, comparison.port.weights
     for name in comparison.reference.weights:
         links = [link for link in comparison.mapping.of_reference(name) if link.role == "same"]
-        if links and all(weights[link.port.leaf.name].trainable for link in links):
+        if _is_computed_from(comparison, name):
+            if comparison.reference.weights[name].trainable:
+                found[name] = _along_directions(comparison, name, ours)
+        elif links and all(weights[link.port.leaf.name].trainable for link in links):
             flat = torch.zeros(links[0].reference.leaf.size)
             for link in (link for link in links if link.port.leaf.name in ours):
                 link.reference.write(flat, link.factor * link.port.read(ours[link.port.leaf.name]))
