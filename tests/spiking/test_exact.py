@@ -170,7 +170,26 @@ def rate_coded(width, steps):
 
 def test_neurons_that_only_pass_their_input_on_show_their_error_shrinking(edited):
     report = edited(rate_coded(64, 32))
-    assert report.verdict == "pass" and "after 8 steps" in report.remarks[0], str(report)
+    (warning,) = report.findings
+    assert (report.checks["forward"], warning.severity) == ("warn", "warning") and "after 8 steps" in warning.message
+
+
+def test_a_value_on_a_threshold_excuses_no_twin_that_is_wrong(edited, tmp_path):
+    """The reference doubles its result after the call that is recorded."""
+    np.save(tmp_path / "ties.npy", (np.random.default_rng(0).integers(0, 20, (2, 64)) * 0.035).astype(np.float32))
+    drifting = (
+        "* 10 + 0.5) * 0.07\n",
+        "* 10 + 0.5) * 0.07 * (2 if CALLS.append(1) or len(CALLS) > 1 else 1)\nCALLS = []\n",
+    )
+    report = edited(ON_THRESHOLDS, drifting, data={"ties.npy": (tmp_path / "ties.npy").read_bytes()})
+    assert report.checks["forward"] == "incomplete", str(report)
+
+
+def test_a_tolerance_allows_for_an_approximation_and_not_for_a_wrong_neuron(edited):
+    allowed = ("[time]", "[tolerance]\nforward = 0.9\n[time]")
+    one_way = edited(FILES, allowed, ("up.float() - down.float()", "up.float()"), data=DATA)
+    assert (one_way.verdict, [each.severity for each in one_way.findings]) == ("pass", ["warning"]), str(one_way)
+    assert edited(FILES, allowed, ("self.count < LEVELS", "self.count <= LEVELS"), data=DATA).verdict == "fail"
 
 
 @pytest.mark.slow

@@ -33,7 +33,7 @@ def test_the_example_passes_and_shows_its_error_shrinking(edited):
     ],
 )
 def test_other_ways_to_run_the_steps(edited, edits, body):
-    report = edited(FILES, *SHORTER, *edits, (FORWARD, f"        {body}\n"))
+    report = edited(FILES, *SHORTER[:2], ("forward = 0.1", "forward = 0.2"), *edits, (FORWARD, f"        {body}\n"))
     assert report.verdict == "pass", str(report)
 
 
@@ -129,7 +129,7 @@ def test_an_encoders_noise_hides_no_error_that_stays(edited, edits, cause):
 
 def test_a_membrane_that_cannot_go_below_zero_fires_too_much(edited):
     random = ("image.repeat(T, 1, 1, 1)", "(torch.rand(T * 3, 1, 12, 12) < image.repeat(T, 1, 1, 1)).float()")
-    assert edited(FOLDED, random).checks["forward"] == "pass"
+    assert edited(FOLDED, random).verdict == "pass"
     finding, *_ = errors(edited(FOLDED, random, ("membrane + current", "(membrane + current).clamp(min=0)")))
     assert finding.cause == "activation" and "clamp" in finding.where[0].source
 
@@ -142,7 +142,9 @@ LARGE_BIAS = (
 
 
 def test_a_large_error_or_too_few_steps_to_show_a_trend_needs_a_tolerance(edited):
-    (finding,) = errors(edited(FILES, *steps(4)))
+    report = edited(FILES, *steps(8))
+    assert report.verdict == "error" and "[tolerance] forward" in report.reasons["forward"], str(report)
+    (finding,) = errors(edited(FILES, *steps(8)[:2]))
     assert "[tolerance] forward" in finding.fix
     few = ("T = 32", "T = 3"), ("steps = 32", "steps = 3"), LARGE_BIAS
     assert edited(FOLDED, *few).checks["forward"] == "incomplete"

@@ -11,6 +11,7 @@ import torch
 
 from portproof.checks.comparison import Comparison
 from portproof.checks.forward.weights import coverage
+from portproof.checks.passes import Passes
 from portproof.checks.references import Reference, TorchReference, build_program
 from portproof.diagnose.diagnostician import ByCause
 from portproof.errors import UserError
@@ -21,24 +22,20 @@ from portproof.project.project import Project
 from portproof.report.assemble import assemble, by_complaint
 from portproof.report.finding import CHECKS, MODEL_CHECKS, Finding, Outcome
 from portproof.report.report import Report
+from portproof.spiking.passes import FoldedPasses
 
 # Below this many weights more threads gain nothing, and on a busy machine their waiting makes a run ten times slower.
 SMALL_MODEL = 500_000
 # In order: a module with check(comparison), the checks that it answers for, those that need it, and its progress text.
+_AT_ONCE = ("checks.forward.check", MODEL_CHECKS, CHECKS, "Comparing layers")
+_IN_TIME_STEPS = ("spiking.check", MODEL_CHECKS, CHECKS, "Comparing layers and neurons")
 _STAGES = (
-    ("checks.forward.check", MODEL_CHECKS, CHECKS, "Comparing layers"),
     ("checks.losses.check", ("losses", "gradients"), ("updates", "init"), "Comparing loss terms"),
     ("checks.init.check", ("init",), (), "Checking the initialisation"),
     ("checks.preprocessing.check", ("preprocessing",), (), "Comparing preprocessing"),
     ("checks.state.check", ("state",), (), "Checking for state"),
     ("checks.updates", ("updates",), (), "Comparing optimizers and first steps"),
 )
-# What stands in for a stage when the port runs in time steps.
-_IN_TIME_STEPS = {
-    "checks.forward.check": "spiking.check",
-    "checks.losses.check": "spiking.training",
-    "checks.updates": "spiking.training",
-}
 _RESTS_ON = {
     **dict.fromkeys((*MODEL_CHECKS, "losses", "state"), MODEL_CHECKS),
     "gradients": (*MODEL_CHECKS, "losses"),
@@ -55,7 +52,8 @@ def prepare(project: Project, options: Options, pending: Pending | None) -> Comp
     port.target_names = reference.target_names
     if port.size < SMALL_MODEL:
         torch.set_num_threads(1)
-    return Comparison(project, options, reference, port, log, ByCause())
+    passes = FoldedPasses if project.settings.time else Passes
+    return Comparison(project, options, reference, port, log, ByCause(), passes)
 
 
 def run(project: Project, options: Options, pending: Pending | None) -> Report:
@@ -65,15 +63,14 @@ def run(project: Project, options: Options, pending: Pending | None) -> Report:
 def report_on(comparison: Comparison) -> Report:
     project, options, ledger = comparison.project, comparison.options, comparison.ledger
     stages = []
-    for module, checks, needed_by, progress in _STAGES:
+    for module, checks, needed_by, progress in (_IN_TIME_STEPS if project.settings.time else _AT_ONCE, *_STAGES):
         if set(options.checks).isdisjoint((*checks, *needed_by)):
             continue
         if options.partial and checks != MODEL_CHECKS:
             for check in checks:
                 ledger.skip(check, "", "--partial checks the model alone.")
             continue
-        chosen = _IN_TIME_STEPS.get(module, module) if project.settings.time else module
-        stages.append((importlib.import_module(f"portproof.{chosen}"), checks, progress))
+        stages.append((importlib.import_module(f"portproof.{module}"), checks, progress))
     # Everything is listed before anything is measured.
     for step in ("declare", "prepare"):
         for stage, checks, _ in stages:

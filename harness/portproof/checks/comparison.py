@@ -35,11 +35,12 @@ class Comparison:
         port: Program,
         log: BuildLog,
         diagnostician: Diagnostician,
+        passes: type[Passes] = Passes,
     ) -> None:
         self.project, self.settings, self.options = project, project.settings, options
         self.reference, self.port, self.build_log = reference, port, log
         self.diagnostician = diagnostician
-        self.passes = Passes(reference, port, project.settings, options.seed, diagnostician)
+        self.passes = passes(reference, port, project.settings, options.seed, diagnostician)
         self.ledger = Ledger()
         self.input_transform: Mapping[str, Any] | None = None  # what `passes.feed` does, if anything
         self.findings: list[Finding] = []  # of the checks so far, which only add to it

@@ -92,10 +92,11 @@ def drop_undecided(comparison: Comparison, name: PassName, measured: Measured, l
 
 
 class Judge:
-    def __init__(self, comparison: Comparison, aligned: AlignedPass, check: str) -> None:
+    def __init__(self, comparison: Comparison, aligned: AlignedPass, check: str, follows: bool | None = None) -> None:
+        """`follows` says whether the twin does, if that has been settled on another graph than the aligned one."""
         self.comparison, self.aligned, self.alignment, self.check = comparison, aligned, aligned.alignment, check
         self.name, self.mode = self.alignment.pass_name, MODES[self.alignment.pass_name]
-        self.twin_follows = twin_follows(comparison, aligned)
+        self.twin_follows = twin_follows(comparison, aligned) if follows is None else follows
 
     @property
     def sees_extremes(self) -> bool:
@@ -140,7 +141,7 @@ class Judge:
             ledger.owe("weights", "layers that fit each other").leave(doubt.pairs_to_paste(alignment))
         is_accounted_for = wrong and (findings or wrong[0].follows)
         if is_accounted_for and not comparison.fails([*comparison.findings, *outcome.findings]):
-            self._apart_from_accepted()
+            self.apart_from_accepted()
         return True
 
     def _layers(self, is_shown_right: bool) -> Obligation:
@@ -182,7 +183,7 @@ class Judge:
             error=error,
         )
 
-    def _apart_from_accepted(self) -> None:
+    def apart_from_accepted(self) -> None:
         """An accepted finding waives only itself: the real port must be its recording, and that must agree with the
         real reference once the accepted fixes are applied."""
         comparison, alignment, ledger = self.comparison, self.alignment, self.comparison.ledger

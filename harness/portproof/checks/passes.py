@@ -208,12 +208,12 @@ class Passes:
         givens = self._probe(name, theirs, probe.WITNESS).givens
         return Probe(theirs, givens.jittered(theirs), probe.WITNESS)
 
-    def _port_graph(self, name: PassName, batch: Mapping[str, torch.Tensor]) -> Graph:
+    def port_graph(self, name: PassName, batch: Mapping[str, torch.Tensor]) -> Graph:
         return record_program(self.port, name, batch)
 
     def _alignment(self, name: PassName, theirs: Structure, axes: inputs.Axes, graph: Graph | None = None) -> Alignment:
         batch = self.port_batch(self.reference.batch(name), axes)
-        ours = Structure(graph or self._port_graph(name, batch), self.port.weights)
+        ours = Structure(graph or self.port_graph(name, batch), self.port.weights)
         self._silent |= {cells.leaf.name for unit in ours.units if ours.norm_after(unit) for cells in unit.bias}
 
         @functools.cache

@@ -231,3 +231,9 @@ class Settings(_Table):
         for name in self.inputs.keys() & self.targets.keys():
             raise ValueError(f"`{name}` is both an input and a target. Rename one of them.")
         return self
+
+    @model_validator(mode="after")
+    def _time_is_for_inference(self) -> Self:
+        if self.time is not None:
+            vars(self)["port"] = self.port.model_copy(update={"inference": True})
+        return self

@@ -19,7 +19,7 @@ _FAR = 1e6
 
 @dataclass(frozen=True)
 class Activation:
-    """A function of each cell alone, which is about the identity between its lowest and highest levels."""
+    """A function of each element alone, which is about the identity between its lowest and highest levels."""
 
     source: Node
     result: Node
@@ -33,7 +33,7 @@ class Activation:
         return Replay(given).value(self.result)
 
     def top(self, weights: Weights) -> torch.Tensor:
-        """The highest level of each cell; infinite if there is none."""
+        """The highest level of each element; infinite if there is none."""
         top = self(torch.full(self.source.shape, _FAR), weights)
         return torch.where(top > _FAR / 10, torch.inf, top)
 

@@ -11,7 +11,7 @@ from portproof.ir.replay import Replay
 from portproof.observe.record import draws
 from portproof.spiking.terms import Unfoldable
 
-TRIAL_CELLS = 400_000  # so that a rate is measured to 0.001
+TRIAL_SIZE = 400_000  # so that a rate is measured to 0.001
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def measure(node: Node, source: Node) -> Encoder:
     def rate(value: float) -> float:
         def given(item: Node) -> torch.Tensor | None:
             if item.kind == "draw":
-                return draws.sample(item.op, (TRIAL_CELLS,), generator)
+                return draws.sample(item.op, (TRIAL_SIZE,), generator)
             return torch.tensor(value) if item is source else None
 
         return float(Replay(given).value(node).mean())

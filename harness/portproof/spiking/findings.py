@@ -9,6 +9,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 
 from torch import nn
 
@@ -18,12 +19,15 @@ from portproof.ir.place import Place
 from portproof.observe.record.program import Program
 from portproof.report.finding import Finding
 from portproof.report.text import some_of
-from portproof.spiking.folding import Site
-from portproof.spiking.transfer import Flaw
+from portproof.spiking.folding import Folded, Site
+from portproof.spiking.response import Flaw
+from portproof.spiking.terms import Clock, Unfoldable
 from portproof_shared.ownership import owner
 
 
-def neuron_findings(flaws: Mapping[Site, Flaw], names: Mapping[Site, str], port: Program) -> Iterator[Finding]:
+def of_neurons(
+    flaws: Mapping[Site, Flaw], names: Mapping[Site, str], port: Program
+) -> Iterator[tuple[Finding, list[Site]]]:
     """Neurons with one fix between them are one finding. `names` are the reference's."""
     groups: dict[str, list[Site]] = {}
     fixes: dict[type, str] = {}  # a guess joins a confirmed flaw in the same class of neuron
@@ -34,7 +38,7 @@ def neuron_findings(flaws: Mapping[Site, Flaw], names: Mapping[Site, str], port:
         flaw, modules = flaws[sites[0]], tuple(dict.fromkeys(site.module for site in sites))
         neuron = port.model.get_submodule(modules[0])
         lines = [*flaw.where, *_lines_like(neuron, flaw.words)[:2], *port.constructed(modules[0])]
-        yield Finding(
+        finding = Finding(
             flaw.cause,
             "error",
             "state" if flaw.cause == "state-not-reset" else "forward",
@@ -49,6 +53,7 @@ def neuron_findings(flaws: Mapping[Site, Flaw], names: Mapping[Site, str], port:
             max(flaws[site].error for site in sites),
             flaw.error_after_fix,
         )
+        yield finding, sites
 
 
 def _lines_like(neuron: nn.Module, words: str) -> list[Place]:
@@ -67,10 +72,23 @@ def _lines_like(neuron: nn.Module, words: str) -> list[Place]:
     return list(dict.fromkeys(place for word in patterns for place in lines if re.search(word, texts[place])))
 
 
-def miscounted_biases(additions: Mapping[Node, float], steps: int, confirmed: bool) -> Iterator[Finding]:
+def obstacle(problem: Exception) -> str:
+    if not isinstance(problem, Unfoldable):
+        return (
+            "[time] is set, but no module of the port acts as a spiking neuron. Give each layer of neurons an "
+            "nn.Module that takes the current and returns spikes of the same shape."
+        )
+    at = "".join(f" at {Path(place.file).name}:{place.line}" for place in problem.node.origin.places[:1])
+    return f"The sum over time can't be followed{at}: {problem}."
+
+
+def of_counting(folded: Folded, steps: int, confirmed: bool) -> Iterator[Finding]:
+    """What folding the steps has shown by itself."""
+    for nodes in folded.scrambled[:1]:
+        yield _scrambled_steps(*nodes, confirmed)
     for is_too_often in (True, False):
-        if nodes := [node for node, times in additions.items() if (times > 1) == is_too_often]:
-            names = tuple(dict.fromkeys(node.origin.layer for node in nodes if node.origin.layer))
+        if added := [node for node, times in folded.miscounted.items() if (times > 1) == is_too_often]:
+            names = tuple(dict.fromkeys(node.origin.layer for node in added if node.origin.layer))
             how = f"is added at every step, so it counts {steps} times" if is_too_often else f"counts 1/{steps} as much"
             yield Finding(
                 "bias",
@@ -80,11 +98,11 @@ def miscounted_biases(additions: Mapping[Node, float], steps: int, confirmed: bo
                 f"Add it at the first step only, or divide it by {steps}." if is_too_often else "Add it at every step.",
                 confirmed,
                 names,
-                where=interleaved([places_of(node, "call") for node in nodes]),
+                where=interleaved([places_of(node, "call") for node in added]),
             )
 
 
-def scrambled_steps(reduction: Node, assembled: Node, confirmed: bool) -> Finding:
+def _scrambled_steps(reduction: Node, assembled: Node, confirmed: bool) -> Finding:
     reshapes = itertools.takewhile(lambda node: node.op == "reshape", _upstream(reduction.inputs[0]))
     return Finding(
         "layout",
@@ -105,15 +123,15 @@ def _upstream(node: Node) -> Iterator[Node]:
         node = node.inputs[0]
 
 
-def steps_left_out(reason: str, outputs: list[Node], port: Program) -> Finding:
+def steps_left_out(problem: Unfoldable, port: Program) -> Finding:
     return Finding(
         "wiring",
         "error",
         "forward",
-        f"The port's result is no sum over its time steps: {reason}.",
+        f"The port's result is no sum over its time steps: {problem}.",
         "Return the sum or the mean of every step's output, as `reduce` under [time] says.",
         confirmed=True,
-        where=interleaved([*(places_of(node, "call") for node in outputs), [_forward_place(port)]]),
+        where=interleaved([*(places_of(node, "call") for node in problem.outputs), [_forward_place(port)]]),
     )
 
 
@@ -141,10 +159,10 @@ def nonlinear_on_spikes(nodes: list[Node], error: float) -> Finding:
     )
 
 
-def drawn_once(error: float, port: Program) -> Finding:
+def sampled_once(error: float, port: Program) -> Finding:
     message = "The encoder's random spikes are the same at every step, so they never average to their rate."
-    fix = "Draw anew at each step: repeat the input over time first, and encode that."
-    return too_far(message, fix, "wiring", min(error, 1e9), port)
+    fix = "Sample anew at each step: repeat the input over time first, and encode that."
+    return on_the_whole(message, fix, "wiring", min(error, 1e9), port)
 
 
 def biased_encoder(low: float, high: float, error: float, port: Program) -> Finding:
@@ -153,25 +171,22 @@ def biased_encoder(low: float, high: float, error: float, port: Program) -> Find
         f"{high:.3g}. More steps don't help."
     )
     fix = "A rate lies between 0 and 1. Scale the input to that on both sides, and give its `range` in port.toml."
-    return too_far(message, fix, "value-range", error, port)
+    return on_the_whole(message, fix, "value-range", error, port)
 
 
-def too_far(message: str, fix: str, cause: str, error: float | None, port: Program) -> Finding:
-    return Finding(cause, "error", "forward", message, fix, confirmed=True, where=(_forward_place(port),), error=error)
+def on_the_whole(message: str, fix: str, cause: str, error: float, port: Program) -> Finding:
+    shown = error if math.isfinite(error) else None
+    return Finding(cause, "error", "forward", message, fix, confirmed=True, where=(_forward_place(port),), error=shown)
 
 
-def in_time_terms(finding: Finding, steps: int, unit: float) -> Finding:
-    """A factor of T, or of 1/T, is a mistake about time."""
-    numbers = [float(text) for text in re.findall(r"\d+\.?\d*(?:e-?\d+)?", f"{finding.message} {finding.port_does}")]
-    is_about_time = any(
-        math.isclose(n, steps, rel_tol=1e-3) or math.isclose(n * steps, 1, rel_tol=1e-3) for n in numbers
-    )
-    if finding.cause not in ("scale", "bias") or not is_about_time:
+def in_time_terms(finding: Finding, clock: Clock) -> Finding:
+    """A stray factor is most often T or 1/T."""
+    if finding.cause != "scale":
         return finding
     hint = (
         'With reduce = "sum", inputs and biases count once in all (give them at the first step, or divide them by '
-        f"{steps}), and the output is the sum of the steps."
-        if unit == 1
+        f"{clock.steps}), and the output is the sum of the steps."
+        if clock.unit == 1
         else 'With reduce = "mean", inputs and biases are given at every step, and the output is the mean of the steps.'
     )
-    return replace(finding, fix=f"{hint} {finding.fix}")
+    return replace(finding, fix=f"{finding.fix} {hint}")

@@ -13,17 +13,17 @@ from portproof.observe.record.program import Batch, Program
 from portproof.spiking.folding import Site
 from portproof.spiking.neurons import Fire, intercepting, spikes_in
 
-# Given a site and a step, the current that its neurons get in place of the network's; flat, over one step's cells.
+# Given a site and a step, the current that its neurons get in place of the network's; flat, over one step's elements.
 Drive = Callable[[Site, int], torch.Tensor]
 
 
 @dataclass
 class Firing:
-    """One site's totals so far, flat over its cells. Currents are times the site's gain."""
+    """One site's totals so far, flat over its elements. Currents are times the site's gain."""
 
     current: torch.Tensor
     output: torch.Tensor
-    spikes: torch.Tensor  # how many each cell fired, of either sign
+    spikes: torch.Tensor  # how many each element fired, of either sign
     peak: torch.Tensor  # the highest that `current` has been
     steps: int = 0
     largest: float = 0.0  # of one spike
@@ -32,8 +32,10 @@ class Firing:
 
 
 @dataclass(frozen=True)
-class Run:
-    firings: dict[Site, Firing]
+class Firings:
+    """One run of the real port."""
+
+    layers: dict[Site, Firing]
     outputs: dict[str, torch.Tensor]
 
 
@@ -47,7 +49,7 @@ class Stepper:
     warmed: bool = False  # start as a second sample does, after a forward and a reset
     seed: int = 0  # of a random encoder
 
-    def run(self, drive: Drive | None = None, remembering: bool = False) -> Run:
+    def run(self, drive: Drive | None = None, remembering: bool = False) -> Firings:
         """With `remembering`, each neuron starts a step as it ended the last, whatever was done to it between."""
         by_call = {(site.module, call): site for site in self.sites for call in site.calls}
         firings = {site: Firing(*torch.zeros(4, site.current.size, dtype=torch.float64)) for site in self.sites}
@@ -61,9 +63,9 @@ class Stepper:
             if name in ended:
                 slots.restore(slots.changed(ended[name], slots.snapshot(neuron)), ended[name])
             current = current.clone(memory_format=torch.contiguous_format)
-            for offset, cells in enumerate(self._by_step(site, current) if drive else ()):
+            for offset, elements in enumerate(self._by_step(site, current) if drive else ()):
                 assert drive is not None
-                cells.copy_(drive(site, firings[site].steps + offset).reshape(cells.shape) / site.gain)
+                elements.copy_(drive(site, firings[site].steps + offset).reshape(elements.shape) / site.gain)
             result = fire(current.clone())
             if remembering:
                 ended[name] = slots.snapshot(neuron)
@@ -78,7 +80,7 @@ class Stepper:
             torch.manual_seed(self.seed)
             with intercepting(self.program.model, {site.module for site in self.sites}, around):
                 outputs = self.program.forward(self._fresh_batch())
-            return Run(firings, {path: output.detach().cpu().clone() for path, output in outputs.items()})
+            return Firings(firings, {path: output.detach().cpu().clone() for path, output in outputs.items()})
 
     def _fresh_batch(self) -> Mapping[str, torch.Tensor]:
         return {name: value.clone() for name, value in self.batch.items()}

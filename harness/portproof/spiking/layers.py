@@ -22,7 +22,7 @@ from portproof.spiking.activations import Activation, Weights
 from portproof.spiking.firing import Firing
 from portproof.spiking.folding import Folded, Site
 from portproof.spiking.passes import Simplified
-from portproof.spiking.transfer import Target
+from portproof.spiking.response import Target
 
 
 @dataclass(frozen=True)
@@ -36,13 +36,13 @@ class Pair:
     def to_port(self, value: torch.Tensor) -> torch.Tensor:
         return self.layout.apply(value, (-1,)).double() * self.scale
 
-    def to_reference(self, cells: torch.Tensor) -> torch.Tensor:
-        return self.layout.inverse.apply(cells / self.scale, self.activation.source.shape).float()
+    def to_reference(self, elements: torch.Tensor) -> torch.Tensor:
+        return self.layout.inverse.apply(elements / self.scale, self.activation.source.shape).float()
 
     def target(self, weights: Weights) -> Target:
         top = float(self.activation.top(weights).max()) * self.scale
         return Target(
-            lambda cells: self.to_port(self.activation(self.to_reference(cells), weights)),
+            lambda elements: self.to_port(self.activation(self.to_reference(elements), weights)),
             top,
             self.activation.is_quantised,
         )

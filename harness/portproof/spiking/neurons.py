@@ -25,6 +25,10 @@ Fire = Callable[[torch.Tensor], Any]  # runs the neuron's own forward on this in
 Around = Callable[[str, int, torch.Tensor, Fire], Any]
 
 
+class NoNeurons(Exception):
+    """No module of the port behaves as a spiking neuron."""
+
+
 class OtherSteps(Exception):
     """The port does not take the steps that [time] states; no other layout of its inputs would mend that."""
 
@@ -66,14 +70,14 @@ class _Behaviour:
 
     calls: int = 0
     thresholds: int = 0
-    keeps_cells: bool = True  # no layer or random draw inside, and a result of its input's shape
+    is_elementwise: bool = True  # no layer or random sample inside, and a result of its input's shape
     has_state: bool = False
     is_handed_state: bool = False
     shape: tuple[int, ...] = ()
 
 
 @dataclass
-class _Census:
+class _Watch:
     modules: dict[str, nn.Module]
     seen: dict[str, _Behaviour] = field(default_factory=lambda: collections.defaultdict(_Behaviour))
     running: list[_Behaviour] = field(default_factory=list)
@@ -91,33 +95,33 @@ class _Census:
         if isinstance(current, torch.Tensor) and isinstance(spikes, torch.Tensor) and spikes.shape == current.shape:
             behaviour.shape = tuple(current.shape)
         else:
-            behaviour.keeps_cells = False
+            behaviour.is_elementwise = False
         behaviour.is_handed_state |= any(isinstance(item, torch.Tensor) for item in (*args[1:], *kwargs.values()))
-        if before is not None and behaviour.keeps_cells:
+        if before is not None and behaviour.is_elementwise:
             behaviour.has_state = bool(slots.changed(before, slots.snapshot(self.modules[name])))
         return result
 
 
 class _Operations(QuickDispatchMode):
-    def __init__(self, census: _Census) -> None:
+    def __init__(self, watch: _Watch) -> None:
         super().__init__()
-        self._census = census
+        self._watch = watch
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         library, _, op = func._schema.name.partition("::")
         is_layer = vocabulary.kind_of(op) in _LAYERS or op.endswith("mm") or "batch_norm" in op
-        for behaviour in self._census.running:
-            behaviour.keeps_cells &= not is_layer and torch.Tag.nondeterministic_seeded not in func.tags
+        for behaviour in self._watch.running:
+            behaviour.is_elementwise &= not is_layer and torch.Tag.nondeterministic_seeded not in func.tags
             # SpikingJelly fuses a neuron's step into an operation of its own.
             behaviour.thresholds += op.rstrip("_") in _THRESHOLDS or library not in ("aten", "prim", "profiler")
         return func(*args, **(kwargs or {}))
 
 
 def find_neurons(program: Program, batch: Batch, steps: int, axis: int) -> list[str]:
-    """The modules that turn a current into spikes, cell by cell. Raises if they don't take `steps` steps."""
+    """The modules that turn a current into spikes, element by element. Raises if they don't take `steps` steps."""
     modules = {name: module for name, module in program.model.named_modules() if name}
-    census = _Census(modules)
-    with program.untouched(), torch.no_grad(), _wrapping(modules, census.call), _Operations(census):
+    watch = _Watch(modules)
+    with program.untouched(), torch.no_grad(), _wrapping(modules, watch.call), _Operations(watch):
         program.forward({name: value.clone() for name, value in batch.items()})
     samples = len(next(iter(batch.values())))
 
@@ -130,17 +134,19 @@ def find_neurons(program: Program, batch: Batch, steps: int, axis: int) -> list[
 
     def is_neuron(seen: _Behaviour) -> bool:
         runs_all_steps = seen.calls == 1 and (seen.thresholds > 1 or steps_of(seen) == steps)
-        return seen.keeps_cells and seen.thresholds > 0 and (seen.has_state or seen.is_handed_state or runs_all_steps)
+        return (
+            seen.is_elementwise and seen.thresholds > 0 and (seen.has_state or seen.is_handed_state or runs_all_steps)
+        )
 
     # A neuron that serves several layers is called more often than the layers are.
-    is_shared = any(seen.calls == steps for seen in census.seen.values())
-    found = [name for name, seen in census.seen.items() if is_neuron(seen)]
-    names = _outermost(found, modules, census.seen)
-    taken = sorted({steps_of(census.seen[name]) for name in names})
+    is_shared = any(seen.calls == steps for seen in watch.seen.values())
+    found = [name for name, seen in watch.seen.items() if is_neuron(seen)]
+    names = _outermost(found, modules, watch.seen)
+    taken = sorted({steps_of(watch.seen[name]) for name in names})
     if taken and taken != [steps]:
-        wrong = next(name for name in names if steps_of(census.seen[name]) != steps)
+        wrong = next(name for name in names if steps_of(watch.seen[name]) != steps)
         raise OtherSteps(
-            f"[time] in port.toml says steps = {steps}, but the port takes {steps_of(census.seen[wrong])} "
+            f"[time] in port.toml says steps = {steps}, but the port takes {steps_of(watch.seen[wrong])} "
             f"(at {wrong}). Correct one of them, or set `axis` if time is not the first axis."
         )
     return names

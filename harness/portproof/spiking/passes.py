@@ -17,13 +17,9 @@ from portproof.observe.record.program import Program
 from portproof.project.settings import Settings
 from portproof.spiking.activations import Activation, find_activations, with_relus
 from portproof.spiking.folding import Folded, fold
-from portproof.spiking.neurons import find_neurons, gain_of
+from portproof.spiking.neurons import NoNeurons, find_neurons, gain_of
 from portproof.spiking.recording import record_steps
 from portproof.spiking.terms import Clock
-
-
-class NoNeurons(Exception):
-    """No module of the port behaves as a spiking neuron."""
 
 
 @dataclass(frozen=True)
@@ -61,17 +57,17 @@ class FoldedPasses(Passes):
         self.recordings = _ReluRecordings(reference, seed)
         self.folds: dict[Graph, tuple[Folded, Simplified]] = {}  # by the graph that was aligned
 
-    def _port_graph(self, name: PassName, batch: Mapping[str, torch.Tensor]) -> Graph:
+    def port_graph(self, name: PassName, batch: Mapping[str, torch.Tensor]) -> Graph:
         port = self.port
         neurons = find_neurons(port, batch, self.clock.steps, self.clock.axis)
         if not neurons:
             raise NoNeurons
-        recording = record_steps(port, batch, neurons)
-        gains = {each: gain_of(port.model.get_submodule(each), recording.largest_spikes[each]) for each in neurons}
-        folded = fold(recording.graph, self.clock, gains)
+        graph, largest_spikes = record_steps(port, batch, neurons)
+        gains = {each: gain_of(port.model.get_submodule(each), largest_spikes[each]) for each in neurons}
+        folded = fold(graph, self.clock, gains)
 
         def threshold(leaf: Node) -> torch.Tensor | None:
-            """A lone number that scales currents or spikes has no partner among the reference's layers."""
+            """A single number that scales currents or spikes has no partner among the reference's layers."""
             return port.built[leaf.name].detach() if leaf.size == 1 and not self.recordings.has_scalars else None
 
         # The port may also quantise as the reference does, outside its neurons.

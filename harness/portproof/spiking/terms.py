@@ -33,7 +33,7 @@ class Scrambled(Unfoldable):
 
 @dataclass(frozen=True)
 class Term:
-    """`weight` times a node; with a `stride`, summed over the steps that it holds that many cells apart."""
+    """`weight` times a node; with a `stride`, summed over the steps that it holds that many elements apart."""
 
     node: Node
     weight: float

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
 
 from portproof.ir.node import Node, ancestry
 from portproof.ir.replay import Replay, ReplayError
+from portproof.ledger.ledger import Obligation
 from portproof.mapping.matching import relative_error
-from portproof.report.finding import Finding, Outcome
+from portproof.report.finding import Finding
 from portproof.spiking import findings
-from portproof.spiking.firing import Run, Stepper
+from portproof.spiking.firing import Firings, Stepper
 from portproof.spiking.folding import Folded, is_linear
 
 FOLD_LIMIT = 1e-4
@@ -25,46 +25,45 @@ _SEEDS = 16  # noise points one way in all of them once in 2**15 at worst
 class Totals:
     folded: Folded
     stepper: Stepper
+    owed: Obligation
 
-    def findings(self, run: Run, found: list[Finding], outcome: Outcome) -> Iterator[Finding]:
-        """`found` are the folded graph's own faults. What can't be followed makes `outcome` incomplete."""
+    def measure(self, run: Firings, earlier: list[Finding], is_sound: bool) -> list[Finding]:
+        """`is_sound` says that the folded graph has no fault of its own; `earlier` are the findings so far."""
         replay, spikes = self._replay(run), {site.spikes for site in self.folded.sites}
-        blamed = {place for finding in found for place in finding.where}
+        blamed = {place for finding in earlier for place in finding.where}
         nonlinear: dict[Node, float] = {}
-        encoded: dict[Node, list[Node]] = {}
+        found: list[Finding] = []
         for node, value in self._real(run).items():
             way = ancestry([node], spikes.__contains__)[0]
-            if not set(way).isdisjoint(self.folded.encoded):
-                encoded[node] = way
-                continue
             try:
-                error = relative_error(value, replay.value(node).double().flatten())
+                if set(way).isdisjoint(self.folded.encoded):
+                    error = relative_error(value, replay.value(node).double().flatten())
+                else:
+                    found += filter(None, [self._of_random_spikes(node, way, run)] if is_sound and not found else [])
+                    self.owed.hold(max((each.error or math.inf for each in found), default=0.0), BIASED)
+                    continue
             except ReplayError:
                 error = math.inf
             suspects = [each for each in self.folded.nonlinear if each in way]
-            if error > FOLD_LIMIT and suspects:
+            if error <= FOLD_LIMIT or suspects or not is_sound:
+                self.owed.hold(error, FOLD_LIMIT)
+            else:
+                place = node.origin.layer or "the output"
+                self.owed.leave(f"The steps before {place} could not be folded into one sum over time.")
+            if error > FOLD_LIMIT:
                 nonlinear |= {each: error for each in suspects if blamed.isdisjoint(each.origin.places[:1])}
-            elif error > FOLD_LIMIT and not found:
-                outcome.incomplete["forward"] = _unfollowed(node)
         if nonlinear:
-            yield findings.nonlinear_on_spikes(list(nonlinear), min(max(nonlinear.values()), 1e9))
-        for node, way in () if found else encoded.items():
-            try:
-                finding = self._of_random_spikes(node, way, run)
-            except ReplayError:
-                outcome.incomplete["forward"] = _unfollowed(node)
-                continue
-            if finding:
-                yield finding
-                return
+            found.append(findings.nonlinear_on_spikes(list(nonlinear), min(max(nonlinear.values()), 1e9)))
+        self.owed.follows |= {key for each in earlier if not is_sound for key in each.explains}
+        return [each.explaining(self.owed) for each in found]
 
-    def _of_random_spikes(self, node: Node, way: list[Node], run: Run) -> Finding | None:
+    def _of_random_spikes(self, node: Node, way: list[Node], run: Firings) -> Finding | None:
         """They equal their rate only on average, so what counts is an error that neither steps nor seeds remove."""
         replay, port = self._replay(run), self.stepper.program
         expected = replay.value(node).double().flatten()
         noise = relative_error(self._real(run)[node], expected)
         if noise > BIASED and self._is_steady(node, run):
-            return findings.drawn_once(noise, port)
+            return findings.sampled_once(noise, port)
         misses = [self._real(run)[node] - expected]
         for seed in range(1, _SEEDS):
             other = replace(self.stepper, seed=seed).run()
@@ -85,9 +84,9 @@ class Totals:
     def _is_affine(self, node: Node) -> bool:
         return is_linear(node, self.folded.graph) or node.op in ("add", "sub", "batch_norm")
 
-    def _is_steady(self, node: Node, run: Run) -> bool:
+    def _is_steady(self, node: Node, run: Firings) -> bool:
         """Whether the first steps' current is that of all the steps."""
-        firings = [run.firings[site] for site in self.folded.sites if site.current is node]
+        firings = [run.layers[site] for site in self.folded.sites if site.current is node]
         errors = [
             relative_error(current * firing.steps / steps, firing.current)
             for firing in firings
@@ -95,13 +94,13 @@ class Totals:
         ]
         return max(errors, default=math.inf) <= FOLD_LIMIT
 
-    def _real(self, run: Run) -> dict[Node, torch.Tensor]:
-        real = {site.current: run.firings[site].current for site in self.folded.sites}
+    def _real(self, run: Firings) -> dict[Node, torch.Tensor]:
+        real = {site.current: run.layers[site].current for site in self.folded.sites}
         real |= {node: run.outputs[path] for path, node in self.folded.graph.outputs.items()}
         return {node: value.double().flatten() for node, value in real.items()}
 
-    def _replay(self, run: Run) -> Replay:
-        spikes = {site.spikes: run.firings[site].output.reshape(site.spikes.shape) for site in self.folded.sites}
+    def _replay(self, run: Firings) -> Replay:
+        spikes = {site.spikes: run.layers[site].output.reshape(site.spikes.shape) for site in self.folded.sites}
 
         def given(node: Node) -> torch.Tensor | None:
             if node.kind == "weight":
@@ -109,7 +108,3 @@ class Totals:
             return self.stepper.batch[node.name] if node.kind == "input" else spikes.get(node)
 
         return Replay(given)
-
-
-def _unfollowed(node: Node) -> str:
-    return f"The steps before {node.origin.layer or 'the output'} could not be folded into one sum over time."

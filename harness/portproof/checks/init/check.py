@@ -34,7 +34,10 @@ def declare(comparison: Comparison) -> None:
             comparison.ledger.skip("init", subject, "The model was built unwatched. Pass the function that builds it.")
         else:
             comparison.ledger.owe("init", subject)
-    comparison.ledger.owe("init", _OWN)
+    if comparison.settings.port.inference:
+        comparison.ledger.skip("init", "how the weights that are not loaded start", "The port is for inference only.")
+    else:
+        comparison.ledger.owe("init", _OWN)
 
 
 def check(comparison: Comparison) -> Outcome:
@@ -74,8 +77,9 @@ class _Check:
             finding.explaining(*(self._loaded_entry(name) for name in finding.port if name in wrong))
             for finding in self.outcome.findings
         ]
-        self._observed(_OWN, self._clones(unloaded))
-        self._distributions(unloaded)
+        if not self.comparison.settings.port.inference:
+            self._observed(_OWN, self._clones(unloaded))
+            self._distributions(unloaded)
         self.outcome.findings = [
             replace(finding, reference=tuple(dict.fromkeys(self.pairs[name][0] for name in finding.port)))
             for finding in self.outcome.findings
@@ -206,5 +210,5 @@ class _Check:
             agrees = entry.compare(actual.float(), expected.float(), 1e-3)
         else:
             is_random = self.setup.log.origin(self.setup.tensors[name]) == Origin.RANDOM
-            agrees = entry.compare(gap(reference, port, is_random), 0.0, 1.0, scale=1.0)
+            agrees = entry.hold(gap(reference, port, is_random), 1.0)
         return Start(name, reference, port, agrees)

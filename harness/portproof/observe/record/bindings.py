@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from portproof.ir.node import Node
 
@@ -45,16 +46,17 @@ Merge = Callable[[torch.Tensor, Node | None, Node, torch.Tensor], Node]
 
 
 class Bindings:
-    def __init__(self, merge: Merge) -> None:
-        self._merge = merge
-        # The tensors are kept so that no address is used twice.
-        self._by_id: dict[int, tuple[torch.Tensor, Window, Node, int]] = {}
-        self._by_window: dict[Window, tuple[torch.Tensor, Window, Node, int]] = {}
+    def __init__(self, merge: Merge, keeps_data: bool = True) -> None:
+        self._merge, self.keeps_data = merge, keeps_data
+        # The tensors are kept so that no address is used twice. A weak reference does that, and lets the data go.
+        self._by_id: dict[int, tuple[object, Window, Node, int]] = {}
+        self._by_window: dict[Window, tuple[object, Window, Node, int]] = {}
         self._writes: dict[int, list[tuple[Window, Node]]] = {}
 
     def bind(self, tensor: torch.Tensor, node: Node) -> None:
         window = Window.of(tensor)
-        entry = (tensor, window, node, len(self._writes.get(window.storage, ())))
+        held = tensor if self.keeps_data else StorageWeakRef(tensor.untyped_storage())
+        entry = (held, window, node, len(self._writes.get(window.storage, ())))
         self._by_id[id(tensor)] = entry
         if node.op != "detach":
             self._by_window[window] = entry

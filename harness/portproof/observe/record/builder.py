@@ -29,10 +29,10 @@ _PLACEMENT = frozenset({"device", "pin_memory", "layout", "memory_format", "non_
 
 
 class GraphBuilder:
-    def __init__(self, side: Side) -> None:
+    def __init__(self, side: Side, keeps_data: bool = True) -> None:
         self.side = side
         self.origin = Origin()
-        self.bindings = Bindings(self._merge)
+        self.bindings = Bindings(self._merge, keeps_data)
         self.escapes: list[Origin] = []
         self.built_at: Callable[[torch.Tensor], tuple[Place, ...]] = lambda tensor: ()  # for those made by build()
         self._nodes: list[Node] = []
@@ -158,7 +158,7 @@ class GraphBuilder:
         for tensor in written:
             if isinstance(tensor, torch.Tensor) and (self.bindings.node(tensor) or self.bindings.was_written(tensor)):
                 self.bindings.write(tensor, self._constant(tensor))
-        if isinstance(result, torch.Tensor):
+        if isinstance(result, torch.Tensor) and (self.bindings.keeps_data or result.numel() == 1):
             self._made_at.setdefault(
                 id(result), (result, replace(self.origin, made_at=self._lines(function, arguments)))
             )
@@ -182,6 +182,8 @@ class GraphBuilder:
     def _constant(self, tensor: torch.Tensor) -> Node:
         origin = self._origin_of(tensor)
         value = tensor.detach().to("cpu", copy=True).to_dense()
+        if not self.bindings.keeps_data and not value.any():
+            value = value.new_zeros(()).expand(value.shape)  # a loop may make new zeros at every step
         return self.add("constant", tensor, "constant", value=value, origin=origin)
 
     def _merge(self, tensor: torch.Tensor, old: Node | None, source: Node, cells: torch.Tensor) -> Node:

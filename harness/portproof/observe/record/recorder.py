@@ -30,8 +30,9 @@ _ESCAPES = (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__)
 class Recorder:
     """Declare the leaves, run the code inside `recording()`, then `finish`."""
 
-    def __init__(self, side: Side) -> None:
-        self.builder = GraphBuilder(side)
+    def __init__(self, side: Side, keeps_data: bool = True) -> None:
+        """Without `keeps_data` memory stays flat over a long loop, but a constant's lines are not known."""
+        self.builder = GraphBuilder(side, keeps_data)
         self.context = Origin(in_model=False)  # the layer now running
         self.follows_stack = True  # false for the twin, which states its own origins
         self._draws = itertools.count()  # a draw is named by its position among all random calls, used or not
@@ -115,6 +116,12 @@ class Recorder:
         node = self.builder.add(kind, tensor, "draw", name=key, value=value)
         self.builder.bindings.bind(tensor, node)
         return node
+
+    def as_one_node(self, op: str, result: torch.Tensor, /, **arguments: Any) -> None:
+        """Stand for something that ran while the recorder was paused. The node can't be replayed."""
+        with self.paused():
+            node = self.builder.add(op, result, "custom", arguments=self.builder.nodes_for(arguments))
+            self.builder.bindings.bind(result, node)
 
     def _primitive(self, name: str, tensors: Sequence[Any], attributes: dict[str, Any]) -> Any:
         function = PRIMITIVES[name]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -23,7 +24,7 @@ CLIPPED = 0.05  # the share of a rate-coded layer's activation that saturation m
 
 @dataclass(frozen=True)
 class Target:
-    """What one site's spikes must add up to. Tensors are flat, in the port's order of cells."""
+    """What one site's spikes must add up to. Tensors are flat, in the port's order of elements."""
 
     function: Callable[[torch.Tensor], torch.Tensor]
     top: float  # the highest level; infinite for a ReLU
@@ -43,12 +44,13 @@ class Target:
     def error(self, current: torch.Tensor, output: torch.Tensor) -> float:
         return relative_error(output, self.nearest(current, output))
 
-    def is_met(self, current: torch.Tensor, output: torch.Tensor, spike: float) -> bool:
-        """Exactly, if it is quantised. Else to one spike, which shrinks with T, up to where the neurons saturate."""
+    def miss(self, current: torch.Tensor, output: torch.Tensor, spike: float) -> tuple[float, float]:
+        """The worst element's error, and its limit: rounding, if the activation is quantised. Else that is one spike,
+        which shrinks with T, and counts only up to where the neurons saturate."""
         wanted = self.nearest(current, output)
-        if self.is_quantised:
-            return bool(((output - wanted).abs() <= 1e-4 * wanted.abs().max()).all())
-        return bool(((output - wanted.clamp(max=float(output.max()))).abs() <= spike * 1.001).all())
+        size = float(wanted.abs().max()) or 1.0
+        wanted = wanted if self.is_quantised else wanted.clamp(max=float(output.max()))
+        return float((output - wanted).abs().max()) / size, 1e-4 if self.is_quantised else 1.001 * spike / size
 
 
 @dataclass(frozen=True)
@@ -65,17 +67,18 @@ class Flaw:
     reference_does: str = ""
     words: str = "$^"  # patterns for the lines of the neuron's class to blame, one a line
     is_inherent: bool = True  # false if a fault upstream could bring it about
+    is_approximation: bool = False  # the neurons work as such neurons do, and only come close
     where: tuple[Place, ...] = ()
 
 
-class Bench:
+class Responses:
     """Drives every site at once with a ramp that covers its activation's range."""
 
-    def __init__(self, stepper: Stepper, targets: Mapping[Site, Target], real: Mapping[Site, Firing]) -> None:
-        self.stepper, self.targets = stepper, targets
+    def __init__(self, stepper: Stepper, targets: Mapping[Site, Target]) -> None:
+        self.stepper, self.targets, real = stepper, targets, stepper.run().layers
         # A rate code is driven up to where it saturates, which the real run may not have shown.
         is_bounded = all(target.top < torch.inf for target in targets.values())
-        flat_out = real if is_bounded else stepper.run(lambda site, step: torch.full((site.current.size,), 1e6)).firings
+        flat_out = real if is_bounded else stepper.run(lambda site, step: torch.full((site.current.size,), 1e6)).layers
         self.ramps = {site: _ramp(targets.get(site), real[site], float(flat_out[site].output.max())) for site in real}
         self._shifts: dict[float, dict[Site, Firing]] = {}
 
@@ -88,11 +91,17 @@ class Bench:
         def current(site: Site, step: int) -> torch.Tensor:
             return totals[site] * ((step == 0) if pulse else 1 / self.stepper.steps) / self.stepper.unit
 
-        return self.stepper.run(current, remembering).firings
+        return self.stepper.run(current, remembering).layers
 
     def passes(self, site: Site, firing: Firing, output: torch.Tensor | None = None) -> bool:
         output = firing.output if output is None else output
-        return self.targets[site].is_met(self.ramps[site], output, firing.largest * self.stepper.unit)
+        return operator.le(*self.targets[site].miss(self.ramps[site], output, firing.largest * self.stepper.unit))
+
+    def miss(self, site: Site) -> tuple[float, float]:
+        """The error and its limit, under the drive that suits the neurons better."""
+        firings = [run[site] for run in self.driven.values()]
+        misses = (self.targets[site].miss(self.ramps[site], f.output, f.largest * self.stepper.unit) for f in firings)
+        return min(misses, key=lambda miss: miss[0] - miss[1])
 
     @functools.cached_property
     def driven(self) -> dict[bool, dict[Site, Firing]]:
@@ -295,7 +304,7 @@ def _ramp(target: Target | None, real: Firing, ceiling: float) -> torch.Tensor:
 
 
 def flaw_in_network(target: Target, firing: Firing, unit: float) -> Flaw | None:
-    """For neurons that pass on the bench: what only the timing and size of their real input shows."""
+    """For neurons that pass on the ramp: what only the timing and size of their real input shows."""
     wanted = target.nearest(firing.current, firing.output)
     error = relative_error(firing.output, wanted)
     if not target.is_quantised:
@@ -323,8 +332,9 @@ def flaw_in_network(target: Target, firing: Firing, unit: float) -> Flaw | None:
             reference_does=f"reaches {float(wanted.max()):.4g}",
             words="thresh",
             is_inherent=False,
+            is_approximation=True,
         )
-    if target.is_met(firing.current, firing.output, 0.0):
+    if operator.le(*target.miss(firing.current, firing.output, 0.0)):
         return None
     overshoots = not firing.inhibits and float((firing.output - wanted).max()) > 1e-4 * float(wanted.abs().max())
     if overshoots:
@@ -332,6 +342,15 @@ def flaw_in_network(target: Target, firing: Firing, unit: float) -> Flaw | None:
         fix = "Let the neurons fire negative spikes (ST-BIF), or allow for the error with `[tolerance] forward`."
     else:
         problem = "have not caught up with their input by the last step."
-        fix = "Run more steps, or allow for the error with `[tolerance] forward`."
-    # Confirmed by the bench: the same neurons are exact when their current comes evenly.
-    return Flaw("activation", problem, fix, error, confirmed=True, words=r"spike\w* =" "\n>=", is_inherent=overshoots)
+        fix = "Firings more steps, or allow for the error with `[tolerance] forward`."
+    # Confirmed by the ramp: the same neurons are exact when their current comes evenly.
+    return Flaw(
+        "activation",
+        problem,
+        fix,
+        error,
+        confirmed=True,
+        words=r"spike\w* =" "\n>=",
+        is_inherent=overshoots,
+        is_approximation=True,
+    )
