@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import MutableSequence
 
 import onnx
+import onnx.inliner
 from onnx.helper import make_node
 
 from portproof.errors import UserError
@@ -13,20 +14,24 @@ from portproof.report.text import some_of
 
 
 def make_valid(model: onnx.ModelProto) -> None:
+    if model.functions:
+        model.CopyFrom(onnx.inliner.inline_local_functions(model))
     for graph in list(graphs(model.graph)):
         _rewrite_erfc(graph)
         _rewrite_negative_pads(graph)
     layers = LayerNames(model)
     nodes = (node for graph in graphs(model.graph) for node in graph.node)
-    if unknown := [layers.describe(node) for node in nodes if not onnx.defs.has(node.op_type, node.domain)]:
+    # Another domain's operations are valid. Whether onnxruntime and the import know them shows later.
+    standard = (node for node in nodes if node.domain in ("", "ai.onnx"))
+    if unknown := [layers.describe(node) for node in standard if not onnx.defs.has(node.op_type)]:
         raise UserError(
-            f"The export to ONNX left an operation that ONNX does not have: {some_of(unknown, 3)}. "
+            f"The model has an operation that ONNX does not have: {some_of(unknown, 3)}. "
             "Write that layer with other operations in the reference, or port it by hand."
         )
     try:
         onnx.checker.check_model(model)
     except (onnx.checker.ValidationError, ValueError) as error:
-        raise UserError(f"The export to ONNX gave an invalid model. onnx.checker says: {error}") from error
+        raise UserError(f"The ONNX model is invalid. onnx.checker says: {error}") from error
 
 
 def _rewrite_erfc(graph: onnx.GraphProto) -> None:

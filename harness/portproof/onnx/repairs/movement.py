@@ -60,3 +60,41 @@ def gather(site: Site) -> Tensor:
     if not (is_table and site.scribe.is_live(indices) and site.attributes.get("axis", 0) == 0):
         return site.by_onnx2torch()
     return site.stock(torch.nn.Embedding(len(table), table.shape[1], device="meta"), {"weight": table})(indices)
+
+
+@repairs("Reshape")
+def reshape(site: Site) -> Tensor:
+    return site.input(0).reshape(site.input(1).tolist()) if site.attributes.get("allowzero") else site.by_onnx2torch()
+
+
+@repairs("Trilu")
+def triangle(site: Site) -> Tensor:
+    offset = 0 if site.input(1) is None else int(site.input(1))
+    return site.input(0).triu(offset) if site.attributes.get("upper", 1) else site.input(0).tril(offset)
+
+
+@repairs("OneHot")
+def one_hot(site: Site) -> Tensor:
+    labels, depth, (off, on) = site.input(0).long().unsqueeze(-1), int(site.input(1)), site.input(2)
+    hot = torch.where((labels == torch.arange(depth)) | (labels == torch.arange(-depth, 0)), on, off)
+    return hot.movedim(-1, site.attributes.get("axis", -1))
+
+
+@repairs("ReverseSequence")
+def reverse_within_lengths(site: Site) -> Tensor:
+    is_time_first = site.attributes.get("time_axis", 0) == 0
+    x, lengths = site.input(0), site.input(1).unsqueeze(1)
+    steps = torch.arange(x.shape[0 if is_time_first else 1])
+    order = torch.where(steps < lengths, lengths - 1 - steps, steps)
+    order = (order.t() if is_time_first else order)[(..., *[None] * (x.dim() - 2))]
+    return torch.take_along_dim(x, order, 0 if is_time_first else 1)
+
+
+@repairs("ScatterElements")
+def scatter(site: Site) -> Tensor:
+    x, axis, how = site.input(0), site.attributes.get("axis", 0), site.attributes.get("reduction", "none")
+    positions = site.input(1).long().remainder(x.shape[axis])
+    if how == "none":
+        return x.scatter(axis, positions, site.input(2))
+    reduction = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}[how]
+    return x.scatter_reduce(axis, positions, site.input(2), reduction)

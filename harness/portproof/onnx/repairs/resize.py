@@ -21,7 +21,7 @@ _IR_VERSION = 9  # one that every supported onnxruntime reads
 
 
 def _from_the_corner(x: Tensor, size: Sequence[int]) -> Tensor:
-    """TensorFlow 1's bilinear reads cell i at i * scale: as align_corners does, given one more cell on each side."""
+    """TensorFlow 1's bilinear reads pixel i at i * scale: as align_corners does, given one more pixel on each side."""
     larger = [length + 1 for length in size]
     return F.interpolate(F.pad(x, (0, 1, 0, 1), "replicate"), larger, mode="bilinear", align_corners=True)[
         ..., :-1, :-1
@@ -36,7 +36,7 @@ _SPELLINGS: tuple[Callable[[Tensor, Sequence[int]], Tensor], ...] = (
 )
 
 
-@repairs("Resize")
+@repairs("Resize", "Upsample")
 def resize(site: Site) -> Tensor:
     x = site.input(0)
     matrices = {axis: matrix for axis in range(x.dim()) if (matrix := _matrix(site, axis)) is not None}
@@ -67,7 +67,7 @@ def _matrix(site: Site, axis: int) -> Tensor | None:
     amounts = np.array([1, 1, length, asked], np.int64) if by_size else np.array([1, 1, 1, asked], np.float32)
     unused = onnx.numpy_helper.from_array(np.zeros(0, np.float32), "unused")
     graph = onnx.helper.make_graph(
-        [onnx.helper.make_node("Resize", ["x", *["unused"] * (place - 1), "amounts"], ["y"], **settings)],
+        [onnx.helper.make_node(site.node.op_type, ["x", *["unused"] * (place - 1), "amounts"], ["y"], **settings)],
         "identity",
         [onnx.helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, None)],
         [onnx.ValueInfoProto(name="y")],
