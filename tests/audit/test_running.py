@@ -1,12 +1,14 @@
-"""How a script is run: its arguments, its crashes, and its checkpoints."""
+"""How a script is run: its arguments, its crashes, its files, and what counts as watched."""
 
 import json
 from pathlib import Path
 
 import pytest
 
+from portproof import Report, sandbox
 from portproof.app import cli
 from portproof.audit.run import audit
+from portproof.observe.script import Script
 
 CLASSIFIER = Path(__file__).parent / "scripts" / "classifier.py"
 TRAIN = """
@@ -21,7 +23,7 @@ optimizer.step()
 def run(tmp_path, monkeypatch, source):
     monkeypatch.chdir(tmp_path)
     Path("train.py").write_text(source)
-    return audit(Path("train.py"))
+    return audit(Script("train.py"))
 
 
 def test_the_command_passes_arguments_on_and_works_with_loader_workers(tmp_path, capsys):
@@ -32,6 +34,7 @@ def test_the_command_passes_arguments_on_and_works_with_loader_workers(tmp_path,
     assert [len(curve["port"]) for curve in json.loads(file.read_text())["curves"].values()] == [12]
 
 
+@pytest.mark.slow
 def test_strict_fails_on_a_rate_that_moves_nothing():
     assert cli.run(["audit", str(CLASSIFIER), "--strict", "--", "--rate", "1e-8"]) == 1
 
@@ -51,45 +54,38 @@ def test_a_script_that_does_not_train_gives_status_2_and_the_reason(tmp_path, mo
     assert reason in str(report)
 
 
-def test_a_missing_script_is_named(tmp_path):
-    assert "absent.py" in audit(tmp_path / "absent.py").problem
+def test_a_missing_script_is_named(tmp_path, capsys):
+    assert cli.run(["audit", str(tmp_path / "absent.py")]) == 2
+    assert "There is no file" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    "save",
-    [
-        "torch.save(model.state_dict(), 'best.pt')\nassert 'weight' in torch.load('best.pt')",
-        "with open('best.pt', 'wb') as file:\n    torch.save(model.state_dict(), file)",
-        "torch.save(model.state_dict(), 'draft')\nos.replace('draft', 'best.pt')",
-        "os.remove('best.pt')\ntorch.save(model.state_dict(), 'best.pt')",
-        "os.rename('best.pt', 'older.pt')\ntorch.save(model.state_dict(), 'best.pt')",
-        "torch.save(model.state_dict(), 'last.pt')\nassert os.path.exists('last.pt')",
-    ],
-)
-def test_checkpoints_are_as_they_were_afterwards(tmp_path, monkeypatch, save):
-    (tmp_path / "best.pt").write_bytes(b"a week of training")
-    assert run(tmp_path, monkeypatch, TRAIN + save).verdict == "pass"
-    assert (tmp_path / "best.pt").read_bytes() == b"a week of training"
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["best.pt", "train.py"]
+@pytest.mark.parametrize("method", sandbox.METHODS)
+def test_a_module_runs_in_the_sandbox_and_its_lines_are_the_users(make_folder, monkeypatch, method):
+    files = {"project/__init__.py": "", "project/sizes.py": "", "best.pt": "a week of training"}
+    source = "from . import sizes\n" + TRAIN + "torch.save(model, 'best.pt'); torch.save(model, 'last.pt')\n"
+    folder = make_folder(files | {"project/train.py": source + "model(torch.ones(2)).backward()\noptimizer.step()"})
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(sandbox, "METHODS", (method,))
+    before = set(folder.rglob("*"))
+    status = cli.run(["audit", "-m", "project.train", "--json", "../report.json"])
+    report = Report.load("../report.json")
+    if "has no way to keep" in (report.problem or ""):
+        pytest.skip(report.problem)
+    assert (status, [each.where[0].file for each in report.findings]) == (1, ["project/train.py"])
+    assert set(folder.rglob("*")) == before and (folder / "best.pt").read_text() == "a week of training"
 
 
-@pytest.mark.parametrize("first", ["", "open('run/deep/best.pt', 'wb').close()\n"])
-def test_checkpoints_in_a_removed_folder_are_put_back(tmp_path, monkeypatch, first):
-    (tmp_path / "run" / "deep").mkdir(parents=True)
-    (tmp_path / "run" / "deep" / "best.pt").write_bytes(b"a week of training")
-    assert run(tmp_path, monkeypatch, f"{first}import shutil\nshutil.rmtree('run')\n{TRAIN}").verdict == "pass"
-    assert (tmp_path / "run" / "deep" / "best.pt").read_bytes() == b"a week of training"
-    assert sorted(path.name for path in tmp_path.rglob("*")) == ["best.pt", "deep", "run", "train.py"]
-
-
-def test_the_copy_that_a_killed_audit_left_is_not_overwritten(tmp_path, monkeypatch):
-    (tmp_path / "best.pt").write_bytes(b"twenty steps")
-    (tmp_path / "best.pt.before-audit").write_bytes(b"a week of training")
-    run(tmp_path, monkeypatch, TRAIN + "open('best.pt', 'wb').close()")
-    assert {path.read_bytes() for path in tmp_path.glob("best*")} == {b"twenty steps", b"a week of training"}
+def test_only_what_was_watched_passes(tmp_path, monkeypatch):
+    source = TRAIN.replace("torch.ones(2))", "torch.ones(2, 2)).mT.to_sparse().mm(torch.ones(2, 1)).to_dense()")
+    report = run(tmp_path, monkeypatch, source)
+    assert report.verdict == "pass"
+    assert {report.checks[check] for check in ("preprocessing", "losses", "state")} == {"skipped"}
+    unseen = {each.subject for each in report.not_compared}
+    assert {"the mode of validation passes", "the loss falls", "calls on sparse, nested or vmapped tensors"} <= unseen
+    assert set(audit(Script(str(CLASSIFIER))).checks.values()) == {"pass"}
 
 
 def test_the_timeline_lists_the_set_up_in_order():
-    events = audit(CLASSIFIER.with_name("fine_tune.py"), steps=1).loads
+    events = audit(Script(str(CLASSIFIER.with_name("fine_tune.py"))), steps=1).loads
     assert [event.action.split()[0] for event in events] == ["initialise", "load", "initialise"]
     assert events[2].tensors == ("head.weight", "head.bias")

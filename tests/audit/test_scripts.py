@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from portproof.audit.run import audit
+from portproof.observe.script import Script
 
 SCRIPTS = Path(__file__).parent / "scripts"
 ZERO = "        optimizer.zero_grad()\n"
@@ -14,6 +15,10 @@ LOOP = "    for x, y in loader:\n"
 LAYERS = "nn.ModuleList([nn.Linear(5, 5) for _ in range(2)])"
 FREEZE = "model.backbone.requires_grad_(False).eval()\n"
 LOAD = "model.load_state_dict(state, strict=False)\n"
+PER_EPOCH = ("        scheduler.step()", "    scheduler.step()")
+LONG = ("EACH = 16", "EACH = 400")
+COSINE = "CosineAnnealingLR(optimizer, EPOCHS * len(train))"
+TEST_RESET = ("            functional.reset_net(model)", "")
 
 # name: (script, cause, text on one of the finding's first three lines, edits)
 MISTAKES = {
@@ -178,14 +183,72 @@ MISTAKES = {
     "hidden state not detached": ("recurrent", "state-not-reset", "hidden", [("hidden.detach()", "hidden")]),
     "reset forgotten": ("spiking", "state-not-reset", "model(x)", [("    functional.reset_net(model)\n", "")]),
     "detached but not reset": ("spiking", "state-not-reset", "model(x)", [("reset_net", "detach_net")]),
+    "steps counted, epochs stepped": ("epochs", "schedule", "scheduler.step", [PER_EPOCH]),
+    "the same, in an epoch longer than the audit": ("epochs", "schedule", "scheduler.step", [PER_EPOCH, LONG]),
+    "a warm-up in steps, stepped by epoch": (
+        "epochs",
+        "schedule",
+        "scheduler.step",
+        [PER_EPOCH, (COSINE, "LambdaLR(optimizer, lambda step: min(1, (step + 1) / 500))")],
+    ),
+    "a decay in steps, stepped by epoch": (
+        "epochs",
+        "schedule",
+        "scheduler.step",
+        [PER_EPOCH, (COSINE, "LambdaLR(optimizer, lambda step: 1 - step / (EPOCHS * len(train)))")],
+    ),
+    "sorted": ("epochs", "shuffle", "DataLoader", [("shuffle=True", "shuffle=False")]),
+    "sorted, and inside one class": ("epochs", "shuffle", "DataLoader", [("shuffle=True", "shuffle=False"), LONG]),
+    "labels of the first batch": (
+        "epochs",
+        "stale-batch",
+        "cross_entropy",
+        [
+            ("    for x, y in train:", "    for index, (x, new) in enumerate(train):\n        y = y if index else new"),
+            ("shuffle=True", "shuffle=False"),
+        ],
+    ),
+    "not reset in the test loop": ("epochs", "state-not-reset", "correct +=", [TEST_RESET]),
+    "the same, with no loader": (
+        "epochs",
+        "state-not-reset",
+        "correct +=",
+        [TEST_RESET, ("in test:", "in zip(data[:32].split(8), labels[:32].split(8)):"), ("no_grad", "inference_mode")],
+    ),
+    "batch first": ("epochs", "axis", "model(x)", [("model(x.transpose(0, 1)).mean(0), y)", "model(x).mean(1), y)")]),
+    "batch first, and a crash": ("epochs", "axis", "model(x)", [("x.transpose(0, 1)).mean(0), y", "x).mean(0), y")]),
 }
 QUICK = {cause: name for name, (_, cause, _, _) in reversed(MISTAKES.items())}.values()  # one for each cause
 
 
 @pytest.mark.parametrize("script", sorted(SCRIPTS.glob("*.py")), ids=lambda path: path.stem)
 def test_a_correct_script_gets_no_finding(script):
-    report = audit(script)
+    report = audit(Script(str(script)))
     assert (report.verdict, report.findings) == ("pass", ()), str(report)
+
+
+@pytest.mark.parametrize(
+    "edits",
+    [
+        [PER_EPOCH, (COSINE, "CosineAnnealingLR(optimizer, EPOCHS)")],
+        [PER_EPOCH, LONG, (COSINE, "CosineAnnealingLR(optimizer, 200)")],
+        [PER_EPOCH, (COSINE, "LambdaLR(optimizer, lambda epoch: min((epoch + 1) / 5, 1 - epoch / 90))")],
+        [LONG, ("        scheduler.step()", "        if epoch:\n            scheduler.step()")],
+        [("shuffle=True", "sampler=torch.randperm(3 * EACH).tolist()")],
+    ],
+    ids=["by epoch", "cut short", "warm-up in epochs", "delayed", "shuffled once"],
+)
+def test_what_only_resembles_a_mistake_gets_no_finding(edits, tmp_path):
+    assert not audit(edited("epochs", edits, tmp_path)).findings
+
+
+def edited(script, edits, folder):
+    source = (SCRIPTS / f"{script}.py").read_text()
+    for old, new in edits:
+        assert source.count(old) == 1, old
+        source = source.replace(old, new)
+    (folder / "train.py").write_text(source)
+    return Script(str(folder / "train.py"))
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -194,12 +257,7 @@ def test_a_correct_script_gets_no_finding(script):
 )
 def test_a_mistake_is_named_alone_on_its_line(name, tmp_path):
     script, cause, text, edits = MISTAKES[name]
-    source = (SCRIPTS / f"{script}.py").read_text()
-    for old, new in edits:
-        assert source.count(old) == 1, old
-        source = source.replace(old, new)
-    (tmp_path / "train.py").write_text(source)
-    report = audit(tmp_path / "train.py")
+    report = audit(edited(script, edits, tmp_path))
     assert [finding.cause for finding in report.findings] == [cause], str(report)
     assert any(text in place.source for place in report.findings[0].where[:3]), str(report)
-    assert report.verdict == ("pass" if cause == "no-progress" else "fail")
+    assert report.verdict == ("pass" if cause in ("no-progress", "shuffle") else "fail")

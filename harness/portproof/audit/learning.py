@@ -10,11 +10,11 @@ import torch
 from torch import nn
 from torch.autograd.graph import Node
 
-from portproof.audit.scene import Call, Observer, Scene, graph_behind
+from portproof.audit.scene import NO_BACKWARD, TOO_FEW, Call, Observer, Scene, Watch, graph_behind
 from portproof.audit.start import Start
 from portproof.checks.init.setup import Setup, layer_of
 from portproof.ir.place import Place
-from portproof.observe.events.order import not_optimized
+from portproof.observe.events.order import not_optimized, order_findings
 from portproof.observe.events.steps import Step, parameters_of
 from portproof.observe.events.tensors import checksum
 from portproof.observe.events.writes import Origin
@@ -92,19 +92,26 @@ class Learning(Observer):
     def before_step(self, step: Step) -> None:
         self._had_gradient |= any(parameter.grad is not None for parameter in parameters_of(step.optimizer))
 
-    def findings(self, crash: BaseException | None) -> Iterator[Finding]:
+    def watches(self, crash: BaseException | None) -> Iterator[Watch]:
+        scene, log = self.scene, self.scene.steps
+        setup = self._start.setup()
+        is_judged = bool(log.backwards) and (crash is None or bool(log.steps))
+        reaching = self._unreached(setup) if log.steps else ()
+        yield Watch("gradients", "each optimized weight gets one", reaching, bool(log.backwards), NO_BACKWARD)
+        left_out = self._left_out(setup) if is_judged else ()
+        yield Watch("updates", "each weight with a gradient is optimized", left_out, is_judged, NO_BACKWARD)
+        order = order_findings(log, {id(tensor): name for name, tensor in scene.tensors().items()}, "updates")
+        yield Watch("updates", "the order of the loop's calls", order, is_judged and len(log.steps) > 1, TOO_FEW)
+
+    def _unreached(self, setup: Setup) -> Iterator[Finding]:
         log = self.scene.steps
-        if log.steps and not log.backwards and not self._had_gradient:
+        if log.backwards:
+            yield from self._cut_off(setup)
+            yield from self._frozen_head(setup)
+        elif not self._had_gradient:
             message = "The optimizer steps, but no backward pass has given it any gradient."
             fix = "Call loss.backward() before optimizer.step()."
             yield Finding("gradient", "error", "gradients", message, fix, confirmed=True, where=log.steps[0].places)
-        if not log.backwards or (crash is not None and not log.steps):
-            return
-        setup = self._start.setup()
-        yield from self._left_out(setup)
-        if log.steps:
-            yield from self._cut_off(setup)
-            yield from self._frozen_head(setup)
 
     def _left_out(self, setup: Setup) -> Iterator[Finding]:
         scene, log = self.scene, self.scene.steps

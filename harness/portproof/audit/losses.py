@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch.autograd.graph import Node
 
-from portproof.audit.scene import Call, Observer, Scene, made_at
+from portproof.audit.scene import Call, Observer, Scene, Watch, made_at
 from portproof.ir.place import Place
 from portproof.report.finding import Finding
 
@@ -19,7 +19,7 @@ BINARY_LOSSES = frozenset({"binary_cross_entropy", "binary_cross_entropy_with_lo
 LOSSES = ELEMENTWISE_LOSSES | CLASS_LOSSES | BINARY_LOSSES
 DIFFERENCES = frozenset({"sub", "rsub", "isub", "subtract"})
 PRODUCTS = frozenset({"mul", "rmul", "imul", "multiply"})
-_MOVES = (
+_VIEWS = (
     *("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Permute", "TBackward"),
     *("Slice", "Select", "Index", "Clone", "ToCopy", "Alias"),
 )
@@ -30,11 +30,13 @@ class Losses(Observer):
         super().__init__(scene)
         self._found: dict[tuple[str, tuple[Place, ...]], Finding] = {}
         self._pending: Finding | None = None  # about the call now running, which may raise
+        self._seen = False
 
     def before_call(self, call: Call) -> None:
         if not any(tensor.requires_grad for tensor in call.inputs):
             return
         self._pending = None
+        self._seen |= call.name in LOSSES or call.name == "log_softmax"
         if call.name in LOSSES:
             prediction, target = call.argument(0, "input"), call.argument(1, "target")
             if call.name in ELEMENTWISE_LOSSES:
@@ -44,6 +46,7 @@ class Losses(Observer):
             self._pending = _wrong_scale(call, call.inputs[0])
         elif call.name in DIFFERENCES | PRODUCTS and self.scene.forward is None and len(call.inputs) == 2:
             first, second = call.inputs
+            self._seen |= first.requires_grad != second.requires_grad
             # A table of all pairs is made on purpose from a column and a row of the same rank.
             if first.requires_grad != second.requires_grad and first.ndim != second.ndim:
                 self._pending = _broadcast(call, first, second) if first.numel() == second.numel() else None
@@ -57,10 +60,10 @@ class Losses(Observer):
         for finding in self.pinned(nodes):
             self._found.setdefault((finding.cause, finding.where[:1]), finding)
 
-    def findings(self, crash: BaseException | None) -> Iterator[Finding]:
-        yield from self._found.values()
-        if crash is not None and self._pending:
-            yield self._pending
+    def watches(self, crash: BaseException | None) -> Iterator[Watch]:
+        found = [*self._found.values(), *([self._pending] if crash is not None and self._pending else [])]
+        otherwise = "The loss is made with none of PyTorch's loss functions, nor with a difference from a target."
+        yield Watch("losses", "what the loss functions are given", found, self._seen, otherwise)
 
 
 def _broadcast(call: Call, prediction: torch.Tensor, target: torch.Tensor) -> Finding | None:
@@ -130,7 +133,7 @@ def _all_near(values: torch.Tensor, target: float, dtype: torch.dtype) -> bool:
 
 
 def _producer(node: Node | None) -> Node | None:
-    """The last operation that did more than move cells."""
-    while node is not None and node.name().startswith(_MOVES):
+    """The last operation that did more than rearrange elements."""
+    while node is not None and node.name().startswith(_VIEWS):
         node = node.next_functions[0][0]
     return node

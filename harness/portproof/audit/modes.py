@@ -13,7 +13,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 
 from portproof.audit.losses import LOSSES
-from portproof.audit.scene import Call, Forward, Observer, Scene
+from portproof.audit.scene import NO_MODEL, NO_VALIDATION, Call, Forward, Observer, Scene, Watch
 from portproof.ir.place import Place
 from portproof.observe.events.steps import Step
 from portproof.observe.events.writes import Origin
@@ -25,7 +25,7 @@ _DROPOUTS = frozenset({"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_
 
 
 @dataclass(eq=False)
-class Run:
+class ModedForward:
     """One forward, and its layers whose behaviour depends on the mode."""
 
     forward: Forward
@@ -41,28 +41,29 @@ class Modes(Observer):
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)
         self._switched: dict[int, tuple[Place, ...]] = {}
-        self._run: Run | None = None
-        self._unstepped: list[Run] = []
+        self._run: ModedForward | None = None
+        self._unstepped: list[ModedForward] = []
         self._trained: set[int] = set()
-        self._in_eval: list[Run] = []
-        self._scored: list[Run] = []
-        self._unscored: Run | None = None
+        self._evaluated: set[int] = set()
+        self._in_eval: list[ModedForward] = []
+        self._scored: list[ModedForward] = []
+        self._unscored: ModedForward | None = None
 
     def switch(self, train: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        """Stands in for `Module.train`."""
+        """Wraps `Module.train`."""
         self._switched[id(module)] = user_places()
         return train(module, *args, **kwargs)
 
     def before_forward(self, forward: Forward) -> None:
         switched = self._switched.get(id(forward.module), ())
-        self._run = Run(forward, forward.module.training, len(self.scene.steps.backwards), switched)
+        self._run = ModedForward(forward, forward.module.training, len(self.scene.steps.backwards), switched)
         self._unscored = None
 
     def after_module(self, module: nn.Module, outputs: list[torch.Tensor]) -> None:
         if self._run and _depends_on_mode(module):
             self._add(self._run, module, module.training, outputs)
 
-    def _add(self, run: Run, module: nn.Module, training: bool, outputs: list[torch.Tensor]) -> None:
+    def _add(self, run: ModedForward, module: nn.Module, training: bool, outputs: list[torch.Tensor]) -> None:
         if training:
             run.active.append(module)
         elif any(output.requires_grad for output in outputs):
@@ -81,6 +82,8 @@ class Modes(Observer):
     def after_forward(self, forward: Forward, outputs: list[torch.Tensor]) -> None:
         run, self._run = self._run, None
         self.pin(outputs, run)
+        if not forward.with_gradients:
+            self._evaluated.add(id(forward.module))
         if run and run.active and not forward.with_gradients:
             self._unscored = run
 
@@ -97,7 +100,7 @@ class Modes(Observer):
                 if all(self._wrongly_resting(run) for run in runs):
                     self._in_eval.append(runs[0])
 
-    def _wrongly_resting(self, run: Run) -> list[nn.Module]:
+    def _wrongly_resting(self, run: ModedForward) -> list[nn.Module]:
         """Inside a model that trains, only a norm with no statistics to rest on: the rest is frozen on purpose."""
         if not run.training:
             return run.resting
@@ -111,7 +114,12 @@ class Modes(Observer):
             and any(parameter.requires_grad for parameter in norm.parameters())
         ]
 
-    def findings(self, crash: BaseException | None) -> Iterator[Finding]:
+    def watches(self, crash: BaseException | None) -> Iterator[Watch]:
+        yield Watch("forward", "the mode of training passes", self._trains_resting(), bool(self._trained), NO_MODEL)
+        seen = not self._trained.isdisjoint(self._evaluated)
+        yield Watch("forward", "the mode of validation passes", self._scores_training(), seen, NO_VALIDATION)
+
+    def _trains_resting(self) -> Iterator[Finding]:
         log = self.scene.steps
         if self._in_eval:
             run = self._in_eval[0]
@@ -124,6 +132,9 @@ class Modes(Observer):
                 layers,
                 (*switched[:1], *run.forward.places[:1], *switched[1:], *run.forward.places[1:]),
             )
+
+    def _scores_training(self) -> Iterator[Finding]:
+        log = self.scene.steps
         for run in self._scored:
             # What runs beside every training pass (a teacher, pseudo-labels) is part of training, not validation.
             occasions = {other.passes_before for other in self._scored if other.forward.places == run.forward.places}

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.autograd.graph import Node
 
-from portproof.audit.scene import Call, Observer, Scene, made_at, notes
+from portproof.audit.scene import NO_BACKWARD, Call, Observer, Scene, Watch, made_at, notes
 from portproof.ir.place import Place
 from portproof.observe.events.steps import Step
 from portproof.observe.events.tensors import storage_of
@@ -108,7 +108,11 @@ class NonFinite(Observer):
             unknown = Birth("", "A gradient is not finite", step.places, len(self.scene.steps.steps))
             self._found = (self._in_backward or unknown, "the weights")
 
-    def findings(self, crash: BaseException | None) -> Iterator[Finding]:
+    def watches(self, crash: BaseException | None) -> Iterator[Watch]:
+        seen = bool(self.scene.steps.backwards)
+        yield Watch("forward", "losses and gradients are finite", self._findings(crash), seen, NO_BACKWARD)
+
+    def _findings(self, crash: BaseException | None) -> Iterator[Finding]:
         found = self._found
         if not found and self._in_backward and not self.scene.steps.steps:
             found = (self._in_backward, "every gradient, so that no step is taken")

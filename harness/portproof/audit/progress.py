@@ -1,4 +1,4 @@
-"""A loss that does not fall, and a schedule that runs at the wrong pace."""
+"""A loss that does not fall, and an optimizer that forgets."""
 
 from __future__ import annotations
 
@@ -9,17 +9,16 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from torch.autograd.graph import Node
-from torch.optim import lr_scheduler
 
 from portproof.audit.losses import BINARY_LOSSES, CLASS_LOSSES
-from portproof.audit.scene import Call, Observer, Scene
+from portproof.audit.scene import TOO_FEW, Call, Observer, Scene, Watch
 from portproof.ir.place import Place
 from portproof.observe.events.lines import argument_lines
 from portproof.observe.events.steps import Step, parameters_of
 from portproof.report.finding import Finding
 
 _FEWEST_STEPS = 10
-_CELLS = 256
+_ELEMENTS = 256
 # A step's move, as a share of the tensor's size, below which a million steps would be needed to learn anything.
 _STILL = 5e-5
 
@@ -53,27 +52,17 @@ class Progress(Observer):
                 curves[event.places].append(event.loss)
         return curves
 
-    def findings(self, crash: BaseException | None) -> Iterator[Finding]:
-        log = self.scene.steps
-        yield from self._forgetful()
-        for scheduler, places in log.schedulers.items():
-            if not log.steps_of(scheduler.optimizer) and self._is_superseded(scheduler.optimizer):
-                message = "This scheduler sets the rate of an optimizer that has been replaced by another."
-                fix = "Make the scheduler after the optimizer that takes the steps."
-                yield Finding("schedule", "error", "updates", message, fix, confirmed=True, where=places)
-                continue
-            events = [event for event in log.scheduler_steps if event.scheduler is scheduler]
-            steps = log.steps_of(scheduler.optimizer)
-            if len(events) >= max(3, len(steps) - 1) and (symptom := _run_out(scheduler, steps)):
-                yield Finding(
-                    "schedule",
-                    "error",
-                    "updates",
-                    f"The scheduler steps after every batch, and {symptom}.",
-                    fix="Step it once an epoch, or give its lengths in batches.",
-                    confirmed=True,
-                    where=(*events[0].places[:1], *places),
-                )
+    def watches(self, crash: BaseException | None) -> Iterator[Watch]:
+        yield Watch("updates", "the optimizer keeps its state", self._forgetful(), self._is_long_enough(), TOO_FEW)
+
+    def falling_loss(self) -> Watch:
+        if _is_warming_up(self.scene.steps.steps):
+            return Watch("updates", "the loss falls", (), False, "The rate is still warming up. Raise --steps.")
+        seen = self._is_long_enough() and any(len(losses) >= _FEWEST_STEPS for losses in self.curves().values())
+        return Watch("updates", "the loss falls", self._stalled() if seen else (), seen, TOO_FEW)
+
+    def _is_long_enough(self) -> bool:
+        return len(self.scene.steps.steps) >= _FEWEST_STEPS
 
     def _forgetful(self) -> Iterator[Finding]:
         steps = self.scene.steps.steps
@@ -85,23 +74,9 @@ class Progress(Observer):
             fix = "Make the optimizer once, before the loop."
             yield Finding("optimizer", "error", "updates", message, fix, confirmed=True, where=made.places)
 
-    def _is_superseded(self, optimizer: torch.optim.Optimizer) -> bool:
-        log, made = self.scene.steps, self.scene.build.made(optimizer)
-        own = {id(parameter) for parameter in parameters_of(optimizer)}
-        later = [
-            step
-            for step in log.steps
-            if made and (other := self.scene.build.made(step.optimizer)) and other.serial > made.serial
-            if step.optimizer.param_groups is not optimizer.param_groups  # a wrapper shares them
-        ]
-        return any(own & step.with_gradient for step in later)
-
-    def stalled(self) -> Iterator[Finding]:
-        """A symptom, worth reporting only when no error explains it."""
+    def _stalled(self) -> Iterator[Finding]:
         log = self.scene.steps
         curves = [curve for curve in self.curves().items() if len(curve[1]) >= _FEWEST_STEPS]
-        if len(log.steps) < _FEWEST_STEPS or not curves or _is_warming_up(log.steps):
-            return
         places, losses = curves[0]
         made = self.scene.build.made(log.steps[0].optimizer)
         optimizer = (*made.places[:1], *argument_lines(made.places[0])) if made and made.places else ()
@@ -150,8 +125,8 @@ def _no_progress(message: str, fix: str, where: tuple[Place, ...]) -> Finding:
 
 
 def _sample(parameter: torch.Tensor) -> torch.Tensor:
-    cells = parameter.detach().reshape(-1)
-    return cells[:: max(1, len(cells) // _CELLS)].abs().double().clone()
+    elements = parameter.detach().reshape(-1)
+    return elements[:: max(1, len(elements) // _ELEMENTS)].abs().double().clone()
 
 
 def _trend(values: Sequence[float]) -> float:
@@ -168,15 +143,4 @@ def _rises(losses: list[float]) -> bool:
 
 def _is_warming_up(steps: list[Step]) -> bool:
     own = [max(step.rates) for step in steps if step.optimizer is steps[0].optimizer]
-    return own[-1] > own[0]
-
-
-def _run_out(scheduler: lr_scheduler.LRScheduler, steps: list[Step]) -> str | None:
-    """What shows that a schedule written in epochs is being stepped in batches."""
-    if isinstance(scheduler, lr_scheduler.CosineAnnealingLR) and scheduler.last_epoch > scheduler.T_max + 1:
-        return f"runs past its T_max of {scheduler.T_max}, where the rate reaches its lowest and rises again"
-    rates = [max(step.rates) for step in steps]
-    spent = [rate for rate in rates if rate <= 1.001e-3 * rates[0]]
-    if rates and rates[0] and len(spent) > 2 and rates[-1] in spent:
-        return f"the rate falls from {rates[0]:g} to {rates[-1]:g} within {len(steps)} steps"
-    return None
+    return bool(own) and own[-1] > own[0]

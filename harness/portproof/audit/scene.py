@@ -19,6 +19,11 @@ from portproof.observe.events.tensors import tensors_in
 from portproof.observe.record.places import user_places
 from portproof.report.finding import Finding
 
+NO_BACKWARD = "No backward pass was seen."
+NO_MODEL = "No nn.Module was called on the way to a loss."
+NO_VALIDATION = "No validation ran within the audited steps. Give --steps more than an epoch, or a small data set."
+TOO_FEW = "Too few steps were seen. Raise --steps."
+
 
 @dataclass
 class Call:
@@ -49,6 +54,26 @@ class Forward:
     with_gradients: bool
 
 
+@dataclass(frozen=True)
+class Batch:
+    """What a DataLoader gave."""
+
+    loader: torch.utils.data.DataLoader[Any]
+    made_at: tuple[Place, ...]  # the loader's construction
+    tensors: list[torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Watch:
+    """One entry of the ledger. It passes only if the script did what is watched for, and did it right."""
+
+    check: str
+    subject: str
+    findings: Iterable[Finding]
+    seen: bool
+    otherwise: str  # why it was not seen, and what would show it
+
+
 class Scene:
     """The running script, as far as it has shown itself."""
 
@@ -61,6 +86,7 @@ class Scene:
         self.called: dict[int, nn.Module] = {}
         self.parents: dict[int, nn.Module] = {}
         self.used: dict[int, nn.Parameter] = {}  # those that some call has computed with
+        self.hidden: dict[str, None] = {}  # what ran where no observer could see it
 
     def optimizers(self) -> list[torch.optim.Optimizer]:
         return list(dict.fromkeys([*self.build.optimizers, *(step.optimizer for step in self.steps.steps)]))
@@ -143,9 +169,12 @@ class Observer:
     def before_step(self, step: Step) -> None:
         """The optimizer has not yet moved anything."""
 
-    def findings(self, crash: BaseException | None) -> Iterable[Finding]:
+    def after_batch(self, batch: Batch) -> None:
+        """A DataLoader has given a batch."""
+
+    def watches(self, crash: BaseException | None) -> Iterable[Watch]:
         """Asked once the script has stopped."""
-        return ()
+        raise NotImplementedError
 
     def pin(self, outputs: Iterable[torch.Tensor], item: Any) -> None:
         """Leave `item` on the autograd graph, so that it counts only if a loss turns out to depend on `outputs`."""

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator
 import torch
 from torch import nn
 
-from portproof.audit.scene import Call, Observer, Scene
+from portproof.audit.scene import Call, Observer, Scene, Watch
 from portproof.checks.init import fresh, loading
 from portproof.checks.init.setup import Setup, layer_of
 from portproof.observe.events.steps import Step
@@ -63,7 +63,11 @@ class Start(Observer):
     def _owners(self) -> dict[int, int]:
         return {id(p): id(model) for model in reversed(self.scene.models()) for p in model.parameters()}
 
-    def findings(self, crash: BaseException | None) -> Iterator[Finding]:
+    def watches(self, crash: BaseException | None) -> Iterator[Watch]:
+        seen = bool(self.setup().tensors)
+        yield Watch("init", "loads and initialisers", self._findings(), seen, "No weight was used.")
+
+    def _findings(self) -> Iterator[Finding]:
         setup = self.setup()
         if lost := [each for each in loading.overwrites(setup, setup.tensors) if not loading.is_new_head(setup, each)]:
             yield loading.init_after_load(lost)
