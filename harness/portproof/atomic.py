@@ -1,8 +1,9 @@
-"""Writing a file or a folder whole, or not at all."""
+"""Writing a file whole or not at all, and never over what is the user's."""
 
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -26,22 +27,32 @@ def refuse_unwritable(path: Path, *, folder: bool = False, overwrite: bool = Tru
         pass
 
 
+def refuse_foreign(path: Path, kind: str, start: str) -> None:
+    """Only an earlier output of the same `kind` is replaced. `start` is a pattern for how each of those begins."""
+    refuse_unwritable(path)
+    if path.is_file() and not _is_stream(path):
+        with path.open("rb") as file:
+            text = file.read(1 << 16).decode("utf-8", "replace")
+        if text and not re.match(start, text, re.DOTALL):
+            raise UserError(f"{path} exists and is not {kind} that portproof wrote. Choose another name, or remove it.")
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a name at which to make a file or a folder. It becomes `path` only if the block succeeds."""
+    """Yield a name at which to make a file or a folder. It becomes `path` only if the block succeeds.
+
+    A folder that exists takes the new one's files, and keeps its others.
+    """
     target = path.resolve()
     with _scratch_beside(path) as scratch:
         (scratch / "new").mkdir()
         draft = scratch / "new" / target.name
         yield draft
-        old = scratch / "old"
-        try:
-            if draft.is_dir() and target.is_dir():  # rename() replaces only empty folders
-                target.rename(old)
+        if draft.is_dir() and target.is_dir():
+            for file in sorted(draft.iterdir()):
+                file.replace(target / file.name)
+        else:
             draft.replace(target)
-        finally:
-            if old.exists() and not target.exists():
-                old.rename(target)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -7,6 +7,7 @@ to C code are watched too.
 import builtins
 import functools
 import glob
+import importlib.machinery
 import io
 import os
 import sys
@@ -17,6 +18,7 @@ from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence, Set,
 
 from portproof_shared import fingerprint
 from portproof_shared.ownership import owner
+from portproof_shared.surroundings import SourceLoader
 from portproof_worker.importing import Wrapper, wrap_imports
 
 _Takers = Dict[str, Tuple[str, ...]]
@@ -78,6 +80,13 @@ class ReadLog:
     def listed(self, folder: Any) -> None:
         self._listed.update(self._paths(folder))
 
+    def imported(self, name: str, search: Optional[Sequence[str]], missing: bool) -> None:
+        """Wherever a module was looked for, one that appears later would be imported in its place."""
+        for folder in sys.path if search is None else search:
+            if isinstance(folder, str) and owner(os.path.join(os.path.abspath(folder), "")) == "user":
+                stem = os.path.join(folder, name.rpartition(".")[2])
+                self.named([stem] if missing else [stem + ".py", os.path.join(stem, "__init__.py")])
+
     def variable(self, name: str) -> None:
         self._variables.add(name)
 
@@ -99,12 +108,22 @@ class ReadLog:
             "variables": {name: fingerprint.text_digest(self._environment.get(name)) for name in self._variables},
         }
 
-    def portable(self, folder: str, stated: Sequence[str]) -> Dict[str, str]:
-        """The digests of those files that travel with the port's folder, by their paths from it."""
-        return {
+    def portable(self, folder: str, stated: Sequence[str]) -> Dict[str, Any]:
+        """What travels with the port's folder, by its path from there: digests, and what was not found."""
+        near = {
             os.path.relpath(path, folder).replace(os.sep, "/"): digest
             for path, digest in self._digests.items()
-            if digest not in (None, "folder") and digest and (path in stated or _travels_with(path, folder))
+            if path in stated or (_travels_with(path, folder) and (digest or _is_inside(path, folder)))
+        }
+        return {
+            "files": {name: digest for name, digest in near.items() if digest not in (None, "folder")},
+            "absent": [name for name, digest in near.items() if digest is None],
+            # Not of the folder itself, which the trace is about to join.
+            "listings": {
+                os.path.relpath(path, folder).replace(os.sep, "/"): fingerprint.listing(path)
+                for path in sorted(self._listed)
+                if _is_inside(path, folder)
+            },
         }
 
     def _dependencies(self) -> Set[str]:
@@ -157,7 +176,32 @@ def watch(scratch: str) -> ReadLog:
         _spy(os, name, _if_user_asks(log.listed))
     _spy(type(os.environ), "__getitem__", _if_user_asks(log.variable))
     wrap_imports(functools.partial(_spying, log))
+    # The first finder hears of every import, and the last of those that fail.
+    sys.meta_path.insert(0, _ImportSpy(log, missing=False))
+    sys.meta_path.append(_ImportSpy(log, missing=True))
+    _load_from_source()
     return log
+
+
+class _ImportSpy:
+    def __init__(self, log: ReadLog, missing: bool) -> None:
+        self._log, self._missing = log, missing
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
+        if _user_asks(sys._getframe(1), ("python", "ours")):  # stubs wrap __import__
+            self._log.imported(name, path, self._missing)
+
+
+def _load_from_source() -> None:
+    """A file of the user's that is loaded by its path would otherwise be read only as a .pyc, perhaps a stale one."""
+    stock: Any = importlib.machinery.SourceFileLoader
+    get_code = stock.get_code
+
+    def from_source(loader: Any, name: str) -> Any:
+        is_users = owner(os.path.abspath(loader.path)) == "user"
+        return SourceLoader(name, loader.path).get_code(name) if is_users else get_code(loader, name)
+
+    stock.get_code = from_source
 
 
 def _spying(log: ReadLog, module_name: str) -> Optional[Wrapper]:
@@ -214,13 +258,20 @@ def _spy(holder: Any, name: str, note: Callable[..., Any]) -> None:
 
 def _if_user_asks(note: Callable[[Any], None]) -> Callable[..., None]:
     def noting(*args: Any, **kwargs: Any) -> None:
-        frame: Any = sys._getframe(2)  # past the spy
-        while frame is not None and owner(frame.f_code.co_filename) == "python":
-            frame = frame.f_back
-        if frame is not None and owner(frame.f_code.co_filename) == "user":
+        if _user_asks(sys._getframe(2)):  # past the spy
             note(args[-1] if args else kwargs.get("path", "."))
 
     return noting
+
+
+def _user_asks(frame: Any, past: Tuple[str, ...] = ("python",)) -> bool:
+    while frame is not None and owner(frame.f_code.co_filename) in past:
+        frame = frame.f_back
+    return frame is not None and owner(frame.f_code.co_filename) == "user"
+
+
+def _is_inside(path: str, folder: str) -> bool:
+    return path.startswith(os.path.join(folder, ""))
 
 
 def _is_module(thing: Any) -> bool:

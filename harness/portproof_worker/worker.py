@@ -65,7 +65,7 @@ def _work(job: Dict[str, Any], scratch: str) -> Dict[str, Any]:
         plan = main.summarise if job.get("summary") else main.freeze if job.get("freeze") else main.record
         plan(functions, job, writer)
         manifest = log.manifest(job["files"])
-        writer.put("made_from", {"settings": job["settings"], "files": log.portable(job["folder"], job["files"])})
+        writer.put("made_from", dict(log.portable(job["folder"], job["files"]), settings=job["settings"]))
         writer.finish()
     return {"manifest": manifest, "settled": log.settled}
 

@@ -22,17 +22,18 @@ from portproof.errors import UserError
 ROOT = Path(__file__).resolve().parents[2]
 NET = "from torch import nn\ndef build(): return nn.Linear(3, 2)\n"
 PAIR = {"reference.py": NET, "port.py": NET, "port.toml": "[inputs.x]\nshape = [2, 3]"}
+OLD = "<!doctype html><title>PASS: old \N{MIDDLE DOT} portproof</title>"
 
 
 @pytest.fixture
 def old_report(tmp_path):
     (tmp_path / "out").mkdir()
-    (tmp_path / "out" / "report").write_text("old")
+    (tmp_path / "out" / "report").write_text(OLD)
     return tmp_path / "out" / "report"
 
 
 def assert_untouched(report):
-    assert {path.name: path.read_text() for path in report.parent.iterdir()} == {"report": "old"}
+    assert {path.name: path.read_text() for path in report.parent.iterdir()} == {"report": OLD}
 
 
 def test_a_report_that_does_not_fit_leaves_the_old_one(old_report):
@@ -61,7 +62,7 @@ def test_ctrl_c_in_the_ports_code_leaves_the_old_report(make_folder, old_report,
     port = NET + "import signal\ndef forward(model, x):\n    signal.raise_signal(signal.SIGINT)\n    return model(x)"
     before = signal.signal(signal.SIGINT, signal.default_int_handler), os.getcwd()
     try:
-        assert run(["compare", str(make_folder(PAIR | {"port.py": port})), "--json", str(old_report)]) == 130
+        assert run(["compare", str(make_folder(PAIR | {"port.py": port})), "--html", str(old_report)]) == 130
     finally:
         signal.signal(signal.SIGINT, before[0])
     assert "Stopped at" in capsys.readouterr().err and os.getcwd() == before[1]
@@ -75,6 +76,7 @@ def test_a_folder_that_fails_to_be_replaced_is_still_there(old_report, monkeypat
     monkeypatch.setattr(Path, "replace", refuse)
     with pytest.raises(UserError, match="no room"), replacing(old_report.parent) as draft:
         draft.mkdir()
+        (draft / "report").write_text("new")
     assert_untouched(old_report)
 
 

@@ -104,12 +104,15 @@ def test_the_draft_is_readable_honest_and_a_gate_for_its_own_edits(onnx_file, tm
     assert [finding.cause for finding in portproof.compare(draft).findings] == ["weights-differ"]
 
     assert run(["convert", str(onnx_file), "-o", str(draft)]) == 2
+    (draft / "train.py").write_text("mine")
     assert run(["convert", str(onnx_file), "-o", str(draft), "--overwrite"]) == 0
+    assert (draft / "train.py").read_text() == "mine" and portproof.compare(draft)
     assert [path.name for path in tmp_path.iterdir()] == ["draft"]
 
 
 def test_overwrite_replaces_nothing_but_a_draft(onnx_file, tmp_path, capsys):
-    (tmp_path / "thesis.tex").write_text("precious")
+    for name in ("thesis.tex", "port.py", "reference.onnx"):
+        (tmp_path / name).write_text("precious")
     assert run(["convert", str(onnx_file), "-o", str(tmp_path), "--overwrite"]) == 2
     assert "not an earlier draft" in capsys.readouterr().out and (tmp_path / "thesis.tex").exists()
 

@@ -145,3 +145,22 @@ def test_batches_keep_to_their_range_and_never_change():
     # A stored trace holds only the seed, so these values are part of its format.
     assert batch["y"].tolist() == [2, 1, 6, 0, 0, 3]
     assert make_batch([labels], seed=0, index=1)["y"].tolist() != batch["y"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("samples = " + "[" * 5000 + "]" * 5000, "nested too deeply"),
+        ("samples = " + "[" * 200 + "]" * 200, "nested too deeply"),
+        ("[inputs" + ".x" * 3000 + "]", "nested too deeply"),
+        ("[train]\nsteps = " + "9" * 5000, "too many digits"),
+        ("[train]\nsteps = 0x" + "f" * 5000, "too many digits"),
+        (f'[inputs.x]\nshape = "2,{"9" * 5000}"', "too many digits"),
+        (f"[inputs.x]\nshape = {[1] * 100}", "100 axes"),
+    ],
+    ids=range(7),
+)
+def test_excess_is_refused_in_one_short_line(load, text, reason):
+    with pytest.raises(UserError, match=reason) as refusal:
+        load(text)
+    assert "\n" not in str(refusal.value) and len(str(refusal.value)) < 200

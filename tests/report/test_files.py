@@ -141,6 +141,21 @@ def test_every_file_is_written_when_nothing_could_run(tmp_path):
     assert all("There is no port.py." in (tmp_path / view).read_text() for view in views)
 
 
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("view", ["json", "html", "markdown", "junit"])
+def test_a_report_replaces_only_a_report_of_its_own_kind(tmp_path, view, count):
+    reports = [failed("my_port", "first")] * count
+    other = "html" if view == "json" else "json"
+    Outputs(**{view: tmp_path / "own", other: tmp_path / "other"}).write(reports)
+    Outputs(**{view: tmp_path / "own"}).write([failed("my_port", "second")])
+    assert "second" in (tmp_path / "own").read_text()
+    (tmp_path / "net.py").write_text("# mine")
+    for name in ("other", "net.py"):
+        with pytest.raises(UserError, match=f"{name} exists and is not"):
+            Outputs(**{view: tmp_path / name}).write(reports)
+    assert (tmp_path / "net.py").read_text() == "# mine"
+
+
 def test_an_interrupted_write_leaves_the_old_file_and_nothing_else(tmp_path):
     (tmp_path / "report").write_text("old")
     with pytest.raises(KeyboardInterrupt), replacing(tmp_path / "report") as draft:

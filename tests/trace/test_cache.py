@@ -20,9 +20,15 @@ from portproof.project.options import Options
 from portproof.project.project import Project
 
 REFERENCE = """\
-import glob, os
+import glob, importlib.util, os
 import h5py, numpy as np, tensorflow as tf
 from author import helper
+try:
+    import local_settings
+except ImportError:
+    pass
+spec = importlib.util.spec_from_file_location("config", "config.py")
+spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 class Net(tf.Module):
     def __init__(self):
@@ -41,7 +47,8 @@ def build():
 """
 SETTINGS = '[reference]\ncheckpoint = "saved"\ndepends = ["*.bin"]\n[inputs.x]\nshape = [2, 3]\n'
 WRITE_FILES = """
-import h5py, numpy as np, tensorflow as tf
+import h5py, numpy as np, py_compile, tensorflow as tf
+py_compile.compile("config.py")
 np.save("data.npy", np.ones(3, "float32"))
 with h5py.File("author/table.h5", "w") as file:
     file["table"] = np.ones(3, "float32")
@@ -55,12 +62,14 @@ FILES = {
     "port.py": "",
     "author/helper.py": "SCALE = 2.0\n",
     "author/number.txt": "3",
+    "config.py": "SLOPE = 0.2",
     "parts/a": "",
     "hidden.bin": "1",
 }
 READ_FILES = [
     "reference.py",
     "author/helper.py",
+    "config.py",
     "data.npy",
     "author/table.h5",
     "author/number.txt",
@@ -69,6 +78,7 @@ READ_FILES = [
     "saved/ckpt-1.index",
     "saved/ckpt-1.data-00000-of-00001",
 ]
+NEW_FILES = ["parts/b", "optional.txt", "more.bin", "local_settings.py", "author/__init__.py", "author.py"]
 
 
 @pytest.fixture(scope="module")
@@ -113,7 +123,7 @@ def test_the_checkpoint_was_restored_and_what_it_lacks_is_said(folder):
     assert "did not restore 1 of the reference's 2 variables" in remark and remark.endswith(": w.")
 
 
-@pytest.mark.parametrize("name", [*READ_FILES, "parts/b", "optional.txt", "more.bin"])
+@pytest.mark.parametrize("name", [*READ_FILES, *NEW_FILES])
 def test_a_change_to_anything_that_was_read_is_a_miss(folder, name):
     with changed(folder / name, None if name in READ_FILES else b""):
         assert not is_cached(folder)
@@ -162,6 +172,28 @@ def test_a_stored_trace_is_refused_once_a_file_differs(folder, name):
         stored(folder, folder)
 
 
+@pytest.mark.parametrize("name", NEW_FILES)
+def test_a_stored_trace_is_refused_once_a_file_that_was_looked_for_appears(folder, name):
+    with changed(folder / name, b""), pytest.raises(UserError, match=r"was not there|holds other files"):
+        stored(folder, folder)
+
+
+@pytest.mark.parametrize("name", ["author/helper.py", "data.npy"])
+def test_a_stored_trace_is_refused_where_only_some_sources_are_gone(folder, tmp_path, name):
+    copy = shutil.copytree(folder, tmp_path / "copy", ignore=shutil.ignore_patterns("saved", "*.bin"))
+    (copy / "reference.py").write_bytes(REFERENCE.replace("\n", "\r\n").encode())
+    assert stored(copy, folder).array("built/v") == 5
+    (copy / name).unlink()
+    with pytest.raises(UserError, match=f"{name} is gone"):
+        stored(copy, folder)
+
+
+def test_record_replaces_only_a_trace(folder):
+    assert run(["record", str(folder), "-o", str(folder / "data.npy")]) == 2
+    assert np.load(folder / "data.npy").shape == (3,)
+    assert run(["record", str(folder), "-o", str(folder.parent / "stored.trace")]) == 0
+
+
 def test_a_stored_trace_is_held_to_the_settings(folder):
     with pytest.raises(UserError, match="recorded with --seed 0"):
         stored(folder, folder, seed=3)
@@ -172,8 +204,9 @@ def test_a_stored_trace_is_held_to_the_settings(folder):
 
 def test_a_stored_trace_works_in_another_checkout_without_the_authors_files(folder, tmp_path):
     shutil.copy(folder / "port.toml", tmp_path)
-    (tmp_path / "reference.py").write_bytes(REFERENCE.replace("\n", "\r\n").encode())
-    assert stored(tmp_path, folder).array("built/v") == 5
+    pending = start(Project.from_folder(tmp_path), Options(trace=folder.parent / "stored.trace"))
+    assert pending.result().array("built/v") == 5
+    assert "sources were not checked" in pending.unchecked[0].reason
     content = (folder.parent / "stored.trace").read_bytes()
     assert folder.parent.name.encode() not in content and sys.prefix.encode() not in content
 
@@ -215,7 +248,8 @@ def test_the_least_recently_used_entries_make_room(tmp_path, monkeypatch):
     for age, (key, size) in enumerate([("a", 1000), ("b", 1000), ("huge", 9000), ("c", 1000)]):
         scratch = cache.new_scratch(cached=True)
         (scratch / "trace").write_bytes(bytes(size))
-        cache.store(key, scratch, {})
+        if entry := cache.take(key, scratch):
+            cache.publish(entry, {})
         for entry in cache.entries(key):
             os.utime(entry.path, (age, age))
     assert [entry.path.name.partition("-")[0] for entry in cache.entries()] == ["c", "b"]

@@ -37,7 +37,8 @@ def verify(project: Project, options: Options) -> Report:
 
             project, options = imported(project, options)
             report = pipeline.run(project, options, pending)
-            return replace(report, remarks=(*report.remarks, *_remarks(project, pending)))
+            omissions = (*report.not_compared, *(pending.unchecked if pending else ()))
+            return replace(report, remarks=(*report.remarks, *_remarks(project, pending)), not_compared=omissions)
     except UserError as error:
         return failed(project.name, str(error), "reference" if isinstance(error, _ReferenceFailed) else None)
 

@@ -22,6 +22,7 @@ from portproof.project.spelling import suggest
 
 DEFAULT_BATCH = 2  # stands in for an open batch size; above 1, so that mixing of samples shows
 MAX_INPUT_CELLS = 2**27
+MAX_AXES = 16
 RESERVED_NAMES = ("model", "training", "optimizer", "scheduler")
 DTYPES = ("float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool")
 _DTYPE_SPELLINGS = {
@@ -60,6 +61,8 @@ def _shape(value: Any) -> Any:
             if axis:
                 raise ValueError(f"axis {axis} is {size}, but only the batch size may be left open. Give it a size.")
             size = DEFAULT_BATCH
+        if len(str(size)) > 20:
+            raise ValueError(f"the size of axis {axis} has too many digits.")
         if isinstance(size, bool) or not str(size).removesuffix(".0").isdecimal() or not int(float(size)):
             raise ValueError(f"axis {axis} is {size!r}, but a size is a whole number above 0.")
         sizes.append(int(float(size)))
@@ -67,6 +70,8 @@ def _shape(value: Any) -> Any:
 
 
 def check_size(shape: tuple[int, ...]) -> tuple[int, ...]:
+    if len(shape) > MAX_AXES:
+        raise ValueError(f"it has {len(shape)} axes, past the limit of {MAX_AXES} for one input.")
     if math.prod(shape) > MAX_INPUT_CELLS:
         raise ValueError(
             f"{list(shape)} has {math.prod(shape):,} values, past the limit of {MAX_INPUT_CELLS:,} for one input. "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import re
 import tomllib
 from pathlib import Path
@@ -14,12 +14,7 @@ from portproof.errors import UserError
 from portproof.ir.place import Place
 from portproof.project.settings import Settings
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_DEEPEST = 16
 _STRING = r"""(?:"[^"\n]*"|'[^'\n]*')"""
 _PATH_VALUE = re.compile(
     r"""(?i)\b(?:samples|depends|file|python|checkpoint|weights)["']?[ \t]*=[ \t]*"""
@@ -38,6 +33,10 @@ def read_settings(file: Path) -> Settings:
         table = tomllib.loads(_as_meant(text))
     except tomllib.TOMLDecodeError as error:
         raise UserError(_syntax_problem(error, text, file.name)) from error
+    except RecursionError:
+        raise UserError(f"{file.name}: its lists or tables are nested too deeply to read.") from None
+    except ValueError:  # Python's limit on the digits of an integer
+        raise UserError(f"{file.name}: a number in it has too many digits to read.") from None
     settings = settings_from(table, file.name, text)
     lines = enumerate(text.split("\n"), start=1)
     headers = [Place(str(file), number, source=line) for number, line in lines if _ACCEPT_HEADER.match(line)]
@@ -48,21 +47,34 @@ def read_settings(file: Path) -> Settings:
 
 def settings_from(table: dict[str, Any], origin: str, text: str = "") -> Settings:
     """`origin` is what messages call the table's source, and `text` is that source, if it has lines."""
+    _refuse_excess(table, origin, ())
     try:
         return Settings.model_validate(table)
     except ValidationError as error:
         raise UserError(_problem(error.errors()[0], origin, text)) from error
 
 
+def _refuse_excess(value: Any, origin: str, keys: tuple[str, ...]) -> None:
+    """No setting is deep or huge, and Python can't even print what is."""
+    name = ".".join(filter(None, keys[:3]))
+    if len(keys) > _DEEPEST:
+        raise UserError(f"{origin}: {name}: its lists or tables are nested too deeply.")
+    if isinstance(value, int) and value.bit_length() > 64:
+        raise UserError(f"{origin}: {name}: this number has too many digits.")
+    if isinstance(value, dict | list):
+        for key, item in value.items() if isinstance(value, dict) else (("", item) for item in value):
+            _refuse_excess(item, origin, (*keys, str(key)))
+
+
 def _decoded(data: bytes, name: str) -> str:
-    encoding = next((encoding for mark, encoding in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    encoding = json.detect_encoding(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{name}:{line}: this line is not {encoding.upper()} text. Save the file as UTF-8.") from error
+        raise UserError(
+            f"{name}:{line}: this line is not {error.encoding.upper()} text. Save the file as UTF-8."
+        ) from error
     return re.sub(r"\r+\n?", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
 
 

@@ -23,7 +23,7 @@ from portproof.errors import UserError
 @click.command("convert", short_help="Make a verified first draft of a port, through ONNX.")
 @click.argument("thing", metavar="FOLDER | REFERENCE")
 @click.option("-o", "--output", type=PATH, required=True, metavar="NEW_FOLDER", help="Where to write the draft.")
-@click.option("--overwrite", is_flag=True, help="Replace an earlier draft there, with any edits to it.")
+@click.option("--overwrite", is_flag=True, help="Replace an earlier draft's own files, with any edits to them.")
 @click.option("--json", type=PATH, metavar="FILE", help="Write the report as JSON.")
 @input_option
 @reference_options
@@ -33,6 +33,7 @@ def command(thing: str, output: Path, overwrite: bool, json: Path | None, inputs
     With no folder, REFERENCE is module:callable, file.py:callable, a saved model or an .onnx file.
     NEW_FOLDER is written only if the draft agrees with the reference.
     """
+    from portproof.atomic import refuse_unwritable
     from portproof.onnx.extra import require_onnx
     from portproof.project.project import Project
     from portproof.report.assemble import failed
@@ -44,14 +45,16 @@ def command(thing: str, output: Path, overwrite: bool, json: Path | None, inputs
     outputs = Outputs(json=json)
     outputs.check()
     try:
-        _refuse_target(output, overwrite)
+        refuse_unwritable(output, folder=True, overwrite=overwrite)
         project = Project.from_specs(thing, thing, inputs) if names_a_side(thing) else Project.from_folder(thing)
         if project.reference.framework == "torch" and not project.reference.onnx:
             raise UserError("This reference is a PyTorch model already, so there is nothing to convert.")
         require_onnx(from_tensorflow=not project.reference.onnx)
         with progress(project.name) as show:
             from portproof.app.convert.draft import convert
+            from portproof.app.convert.folder import refuse_others
 
+            refuse_others(output)
             options = options_from(progress=show, **given)
             report = convert(project.trusting_model_code() if options.trust_model_code else project, output, options)
     except Exception as error:
@@ -59,14 +62,3 @@ def command(thing: str, output: Path, overwrite: bool, json: Path | None, inputs
     status = publish([report], outputs)
     click.echo(f"\nWrote {as_line(str(output))}: start with port.py." if report else "\nNothing was written.")
     return status
-
-
-def _refuse_target(folder: Path, overwrite: bool) -> None:
-    from portproof.atomic import refuse_unwritable
-    from portproof.project.project import ONNX_REFERENCE
-
-    refuse_unwritable(folder, folder=True, overwrite=overwrite)
-    if folder.is_dir() and any(folder.iterdir()) and not (folder / ONNX_REFERENCE).is_file():
-        raise UserError(
-            f"{folder} is not an earlier draft, and --overwrite replaces nothing else. Choose another name."
-        )

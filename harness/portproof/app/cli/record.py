@@ -17,12 +17,12 @@ from portproof.errors import UserError
 @reference_options
 def command(folder: Path, output: Path, **given: Any) -> None:
     """Record FOLDER's reference. `portproof compare FOLDER --trace FILE` then needs no TensorFlow."""
-    from portproof.atomic import refuse_unwritable, replacing
+    from portproof.atomic import refuse_foreign, replacing
     from portproof.frontends.trace.launch import start
     from portproof.project.project import Project
     from portproof.report.text import as_line, as_text, size_text
 
-    refuse_unwritable(output)
+    refuse_foreign(output, "a trace", "portproof trace\r?\n")
     if output.exists() and not output.is_file():
         raise UserError(f"Can't store a trace in {output}: it is not a file.")
     project = Project.from_folder(folder)

@@ -26,11 +26,11 @@ def command(thing: str, inputs: tuple[str, ...], checkpoint: str | None, json: P
     from json import dumps
 
     from portproof.app.summary import sides, table
-    from portproof.atomic import refuse_unwritable, write_text
+    from portproof.atomic import refuse_foreign, write_text
     from portproof.report.console import print_blocks, text
 
     if json is not None:
-        refuse_unwritable(json)
+        refuse_foreign(json, "a summary", r'\[(]\s*$|\s*\{\s*"name": [^\n]*\s*"framework": )')
     is_port = any(Path(thing, name).is_file() for name in ("reference.py", "port.py", "port.toml"))
     if is_port and (inputs or checkpoint):
         raise click.UsageError("A port's folder has its inputs and its checkpoint in port.toml.")

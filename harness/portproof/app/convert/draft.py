@@ -16,7 +16,7 @@ import numpy as np
 import onnx
 import torch
 
-from portproof.app.convert.folder import FOR_INFERENCE, write_draft
+from portproof.app.convert.folder import FOR_INFERENCE, refuse_others, write_draft
 from portproof.app.convert.frozen import Frozen, Sample
 from portproof.app.session import verify
 from portproof.atomic import replacing
@@ -84,6 +84,7 @@ def write_verified(
         if report.verdict != "pass":
             raise _NotVerified(report)
         shutil.rmtree(draft / "__pycache__", ignore_errors=True)
+        refuse_others(folder, (file.name for file in draft.iterdir()))
     remarks = (
         f"The draft, loaded from its files, agrees with {framework} within {error_text(error)} on {len(samples)} "
         f"batches, and with onnxruntime at each of {counted(len(model.graph.node), 'node')}.",

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import json
+import os
 import shutil
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import onnx
 from safetensors.torch import save
 
+from portproof.errors import UserError
 from portproof.onnx.listing import Listing, identifier
 from portproof.project.project import ONNX_REFERENCE
 
@@ -55,6 +57,21 @@ def write_draft(folder: Path, model: onnx.ModelProto, listing: Listing, specs: S
     onnx.save(model, folder / ONNX_REFERENCE)
     tables = [textwrap.indent(notice, "# "), *("\n".join(_input_table(spec, folder)) for spec in specs)]
     (folder / "port.toml").write_text("\n\n".join(tables) + "\n", encoding="utf-8")
+
+
+def refuse_others(folder: Path, names: Iterable[str] = ()) -> None:
+    """A draft goes into an empty folder or over an earlier draft. Of `names`, it replaces only that draft's own."""
+    if not folder.is_dir() or not any(folder.iterdir()):
+        return
+    files = (folder / "port.py", folder / "port.toml")
+    earlier = "".join(file.read_text("utf-8", "replace") for file in files if file.is_file())
+    if FOR_INFERENCE.partition(".")[0] not in earlier or not (folder / ONNX_REFERENCE).is_file():
+        raise UserError(
+            f"{folder} is not an earlier draft, and --overwrite replaces nothing else. Choose another name."
+        )
+    for name in set(names) - {"port.py", "port.toml", ONNX_REFERENCE, "weights.safetensors"}:
+        if os.path.lexists(folder / name) and f'"{name}"' not in earlier:
+            raise UserError(f"{folder / name} is no part of the earlier draft. Move it, or choose another folder.")
 
 
 def _input_table(spec: Mapping[str, Any], folder: Path) -> Iterator[str]:

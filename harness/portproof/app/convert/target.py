@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from portproof.atomic import refuse_unwritable
+from portproof.atomic import refuse_foreign, refuse_unwritable
 from portproof.errors import UserError
 
 SUFFIXES = (".safetensors", ".pt", ".pth")
@@ -23,5 +23,7 @@ class Target:
             raise UserError(f"Can't tell the format of {self.weights}. End its name in .safetensors or .pt.")
         for path in filter(None, (self.weights, self.mapping)):
             refuse_unwritable(path, overwrite=self.overwrite)
+        if self.mapping is not None:
+            refuse_foreign(self.mapping, "a table of weights", r"\| port +\| shape +\| reference ")
         if self.mapping is not None and self.mapping.resolve() == self.weights.resolve():
             raise UserError("The weights and the mapping were given the same file. Give each a name of its own.")

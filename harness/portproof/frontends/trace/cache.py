@@ -1,7 +1,7 @@
 """The cache of traces.
 
 An entry is a folder with a trace and a manifest of all that the reference read. It is filled elsewhere and
-renamed into place, and never changed after, so parallel runs need no lock and a kill leaves no half entry.
+renamed into place, and counts only once its manifest is whole, so parallel runs need no lock and a kill does no harm.
 """
 
 from __future__ import annotations
@@ -109,16 +109,22 @@ def new_scratch(cached: bool) -> Path:
     raise UserError(f"Can't make a folder for the reference's trace: {problem}. Free some space, or set TMPDIR.")
 
 
-def store(key: str, scratch: Path, manifest: Mapping[str, Any]) -> None:
-    """Turn a scratch folder into an entry. A cache that can't be written only costs time."""
+def take(key: str, scratch: Path) -> Entry | None:
+    """Turn a scratch folder into an entry, not yet in use. A cache that can't be written only costs time."""
     with contextlib.suppress(OSError):
         for file in scratch.iterdir():
             if file.name != fingerprint.TRACE:
                 file.unlink()
-        (scratch / _MANIFEST).write_text(json.dumps(manifest))
-        (folder() / "traces").mkdir(exist_ok=True)
-        scratch.rename(folder() / "traces" / f"{key}-{uuid.uuid4().hex[:8]}")
-        _evict(key)
+        if (size := (scratch / fingerprint.TRACE).stat().st_size) <= limit():
+            (folder() / "traces").mkdir(exist_ok=True)
+            return Entry(scratch.rename(folder() / "traces" / f"{key}-{uuid.uuid4().hex[:8]}"), size, time.time())
+    return None
+
+
+def publish(entry: Entry, manifest: Mapping[str, Any]) -> None:
+    with contextlib.suppress(OSError):
+        (entry.path / _MANIFEST).write_text(json.dumps(manifest))
+        _evict(entry.path.name.partition("-")[0])
 
 
 def clear() -> None:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from portproof.errors import UserError
 from portproof.frontends.trace import cache, process
 from portproof.frontends.trace.job import make_job, require_files
+from portproof.ledger.entry import Omission
 from portproof.project.options import Options
 from portproof.project.project import Project
 from portproof.report.finding import CHECKS
@@ -28,6 +29,7 @@ class Pending:
     finish: Callable[[], Trace]
     cancel: Callable[[], Any] = lambda: None  # harmless once the result is in
     cached: bool = False
+    unchecked: tuple[Omission, ...] = ()
     _trace: Trace | None = None
 
     def result(self) -> Trace:
@@ -43,10 +45,10 @@ def start(project: Project, options: Options, summary: bool = False, freeze: boo
     """Returns at once. With `summary` or `freeze`, the trace holds only that section."""
     job = make_job(project, options) | {"summary": summary, "freeze": freeze}
     if options.trace is not None:
-        from portproof.frontends.trace.stored import open_stored
+        from portproof.frontends.trace.stored import open_stored, unchecked
 
         stored = open_stored(options.trace, project, job)
-        return Pending(lambda: stored)
+        return Pending(lambda: stored, unchecked=unchecked(stored.section("made_from"), project))
     require_files(project, job)
     if project.reference.live is not None:
         from portproof.frontends.trace.live import record_live
@@ -85,11 +87,15 @@ def _record(project: Project, job: dict[str, Any], python: str, timeout: float, 
         from portproof.frontends.trace.file import Trace
 
         result = worker.result()
-        trace = Trace.open(worker.scratch / TRACE, project.folder)
-        # A failure may be a passing one, such as a download's.
-        if key is not None and result["settled"] and not trace.failures():
-            about = {"folder": str(project.folder), "reference": project.reference.label}
-            cache.store(key, worker.scratch, about | result["manifest"])
+        # Moved before it is opened: Windows renames no folder that holds an open file.
+        entry = cache.take(key, worker.scratch) if key is not None and result["settled"] else None
+        trace = Trace.open(entry.trace if entry else worker.scratch / TRACE, project.folder)
+        if entry and trace.failures():  # a failure may be a passing one, such as a download's
+            entry.remove()
+        elif entry:
+            cache.publish(
+                entry, {"folder": str(project.folder), "reference": project.reference.label} | result["manifest"]
+            )
         return trace
 
     return Pending(finish, worker.stop)
