@@ -7,11 +7,10 @@ import numpy as np
 import onnx
 import torch
 
-from portproof.app.convert import exporter
-from portproof.app.convert.frozen import Frozen
 from portproof.frontends.trace.file import Trace
 from portproof.frontends.trace.job import make_job
-from portproof.onnx import witness
+from portproof.onnx import exporter, runtime
+from portproof.onnx.frozen import Frozen
 from portproof.onnx.importer import transcribe
 from portproof.project.options import Options
 from portproof.project.project import Project
@@ -44,7 +43,7 @@ def drafted(model, inputs) -> tuple[str, float]:
     draft.load_state_dict(listing.weights())
     with torch.no_grad():
         found = [draft(*map(torch.tensor, sample.inputs.values())).numpy() for sample in frozen.samples]
-    return source, max(witness.error(y, sample.outputs[""]) for y, sample in zip(found, frozen.samples, strict=True))
+    return source, max(runtime.error(y, sample.outputs[""]) for y, sample in zip(found, frozen.samples, strict=True))
 
 
 def stirred(model, shape, dtype="float32"):

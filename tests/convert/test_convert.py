@@ -90,7 +90,9 @@ def test_a_file_that_is_no_model_is_refused(tmp_path, content):
 
 def test_the_draft_is_readable_honest_and_a_gate_for_its_own_edits(onnx_file, tmp_path, capsys):
     draft = tmp_path / "draft"
-    assert run(["convert", str(onnx_file), "-o", str(draft)]) == 0, capsys.readouterr().out
+    assert run(["convert", str(onnx_file), "-o", str(draft), "--json", str(tmp_path / "r.json")]) == 0
+    assert '"each node in PyTorch, against onnxruntime"' in (tmp_path / "r.json").read_text()
+    (tmp_path / "r.json").unlink()
     assert sorted(p.name for p in draft.iterdir()) == ["port.py", "port.toml", "reference.onnx", "weights.safetensors"]
     source = (draft / "port.py").read_text()
     assert "self.stem = nn.Conv2d(3, 4" in source and "onnx2torch" not in source

@@ -8,8 +8,8 @@ import torch
 
 from portproof.errors import UserError
 from portproof.onnx.importer import transcribe
+from portproof.onnx.runtime import Runtime
 from portproof.onnx.validity import make_valid
-from portproof.onnx.witness import Witness
 
 X = np.random.default_rng(0).normal(size=(2, 4, 3, 3)).astype(np.float32)
 LABELS = "l = ArgMax <axis = 1, keepdims = 0> (x)"
@@ -57,7 +57,7 @@ def test_the_source_computes_what_onnxruntime_does(name):
     draft = names["Draft"]()
     draft.load_state_dict(listing.weights())
     other = X[::-1, ::-1].copy()
-    np.testing.assert_allclose(draft(torch.tensor(other)).detach(), Witness(model).run({"x": other})["y"], atol=1e-5)
+    np.testing.assert_allclose(draft(torch.tensor(other)).detach(), Runtime(model).run({"x": other})["y"], atol=1e-5)
 
 
 def test_another_domains_operation_that_has_no_converter_is_named_and_no_export_is_blamed():

@@ -1,4 +1,4 @@
-"""From the statements that the scribe wrote down to the source of an nn.Module that a person can read and edit."""
+"""From the statements that the writer wrote down to the source of an nn.Module that a person can read and edit."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _INDENT = "    "
 
 
 def variable(number: int) -> str:
-    """A stand-in, until the names are chosen."""
+    """A placeholder, until the names are chosen."""
     return f"\0v{number}\0"
 
 
@@ -66,6 +66,7 @@ class Listing:
     attributes: dict[str, nn.Module | Tensor] = field(default_factory=dict)
     hints: dict[str, str] = field(default_factory=dict)  # variable -> what to call it
     open_batch: bool = False
+    error: float = 0.0  # of the worst node, against onnxruntime
 
     def attribute(self, layer: str, value: nn.Module | Tensor) -> str:
         for name, known in self.attributes.items():
@@ -122,14 +123,14 @@ class Listing:
 
     def _input_names(self) -> dict[str, str]:
         names: dict[str, str] = {}
-        for stand_in, (name, _) in self.inputs.items():
-            names[stand_in] = identifier(name, names.values())
+        for placeholder, (name, _) in self.inputs.items():
+            names[placeholder] = identifier(name, names.values())
         return names
 
     def _opening(self, names: dict[str, str], body: str) -> Iterator[str]:
         """Paddings and reshapes were worked out for one size, and would be wrong, silently, at another."""
-        for stand_in, (_, shape) in self.inputs.items():
-            name, fixed = names[stand_in], shape[self.open_batch :]
+        for placeholder, (_, shape) in self.inputs.items():
+            name, fixed = names[placeholder], shape[self.open_batch :]
             wanted = ", ".join(["batch"] * self.open_batch + list(map(str, fixed)))
             yield f"if {name}.shape{'[1:]' * self.open_batch} != {fixed}:"
             yield f'{_INDENT}raise ValueError(f"{name} must have shape ({wanted}), not {{tuple({name}.shape)}}")'
@@ -142,8 +143,8 @@ class Listing:
         statements = _inlined(_alive(self.statements))
         last_use = {name: index for index, line in enumerate(statements) for name in _VARIABLE.findall(line.code)}
         names = dict(input_names)
-        for stand_in, hint in self.hints.items():
-            names[stand_in] = identifier(hint, names.values())
+        for placeholder, hint in self.hints.items():
+            names[placeholder] = identifier(hint, names.values())
 
         def named(code: str) -> str:
             return _VARIABLE.sub(lambda match: names[match[0]], code)

@@ -20,7 +20,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
 
-from portproof.onnx.witness import Arrays, Witness, largest_error
+from portproof.onnx.runtime import Arrays, Runtime, largest_error
 
 _LINEAR = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 _MOVES = ("Transpose", "Reshape", "Identity")
@@ -35,7 +35,7 @@ class _Layer:
 
 def unfold(model: onnx.ModelProto, port: nn.Module, batch: Arrays) -> int:
     """Edits the model. Returns how many batch norms it was given."""
-    values = Witness(model, every_value=True).run(batch)
+    values = Runtime(model, every_value=True).run(batch)
     graph = _Graph(model, values)
     norms = [module for module in port.modules() if isinstance(module, _BatchNorm)]
     lacking = Counter(norm.num_features for norm in norms)
@@ -60,7 +60,7 @@ def unfold(model: onnx.ModelProto, port: nn.Module, batch: Arrays) -> int:
             lacking[layer.norm.num_features] -= 1
             graph.add_norm(end, layer.norm.eps)
     graph.finish()
-    edited = Witness(model)
+    edited = Runtime(model)
     if largest_error(values, edited.run(batch)) > edited.tolerance(batch):
         raise AssertionError("giving the ONNX model its batch norms back changed what it computes")
     return before - lacking.total()

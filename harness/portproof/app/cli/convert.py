@@ -52,7 +52,7 @@ def command(thing: str, output: Path, overwrite: bool, json: Path | None, inputs
         require_onnx(from_tensorflow=not project.reference.onnx)
         with progress(project.name) as show:
             from portproof.app.convert.draft import convert
-            from portproof.app.convert.folder import refuse_others
+            from portproof.onnx.folder import refuse_others
 
             refuse_others(output)
             options = options_from(progress=show, **given)

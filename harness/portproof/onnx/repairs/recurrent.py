@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from portproof.onnx.repairs.registry import Site, repairs
+from portproof.onnx.repairs.registry import NodeCall, repairs
 
 # Where ONNX keeps each of PyTorch's gates: i, o, f, c against i, f, c, o; and z, r, h against r, z, h.
 _GATES = {"LSTM": (0, 2, 3, 1), "GRU": (1, 0, 2), "RNN": (0,)}
@@ -23,26 +23,26 @@ Weights = dict[str, Tensor]  # of one direction, named and ordered as in PyTorch
 
 
 @repairs(*_GATES)
-def recurrent(site: Site) -> Sequence[Tensor]:
+def recurrent(call: NodeCall) -> Sequence[Tensor]:
     """Returns the outputs as (time, direction, batch, width), and each state as (direction, batch, width)."""
-    kind, settings, x = site.node.op_type, site.attributes, site.input(0)
-    if site.input(7) is not None or any(settings.get(key) for key in ("clip", "input_forget", "layout")):
+    kind, settings, x = call.node.op_type, call.attributes, call.input(0)
+    if call.input(7) is not None or any(settings.get(key) for key in ("clip", "input_forget", "layout")):
         raise NotImplementedError("peepholes, clipping, coupled gates and a batch-first layout are not converted")
-    directions, width = site.input(1).shape[0], site.input(2).shape[2]
-    given = [site.input(5), site.input(6)][: 2 if kind == "LSTM" else 1]
+    directions, width = call.input(1).shape[0], call.input(2).shape[2]
+    given = [call.input(5), call.input(6)][: 2 if kind == "LSTM" else 1]
     states = [torch.zeros(directions, x.shape[1], width, dtype=x.dtype) if state is None else state for state in given]
     names = [name.lower() for name in settings.get("activations", _USUAL_ACTIVATIONS[kind] * directions)]
-    lengths = site.input(4)
-    if lengths is not None and not site.scribe.is_live(lengths) and bool((lengths == len(x)).all()):
+    lengths = call.input(4)
+    if lengths is not None and not call.writer.is_live(lengths) and bool((lengths == len(x)).all()):
         lengths = None
     resets_first = kind == "GRU" and not settings.get("linear_before_reset")
     backwards = settings.get("direction") == "reverse"
     if names == _USUAL_ACTIVATIONS[kind] * directions and lengths is None and not (resets_first or backwards):
-        return _as_layer(site, states)
+        return _as_layer(call, states)
     count = len(names) // directions
     results = [
         _as_loop(
-            site, way, backwards or way == 1, [s[way] for s in states], names[way * count :], lengths, resets_first
+            call, way, backwards or way == 1, [s[way] for s in states], names[way * count :], lengths, resets_first
         )
         for way in range(directions)
     ]
@@ -50,33 +50,33 @@ def recurrent(site: Site) -> Sequence[Tensor]:
     return [torch.stack(outputs, 1), *map(torch.stack, last)]
 
 
-def _weights(site: Site, way: int) -> Weights:
-    order = _GATES[site.node.op_type]
-    kernel, recurrent_kernel = site.input(1)[way], site.input(2)[way]
-    biases = kernel.new_zeros(2 * len(kernel)) if site.input(3) is None else site.input(3)[way]
+def _weights(call: NodeCall, way: int) -> Weights:
+    order = _GATES[call.node.op_type]
+    kernel, recurrent_kernel = call.input(1)[way], call.input(2)[way]
+    biases = kernel.new_zeros(2 * len(kernel)) if call.input(3) is None else call.input(3)[way]
     stored = zip(
         ("weight_ih", "weight_hh", "bias_ih", "bias_hh"), (kernel, recurrent_kernel, *biases.chunk(2)), strict=True
     )
     return {name: torch.cat([value.chunk(len(order))[gate] for gate in order]) for name, value in stored}
 
 
-def _as_layer(site: Site, states: list[Tensor]) -> Sequence[Tensor]:
-    x, (directions, _, width) = site.input(0), states[0].shape
-    layer = getattr(nn, site.node.op_type)(x.shape[2], width, bidirectional=directions == 2)
+def _as_layer(call: NodeCall, states: list[Tensor]) -> Sequence[Tensor]:
+    x, (directions, _, width) = call.input(0), states[0].shape
+    layer = getattr(nn, call.node.op_type)(x.shape[2], width, bidirectional=directions == 2)
     weights = {
         f"{name}_l0{'_reverse' * way}": value
         for way in range(directions)
-        for name, value in _weights(site, way).items()
+        for name, value in _weights(call, way).items()
     }
-    from_zero = not any(site.scribe.is_live(state) or state.any() for state in states)
+    from_zero = not any(call.writer.is_live(state) or state.any() for state in states)
     start = [] if from_zero else [tuple(states) if len(states) > 1 else states[0]]
-    outputs, last = site.stock(layer, weights)(x, *start)
+    outputs, last = call.stock(layer, weights)(x, *start)
     by_direction = outputs.unsqueeze(1) if directions == 1 else outputs.unflatten(2, (2, width)).transpose(1, 2)
     return [by_direction, *(last if isinstance(last, tuple) else [last])]
 
 
 def _as_loop(
-    site: Site,
+    call: NodeCall,
     way: int,
     backwards: bool,
     start: list[Tensor],
@@ -84,7 +84,7 @@ def _as_loop(
     lengths: Tensor | None,
     resets_first: bool,
 ) -> list[Tensor]:
-    kind, x, weights = site.node.op_type, site.input(0), _weights(site, way)
+    kind, x, weights = call.node.op_type, call.input(0), _weights(call, way)
     if unknown := set(names) - _ACTIVATIONS.keys():
         raise NotImplementedError(f"the activation {unknown.pop()} is not converted")
     gate, *others = (_ACTIVATIONS[name] for name in names)
@@ -113,5 +113,5 @@ def _as_loop(
         valid = (time < lengths).unsqueeze(1)
         return None, [torch.where(valid, *pair) for pair in zip(after, before, strict=True)], [after[0] * valid]
 
-    last, (outputs,) = site.scribe.loop(body, start, len(x))
+    last, (outputs,) = call.writer.loop(body, start, len(x))
     return [outputs.flip(0) if backwards else outputs, *last]

@@ -12,17 +12,17 @@ from onnx2torch.onnx_graph import OnnxGraph
 from torch import Tensor, nn
 
 from portproof.onnx import nodes
-from portproof.onnx.scribe import Scribe
+from portproof.onnx.writer import SourceWriter
 
 
 @dataclass(frozen=True)
-class Site:
+class NodeCall:
     """One ONNX node about to be run."""
 
     node: onnx.NodeProto
     inputs: Sequence[Tensor | None]
     opset: int
-    scribe: Scribe
+    writer: SourceWriter
 
     @property
     def attributes(self) -> dict[str, Any]:
@@ -40,18 +40,18 @@ class Site:
             names.pop()
         node = onnx.helper.make_node(self.node.op_type, names, self.node.output, "node", **changed)
         node.attribute.extend(attribute for attribute in self.node.attribute if attribute.name not in changed)
-        with self.scribe.paused():
+        with self.writer.paused():
             graph = self._graph_of(node, given)
             module, mapping = self._converter()(graph.nodes["node"], graph)
         for part in module.eval().modules():
             if type(part).__module__.startswith("torch.nn.") and next(part.parameters(recurse=False), None) is not None:
-                self.scribe.keep_whole(part)
+                self.writer.keep_whole(part)
         return module(*(given.get(name) for name in mapping.inputs))
 
     def stock(self, module: nn.Module, weights: dict[str, Tensor]) -> nn.Module:
         """A module of torch.nn with these weights, to be written as a layer of the draft."""
         module.load_state_dict(weights, assign=True)
-        self.scribe.keep_whole(module.eval())
+        self.writer.keep_whole(module.eval())
         return module
 
     def _graph_of(self, node: onnx.NodeProto, given: dict[str, Tensor]) -> OnnxGraph:
@@ -63,12 +63,12 @@ class Site:
         stored = [
             onnx.numpy_helper.from_array(value.detach().numpy(), name)
             for name, value in given.items()
-            if not self.scribe.is_live(value)
+            if not self.writer.is_live(value)
         ]
         return OnnxGraph(onnx.helper.make_graph([node], "", [], [], stored, value_info=described))
 
     def _converter(self) -> Any:
-        """Most new versions of an operation only add types. If one means more, the witness will tell."""
+        """Most new versions of an operation only add types. If one means more, onnxruntime will tell."""
         for version in range(self.opset, 0, -1):
             try:
                 return get_converter(self.node.op_type, version, self.node.domain)
@@ -77,7 +77,7 @@ class Site:
         raise NotImplementedError("onnx2torch has no converter for it")
 
 
-Repair = Callable[[Site], Tensor | Sequence[Tensor]]
+Repair = Callable[[NodeCall], Tensor | Sequence[Tensor]]
 REPAIRS: dict[str, Repair] = {}
 
 

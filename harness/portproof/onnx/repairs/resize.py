@@ -14,8 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from portproof.onnx.repairs.registry import Site, repairs
-from portproof.onnx.witness import Witness
+from portproof.onnx.repairs.registry import NodeCall, repairs
+from portproof.onnx.runtime import Runtime
 
 _IR_VERSION = 9  # one that every supported onnxruntime reads
 
@@ -37,9 +37,9 @@ _SPELLINGS: tuple[Callable[[Tensor, Sequence[int]], Tensor], ...] = (
 
 
 @repairs("Resize", "Upsample")
-def resize(site: Site) -> Tensor:
-    x = site.input(0)
-    matrices = {axis: matrix for axis in range(x.dim()) if (matrix := _matrix(site, axis)) is not None}
+def resize(call: NodeCall) -> Tensor:
+    x = call.input(0)
+    matrices = {axis: matrix for axis in range(x.dim()) if (matrix := _matrix(call, axis)) is not None}
     if x.dim() == 4 and matrices and min(matrices) >= 2:
         probe = torch.rand(1, 1, *x.shape[2:], generator=torch.Generator().manual_seed(0))
         expected = _by_matrices(probe, matrices)
@@ -55,25 +55,25 @@ def _by_matrices(x: Tensor, matrices: dict[int, Tensor]) -> Tensor:
     return x
 
 
-def _matrix(site: Site, axis: int) -> Tensor | None:
+def _matrix(call: NodeCall, axis: int) -> Tensor | None:
     """(old length, new length), or None if the axis keeps its length."""
-    settings, length = site.attributes, site.input(0).shape[axis]
-    axes = [index % site.input(0).dim() for index in settings.pop("axes", range(site.input(0).dim()))]
-    by_size = site.input(3) is not None and site.input(3).numel() > 0
-    place = 3 if by_size else 2 if site.opset > 10 else 1
-    asked = site.input(place)[axes.index(axis)].item() if axis in axes else None
+    settings, length = call.attributes, call.input(0).shape[axis]
+    axes = [index % call.input(0).dim() for index in settings.pop("axes", range(call.input(0).dim()))]
+    by_size = call.input(3) is not None and call.input(3).numel() > 0
+    place = 3 if by_size else 2 if call.opset > 10 else 1
+    asked = call.input(place)[axes.index(axis)].item() if axis in axes else None
     if asked in (None, length if by_size else 1):
         return None
     amounts = np.array([1, 1, length, asked], np.int64) if by_size else np.array([1, 1, 1, asked], np.float32)
     unused = onnx.numpy_helper.from_array(np.zeros(0, np.float32), "unused")
     graph = onnx.helper.make_graph(
-        [onnx.helper.make_node(site.node.op_type, ["x", *["unused"] * (place - 1), "amounts"], ["y"], **settings)],
+        [onnx.helper.make_node(call.node.op_type, ["x", *["unused"] * (place - 1), "amounts"], ["y"], **settings)],
         "identity",
         [onnx.helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, None)],
         [onnx.ValueInfoProto(name="y")],
         [onnx.numpy_helper.from_array(amounts, "amounts"), unused],
     )
     model = onnx.helper.make_model(
-        graph, opset_imports=[onnx.helper.make_opsetid("", site.opset)], ir_version=_IR_VERSION
+        graph, opset_imports=[onnx.helper.make_opsetid("", call.opset)], ir_version=_IR_VERSION
     )
-    return torch.from_numpy(Witness(model).run({"x": np.eye(length, dtype=np.float32)[None, None]})["y"][0, 0])
+    return torch.from_numpy(Runtime(model).run({"x": np.eye(length, dtype=np.float32)[None, None]})["y"][0, 0])

@@ -77,6 +77,7 @@ def refuse_others(folder: Path, names: Iterable[str] = ()) -> None:
 def _input_table(spec: Mapping[str, Any], folder: Path) -> Iterator[str]:
     name = spec["name"]
     yield f"[inputs.{name if name.isascii() and name.isidentifier() else json.dumps(name)}]"
+    yield "fixed = true"  # paddings and reshapes were worked out for this size
     if spec.get("file"):
         file = f"{identifier(name, (path.stem for path in folder.iterdir()))}.npy"
         shutil.copyfile(spec["file"], folder / file)

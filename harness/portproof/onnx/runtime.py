@@ -1,4 +1,4 @@
-"""onnxruntime as the third witness: it runs the ONNX model with neither TensorFlow's code nor PyTorch's."""
+"""onnxruntime is the third opinion: it runs the ONNX model with neither TensorFlow's code nor PyTorch's."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import onnx
 import onnxruntime
 
 from portproof.errors import UserError
+from portproof.ledger.distance import distance
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -19,7 +20,7 @@ _ULP = float(np.finfo(np.float32).eps)
 _DRIFT_MARGIN = 20
 
 
-class Witness:
+class Runtime:
     def __init__(self, model: onnx.ModelProto, every_value: bool = False) -> None:
         """With `every_value`, a run also gives what each node computed."""
         declared = len(model.graph.output)
@@ -53,22 +54,10 @@ class Witness:
 
 
 def error(found: np.ndarray, expected: np.ndarray, scale: float = 0.0) -> float:
-    """The size of the difference over that of `expected`. Rounding in terms of size `scale` is no error."""
-    if found.shape != expected.shape:
-        return math.inf
-    # A mask's infinities may stand on both sides. A NaN equals nothing.
-    counted = ~(np.isinf(expected) & (found == expected))
-    found, expected = (values[counted].astype(np.float64) for values in (found, expected))
-    difference = size(found - expected)
-    if not math.isfinite(difference):
-        return math.inf
-    return difference / max(size(expected), scale * 10 * _ULP / TOLERANCE, math.ulp(0)) if difference else 0.0
+    """The ledger's distance, where a NaN equals nothing. Rounding in terms of size `scale` is no error."""
+    measured = distance(found, expected, scale * 10 * _ULP / TOLERANCE)
+    return math.inf if math.isnan(measured) else measured
 
 
 def largest_error(found: Arrays, expected: Arrays) -> float:
     return max(error(found[name], value) if name in found else math.inf for name, value in expected.items())
-
-
-def size(values: np.ndarray) -> float:
-    """The root mean square."""
-    return math.sqrt(np.square(values, dtype=np.float64).mean()) if values.size else 0.0

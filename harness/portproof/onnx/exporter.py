@@ -1,7 +1,7 @@
-"""The first hop: the frozen graph through tf2onnx, held to what TensorFlow computed.
+"""The first step: the frozen graph through tf2onnx, held to what TensorFlow computed.
 
 This is the one module of the package that imports TensorFlow. The command runs it in a process of its own:
-    python -m portproof.app.convert.exporter TRACE MODEL RESULT
+    python -m portproof.onnx.exporter TRACE MODEL RESULT
 """
 
 from __future__ import annotations
@@ -19,16 +19,17 @@ import onnx
 import tensorflow as tf
 import tf2onnx
 
-from portproof.app.convert.frozen import Frozen, Sample
 from portproof.errors import UserError
 from portproof.frontends.trace.file import Trace
-from portproof.onnx import witness
-from portproof.onnx.hops import Departure, WrongConversion
+from portproof.ledger.distance import root_mean_square
+from portproof.onnx import runtime
+from portproof.onnx.frozen import Frozen, Sample
 from portproof.onnx.nodes import OUTPUT, LayerNames, output_paths
+from portproof.onnx.steps import WrongConversion, WrongNode
 from portproof.onnx.validity import make_valid
 
 OPSET = 17
-_TELLING = 100 * witness.TOLERANCE  # how far two batches must be apart for agreement to mean something
+_TELLING = 100 * runtime.TOLERANCE  # how far two batches must be apart for agreement to mean something
 
 
 def export(frozen: Frozen) -> onnx.ModelProto:
@@ -50,26 +51,29 @@ def export(frozen: Frozen) -> onnx.ModelProto:
     return model
 
 
-def check(model: onnx.ModelProto, frozen: Frozen) -> None:
-    """Raise unless onnxruntime computes what TensorFlow did."""
-    runtime, paths = witness.Witness(model), output_paths(model)
-    tolerance = runtime.tolerance(frozen.samples[0].inputs)
+def check(model: onnx.ModelProto, frozen: Frozen) -> tuple[float, float]:
+    """The largest error and its limit. Raises unless onnxruntime computes what TensorFlow did."""
+    session, paths = runtime.Runtime(model), output_paths(model)
+    tolerance = session.tolerance(frozen.samples[0].inputs)
+    errors = []
     for sample in frozen.samples:
-        found = {paths[name]: value for name, value in runtime.run(sample.inputs).items()}
-        if (error := witness.largest_error(found, sample.outputs)) > tolerance:
-            departure = _departure(model, frozen, sample, tolerance)
-            raise WrongConversion([departure or Departure("export", "", "the outputs", error)])
+        found = {paths[name]: value for name, value in session.run(sample.inputs).items()}
+        errors.append(error := runtime.largest_error(found, sample.outputs))
+        if error > tolerance:
+            wrong = _wrong_node(model, frozen, sample, tolerance)
+            raise WrongConversion([wrong or WrongNode("export", "", "the outputs", error)])
     # Untrained networks often end in a uniform softmax, which any wrong model would give as well.
     first, second = frozen.samples[:2]
-    if witness.largest_error(first.outputs, second.outputs) < _TELLING and (
-        departure := _departure(model, frozen, first, tolerance)
+    if runtime.largest_error(first.outputs, second.outputs) < _TELLING and (
+        wrong := _wrong_node(model, frozen, first, tolerance)
     ):
-        raise WrongConversion([departure])
+        raise WrongConversion([wrong])
+    return max(errors), tolerance
 
 
-def _departure(model: onnx.ModelProto, frozen: Frozen, sample: Sample, tolerance: float) -> Departure | None:
+def _wrong_node(model: onnx.ModelProto, frozen: Frozen, sample: Sample, tolerance: float) -> WrongNode | None:
     """The first node that differs from the TensorFlow tensor of its name, with none that agrees downstream."""
-    ours = witness.Witness(model, every_value=True).run(sample.inputs)
+    ours = runtime.Runtime(model, every_value=True).run(sample.inputs)
     theirs = _tensorflow_values(frozen, sample, list(ours))
     theirs |= {name: sample.outputs[path] for name, path in output_paths(model).items()}
     # tf2onnx sometimes keeps a name for a value that it changed, and makes up for it later.
@@ -86,16 +90,16 @@ def _departure(model: onnx.ModelProto, frozen: Frozen, sample: Sample, tolerance
     if found is None:
         return None
     layers = LayerNames(model)
-    return Departure("export", layers.of(found[0]), layers.describe(found[0]), found[1])
+    return WrongNode("export", layers.of(found[0]), layers.describe(found[0]), found[1])
 
 
 def _varies(values: np.ndarray) -> bool:
-    return values.dtype.kind == "f" and witness.size(values - values.mean()) > _TELLING * witness.size(values)
+    return values.dtype.kind == "f" and root_mean_square(values - values.mean()) > _TELLING * root_mean_square(values)
 
 
 def _error_in_any_layout(ours: np.ndarray, theirs: np.ndarray) -> float | None:
     layouts = [theirs, np.moveaxis(theirs, -1, 1)] if theirs.ndim > 2 else [theirs]
-    return min((witness.error(ours, layout) for layout in layouts if layout.shape == ours.shape), default=None)
+    return min((runtime.error(ours, layout) for layout in layouts if layout.shape == ours.shape), default=None)
 
 
 def _tensorflow_values(frozen: Frozen, sample: Sample, names: list[str]) -> dict[str, np.ndarray]:
@@ -128,10 +132,10 @@ def main(trace: Path, model_file: Path, result_file: Path) -> None:
     result: dict[str, Any] = {}
     try:
         model = export(frozen)
-        check(model, frozen)
+        result["export"] = check(model, frozen)
         onnx.save(model, model_file)
     except WrongConversion as error:
-        result["departures"] = [dataclasses.asdict(departure) for departure in error.departures]
+        result["wrong_nodes"] = [dataclasses.asdict(wrong) for wrong in error.nodes]
     except UserError as error:
         result["error"] = str(error)
     result_file.write_text(json.dumps(result))

@@ -45,7 +45,7 @@ _READS_VALUES = {"item", "tolist", "numpy", "__array__", "__bool__", "__int__", 
 _LONGEST_LITERAL = 16
 
 
-class Scribe(TorchFunctionMode):
+class SourceWriter(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.listing = Listing()

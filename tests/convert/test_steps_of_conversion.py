@@ -1,4 +1,4 @@
-"""A wrong conversion is caught, and laid at the hop and the node that broke."""
+"""A wrong conversion is caught, and laid at the step and the node that broke."""
 
 import keras
 import numpy as np
@@ -7,13 +7,14 @@ import pytest
 import tensorflow as tf
 from convert.onnx_kit import exported, freeze, stirred
 
-from portproof.app.convert import exporter
 from portproof.app.convert.draft import write_verified
 from portproof.errors import UserError
-from portproof.onnx import witness
-from portproof.onnx.hops import WrongConversion
+from portproof.ledger.ledger import Ledger
+from portproof.onnx import exporter, runtime
 from portproof.onnx.importer import transcribe
+from portproof.onnx.origin import Original
 from portproof.onnx.repairs import REPAIRS
+from portproof.onnx.steps import WrongConversion
 from portproof.project.options import Options
 
 IMAGE = (2, 6, 7, 3)
@@ -33,8 +34,10 @@ def test_without_our_repair_a_wrong_resize_is_laid_at_the_import(monkeypatch, tm
     model = exported(frozen)
     monkeypatch.delitem(REPAIRS, "Resize")
     with pytest.raises(WrongConversion, match=r"The import broke: .* Resize in layer up") as caught:
-        write_verified(model, frozen.samples, frozen.specs, frozen.framework, tmp_path / "draft", Options())
-    assert [departure.finding().cause for departure in caught.value.departures] == ["onnx-import"]
+        write_verified(
+            Original(model, frozen.samples, frozen.specs, frozen.framework), tmp_path / "draft", Options(), Ledger()
+        )
+    assert [wrong.finding().cause for wrong in caught.value.nodes] == ["onnx-import"]
     assert list(tmp_path.iterdir()) == []
 
 
@@ -44,7 +47,7 @@ def test_a_wrong_node_in_the_onnx_model_is_laid_at_the_export():
     next(node for node in model.graph.node if node.op_type == "Tanh").op_type = "Softsign"
     with pytest.raises(WrongConversion, match="The export broke") as caught:
         exporter.check(model, frozen)
-    assert caught.value.departures[0].layer == "before"
+    assert caught.value.nodes[0].layer == "before"
 
 
 def test_a_wrong_export_is_caught_behind_a_uniform_softmax():
@@ -57,12 +60,14 @@ def test_a_wrong_export_is_caught_behind_a_uniform_softmax():
         exporter.check(model, frozen)
 
 
-def test_a_difference_that_neither_hop_made_is_called_so(tmp_path):
+def test_a_difference_that_neither_step_made_is_called_so(tmp_path):
     frozen = freeze(upsampler, IMAGE)
     model = exported(frozen)
     frozen.samples[1].outputs[""] *= 2
-    with pytest.raises(WrongConversion, match="Neither hop broke"):
-        write_verified(model, frozen.samples, frozen.specs, frozen.framework, tmp_path / "draft", Options())
+    with pytest.raises(WrongConversion, match="Neither step broke"):
+        write_verified(
+            Original(model, frozen.samples, frozen.specs, frozen.framework), tmp_path / "draft", Options(), Ledger()
+        )
     assert list(tmp_path.iterdir()) == []
 
 
@@ -91,13 +96,14 @@ def test_a_shape_that_depends_on_the_data_is_refused_not_fixed():
 @pytest.mark.parametrize(
     ("found", "expected", "agrees"),
     [
-        ([1 + witness.TOLERANCE / 2], [1], True),
-        ([1 + witness.TOLERANCE * 2], [1], False),
+        ([1 + runtime.TOLERANCE / 2], [1], True),
+        ([1 + runtime.TOLERANCE * 2], [1], False),
         ([2e-20], [1e-20], False),
         ([np.nan], [np.nan], False),
         ([1, -np.inf], [1, -np.inf], True),
         ([1, 1], [1], False),
+        ([-1, -1e9], [1, -1e9], False),
     ],
 )
 def test_what_counts_as_agreement(found, expected, agrees):
-    assert (witness.error(np.array(found, float), np.array(expected, float)) <= witness.TOLERANCE) == agrees
+    assert (runtime.error(np.array(found, float), np.array(expected, float)) <= runtime.TOLERANCE) == agrees
