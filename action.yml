@@ -14,6 +14,9 @@ inputs:
   reports:
     description: The folder that gets report.json, report.html, report.md and report.xml.
     default: portproof-reports
+  locked:
+    description: Set to false to run the reference even where every folder has a portproof.lock.
+    default: "true"
   install:
     description: Set to false if an earlier step installed portproof.
     default: "true"
@@ -46,6 +49,7 @@ runs:
       env:
         FOLDERS: ${{ inputs.folders }}
         ARGUMENTS: ${{ inputs.arguments }}
+        LOCKED: ${{ inputs.locked }}
         REPORTS: ${{ inputs.reports }}
         PORTPROOF_CACHE: ${{ runner.temp }}/portproof-cache
       run: |
@@ -54,6 +58,12 @@ runs:
           if [ -n "$folder" ]; then folders+=("$folder"); fi
         done <<< "$FOLDERS"
         read -r -a arguments <<< "${ARGUMENTS//$'\n'/ }"
+        # With a lock in every folder, the gate needs no TensorFlow.
+        locked=$LOCKED
+        for folder in "${folders[@]}"; do
+          if [ ! -f "$folder/portproof.lock" ]; then locked=false; fi
+        done
+        if [ "$locked" = true ] && [[ $ARGUMENTS != *--trace* ]]; then arguments+=(--locked); fi
         mkdir -p "$REPORTS" "$PORTPROOF_CACHE/traces"
         before=$(ls "$PORTPROOF_CACHE/traces")
         status=0

@@ -9,9 +9,11 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import json
 import os
 import platform
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -104,8 +106,8 @@ def start_up(scratch: Path) -> None:
         row(f"`{arguments[0]}`", against(best, 0.3))
 
 
-def pairs(scratch: Path, names: list[str], repeats: int) -> None:
-    heading("pair", "run", "seconds", "GB", "time ratio", "memory ratio", "trace, MB")
+def pairs(scratch: Path, names: list[str], repeats: int, saves: int) -> None:
+    heading("pair", "run", "seconds", "GB", "time ratio", "memory ratio", "trace or lock, MB")
     for original in (HERE.parent / "ports" / name for name in names):
         name = original.name
         folder = shutil.copytree(original, scratch / name)
@@ -114,9 +116,9 @@ def pairs(scratch: Path, names: list[str], repeats: int) -> None:
         row(name, "baseline", f"{baseline.seconds:.1f}", f"{baseline.memory / GB:.2f}", "", "", "")
         cache = scratch / "cache"
         for label, options, is_first, time_limit, memory_limit in (
-            ("first, every check", (), True, 3, 2),
-            ("first, forward checks", ("--checks", FORWARD), True, 1.5, 1.5),
-            ("after an edit, forward checks", ("--checks", FORWARD), False, 0.6, 1),
+            ("first, every check", (), True, 1.3, 1.3),
+            ("first, forward checks", ("--checks", FORWARD), True, 1.3, 1.3),
+            ("after an edit, forward checks", ("--checks", FORWARD), False, 0.5, 1),
         ):
             costs = []
             for _ in range(repeats):
@@ -136,6 +138,46 @@ def pairs(scratch: Path, names: list[str], repeats: int) -> None:
                 against(cost.memory / baseline.memory, memory_limit),
                 f"{trace / 2**20:.1f}",
             )
+        watched(folder, cache, baseline, saves)
+        locked(folder, cache, baseline)
+
+
+def locked(folder: Path, cache: Path, baseline: Cost) -> None:
+    """A library's model is no exact port, and only a pass is locked. So its differences are accepted first."""
+    report = folder.parent / "report.json"
+    measure(*PORTPROOF, "compare", folder, "--json", report, cache=cache)
+    findings = json.loads(report.read_text())["findings"]
+    with (folder / "port.toml").open("a") as settings:
+        for cause in dict.fromkeys(each["cause"] for each in findings if each["severity"] == "error"):
+            settings.write(f'\n[[accept]]\ncause = "{cause}"\nreason = "It is the library\'s."\n')
+    measure(*PORTPROOF, "lock", folder, cache=cache, statuses=(0,))
+    cost = measure(*PORTPROOF, "compare", folder, "--locked", statuses=(0,))
+    ratios = against(cost.seconds / baseline.seconds, 0.5), against(cost.memory / baseline.memory, 0.8)
+    size = against((folder / "portproof.lock").stat().st_size / 1e6, 1)
+    row(folder.name, "`--locked`, every check", f"{cost.seconds:.1f}", f"{cost.memory / GB:.2f}", *ratios, size)
+
+
+def watched(folder: Path, cache: Path, baseline: Cost, saves: int) -> None:
+    """From a save to the verdict; and the memory that is held between runs, after the first save and the last."""
+    command = [*PORTPROOF, "compare", str(folder), "--watch", "--checks", FORWARD]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PORTPROOF_CACHE": str(cache)}
+    with psutil.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
+        costs = []
+        try:
+            for save in range(saves + 1):
+                start = time.perf_counter()
+                with (folder / "port.py").open("a") as port:
+                    port.write("# edited\n" * bool(save))
+                if not any(line.startswith("Watching") for line in process.stdout):
+                    raise RuntimeError(f"{command} ended")
+                memory = sum(each.memory_info().rss for each in (process, *process.children(recursive=True)))
+                costs.append(Cost(time.perf_counter() - start, memory))
+        finally:
+            process.terminate()
+    seconds = statistics.median(cost.seconds for cost in costs[1:])
+    ratio = against(seconds / baseline.seconds, 0.3 if "vgg19" in folder.name else 0.1)
+    held = f"{costs[1].memory / GB:.2f} to {costs[-1].memory / GB:.2f}"
+    row(folder.name, f"`--watch`, forward checks, {saves} saves", f"{seconds:.1f}", held, ratio, "", "")
 
 
 def stack(scratch: Path, layers: int, width: int, faulty: int = 0) -> Path:
@@ -186,6 +228,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts[:-1])
     parser.add_argument("--pairs", nargs="+", default=PAIRS, metavar="NAME", help="in ports/, or absolute paths")
     parser.add_argument("--repeats", type=int, default=1, help="of each pair's runs; the fastest counts")
+    parser.add_argument("--saves", type=int, default=3, help="of the port under --watch; the median counts")
     parser.add_argument("--layers", type=int, default=100, help="of the smaller model in the scaling rows")
     options = parser.parse_args()
     memory = psutil.virtual_memory().total / GB
@@ -195,7 +238,7 @@ def main() -> None:
         if "start-up" in options.parts:
             start_up(scratch)
         if "pairs" in options.parts:
-            pairs(scratch, options.pairs, options.repeats)
+            pairs(scratch, options.pairs, options.repeats, options.saves)
         if "billion" in options.parts:
             billion(scratch)
         if "scaling" in options.parts:

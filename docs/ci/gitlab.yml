@@ -8,9 +8,10 @@ parity:
     paths: [.portproof-cache]
     when: always # the next push, with the port mended, needs the same trace
   before_script:
-    - pip install -r requirements.txt # your TensorFlow and PyTorch, and portproof
+    - pip install -r requirements.txt # PyTorch and portproof; TensorFlow too if there is no lock
   script:
-    - portproof compare my_port --html report.html --junit report.xml
+    - if [ -f my_port/portproof.lock ]; then locked=--locked; fi
+    - portproof compare my_port $locked --html report.html --junit report.xml
   artifacts:
     when: always
     expose_as: portproof report

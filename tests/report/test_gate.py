@@ -60,6 +60,18 @@ def test_the_actions_script_gates_two_folders(make_folder, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_action_and_the_hook_use_the_lock(tmp_path):
+    shutil.copytree(ROOT / "fixtures" / "lock1", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "reference.py").unlink()
+    steps = yaml.safe_load((ROOT / "action.yml").read_text())["runs"]["steps"]
+    (script,) = [step["run"] for step in steps if step.get("id") == "compare"]
+    inputs = {"FOLDERS": ".", "ARGUMENTS": "", "LOCKED": "true", "REPORTS": "out"}
+    assert shell(script, tmp_path, **inputs, GITHUB_OUTPUT="outputs", GITHUB_STEP_SUMMARY="summary").returncode == 0
+    (hook,) = yaml.safe_load((ROOT / ".pre-commit-hooks.yaml").read_text())
+    assert shell(" ".join([hook["entry"], *hook["args"]]), tmp_path).returncode == 0
+
+
+@pytest.mark.slow
 def test_the_gitlab_script_writes_the_artifacts_that_it_names(make_folder, tmp_path):
     make_folder(FILES)
     job = yaml.safe_load((ROOT / "docs" / "ci" / "gitlab.yml").read_text())["parity"]

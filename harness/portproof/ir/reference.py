@@ -12,7 +12,8 @@ import numpy as np
 PassName = Literal["eval", "train", "losses", "resized"]
 # "quiet" and "loud" are the probe weights, scaled to make epsilons and clipping show.
 # "initial" is "built" before port.toml's checkpoint was restored. It is good for statistics only.
-WeightSet = Literal["built", "probe", "quiet", "loud", "initial"]
+# "known" is "built", with NaN for the elements that a lock does not hold.
+WeightSet = Literal["built", "probe", "quiet", "loud", "initial", "known"]
 
 
 @dataclass(frozen=True)

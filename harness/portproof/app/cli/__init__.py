@@ -19,7 +19,19 @@ import portproof
 from portproof.app.cli.shared import problem_text
 
 # In the order in which --help lists them.
-COMMANDS = ("compare", "checklist", "audit", "explain", "summary", "init", "record", "export", "convert", "cache")
+COMMANDS = (
+    "compare",
+    "checklist",
+    "audit",
+    "explain",
+    "summary",
+    "init",
+    "lock",
+    "record",
+    "export",
+    "convert",
+    "cache",
+)
 
 INTERRUPTED = 130
 

@@ -6,7 +6,7 @@ import os
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -22,6 +22,9 @@ from portproof.app.cli.shared import (
     trace_option,
 )
 
+if TYPE_CHECKING:
+    from portproof.report.outputs import Outputs
+
 _VIEWS = ("json", "html", "markdown", "junit", "tensorboard")
 
 
@@ -32,6 +35,8 @@ _VIEWS = ("json", "html", "markdown", "junit", "tensorboard")
 @report_options
 @click.option("--tensorboard", type=PATH, metavar="DIR", help="Write histograms and scalars for TensorBoard.")
 @trace_option
+@click.option("--locked", is_flag=True, help="Gate against each folder's portproof.lock; needs no TensorFlow.")
+@click.option("--watch", is_flag=True, help="Stay running, and report again on every save.")
 @reference_options
 @device_option
 @input_option
@@ -43,6 +48,7 @@ def command(
     checkpoint: str | None,
     port_weights: str | None,
     verbose: bool,
+    watch: bool,
     **given: Any,
 ) -> int:
     """Run every check on each FOLDER, which holds reference.py, port.py and port.toml.
@@ -63,9 +69,15 @@ def command(
         )
     if not two_sides and len(things) > 1 and given["trace"] is not None:
         raise click.UsageError("A trace is of one reference, so --trace goes with one folder.")
+    if given["locked"] and (two_sides or given["trace"] is not None):
+        raise click.UsageError("--locked goes with folders, and in place of --trace.")
+    if watch and (two_sides or len(things) > 1):
+        raise click.UsageError("--watch goes with one folder.")
     outputs = Outputs(**{view: given.pop(view) for view in _VIEWS})
     outputs.check()
     given["pictures"] = outputs.pictures
+    if watch:
+        _watch(Path(os.path.abspath(things[0])), outputs, verbose, given)
     if two_sides:
         table = {"reference": {"checkpoint": checkpoint}, "port": {"weights": port_weights}}
         reports = [report_on(things[1], partial(Project.from_specs, things[0], things[1], inputs, table), **given)]
@@ -78,3 +90,19 @@ def command(
             for name, folder in zip(names, things, strict=True)
         ]
     return publish(reports, outputs, verbose)
+
+
+def _watch(folder: Path, outputs: Outputs, verbose: bool, given: dict[str, Any]) -> None:
+    """Until Ctrl-C."""
+    from portproof.app.watch import news, reports
+    from portproof.project.project import Project
+    from portproof.report.text import as_line
+
+    if not folder.is_dir():
+        raise click.UsageError(f"--watch needs a port's folder, and there is none at {folder}.")
+    earlier = None
+    run = partial(report_on, folder.name, partial(Project.from_folder, folder), **given)
+    for report in reports(run, folder.name, folder):
+        publish([report], outputs, verbose)
+        click.echo("\n".join(["", *map(as_line, news(earlier, report)), "Watching for changes. Ctrl-C ends it.", ""]))
+        earlier = earlier if report.problem else report

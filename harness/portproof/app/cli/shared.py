@@ -110,10 +110,13 @@ def problem_text(error: Exception) -> str:
     )
 
 
-def report_on(name: str, load: Callable[[], Project], **given: Any) -> Report:
+def report_on(name: str, load: Callable[[], Project], locked: bool = False, **given: Any) -> Report:
     """Verify one project, with progress. Whatever goes wrong gives a report; `given` is as for `options_from`."""
     from portproof.app.session import verify
     from portproof.report.assemble import failed
+
+    if locked:
+        from portproof.app.lock import verify_locked as verify
 
     stages = ["Starting"]
     try:

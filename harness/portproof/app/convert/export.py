@@ -6,6 +6,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from portproof.app.session import imported, started
+from portproof.errors import UserError
+from portproof.frontends.trace import lock
 from portproof.report.finding import MODEL_CHECKS
 
 if TYPE_CHECKING:
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
 
 def export(project: Project, target: Target, options: Options) -> Report:
     """The files are written if the report passes, or if the target is forced."""
+    if options.trace is not None and options.trace.name == lock.NAME:
+        raise UserError("A lock need not hold the reference's weights. Export from the reference, or from a trace.")
     project = project.trusting_model_code() if options.trust_model_code else project
     # `require` is for the gate.
     project = replace(project, settings=project.settings.model_copy(update={"require": ()}))

@@ -27,7 +27,7 @@ _SETS: dict[PassName, tuple[WeightSet, ...]] = {
     "resized": ("probe",),
 }
 _EXTREMES: tuple[WeightSet, ...] = ("quiet", "loud")
-RECORD_AGAIN = "The trace does not hold it. Record the reference again."
+RECORD_AGAIN = "The lock or the stored trace does not hold it. Run the reference to compare it."
 
 
 def declare(comparison: Comparison) -> None:

@@ -108,7 +108,13 @@ class _Check:
         return self.ledger.owe("init", f"{name}, as loaded")
 
     def _is_as_loaded(self, name: str) -> bool:
-        actual, expected = self._actual(name), self._expected(name)
+        actual, expected = self._actual(name), self._expected(name, "known")
+        if expected.isnan().any():
+            unknown = expected.isnan() & ~self._expected(name).isnan()
+            if unknown.all():
+                self.ledger.skip("init", f"{name}, as loaded", "The lock holds too little of what it is computed from.")
+                return True
+            actual, expected = actual[~unknown], expected[~unknown]
         return self._loaded_entry(name).compare(actual.float(), expected.float(), values.limit(actual, expected))
 
     def _expected(self, name: str, which: WeightSet = "built") -> torch.Tensor:

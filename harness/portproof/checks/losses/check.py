@@ -41,7 +41,7 @@ def declare(comparison: Comparison) -> None:
             if reference.observed("losses", which):
                 _owed(comparison, "total", which)
             else:
-                ledger.skip("losses", f"total, {WEIGHTS[which]}", "The trace does not hold it. Record it again.")
+                ledger.skip("losses", f"total, {WEIGHTS[which]}", "The lock or the stored trace does not hold it.")
         for name in stored_state.written(comparison, "losses"):
             ledger.owe("losses", stored_state.subject(name))
         gradients.declare(comparison)

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from portproof.errors import UserError
+from portproof.ledger.entry import Omission
 from portproof_shared.tracefile import END, FOLDER, FOOTER, FORMAT, HEADER, MAGIC
 
 _CHUNK = 1 << 22
@@ -26,6 +27,8 @@ class DamagedTrace(UserError):
 
 class Trace:
     """Holds its file open, so that the cache may drop it meanwhile."""
+
+    omissions: tuple[Omission, ...] = ()  # what the checks can't notice that it lacks
 
     def __init__(self, stream: BinaryIO, folder: Path, name: str = "The trace") -> None:
         self.folder = folder
@@ -74,6 +77,17 @@ class Trace:
                 raise DamagedTrace(f"{self._name} was cut short while it was being read. Run the command again.")
         return array
 
+    def known(self, key: str) -> np.ndarray:
+        """As `array`, with NaN for the elements that the file does not really hold."""
+        return self.array(key)
+
+    def array_keys(self) -> list[str]:
+        return list(self._index["arrays"])
+
+    def texts(self) -> dict[str, str]:
+        """Each section's JSON as it is stored, with no path of this checkout."""
+        return {name: self._read(*span).decode("ascii") for name, span in self._index["sections"].items()}
+
     def copy_to(self, target: BinaryIO) -> None:
         for offset in range(0, self.size, _CHUNK):
             target.write(self._read(offset, _CHUNK))
@@ -111,5 +125,5 @@ class Trace:
             raise self._refusal("is corrupt: its checksum does not match")
         return json.loads(self._read(offset, self.size - FOOTER.size - offset))
 
-    def _refusal(self, problem: str) -> DamagedTrace:
+    def _refusal(self, problem: str) -> UserError:
         return DamagedTrace(f"{self._name} {problem}. Make a new one with `portproof record FOLDER -o FILE`.")

@@ -48,7 +48,7 @@ def start(project: Project, options: Options, summary: bool = False, freeze: boo
         from portproof.frontends.trace.stored import open_stored, unchecked
 
         stored = open_stored(options.trace, project, job)
-        return Pending(lambda: stored, unchecked=unchecked(stored.section("made_from"), project))
+        return Pending(lambda: stored, unchecked=unchecked(stored.section("made_from"), project) + stored.omissions)
     require_files(project, job)
     if project.reference.live is not None:
         from portproof.frontends.trace.live import record_live

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from portproof.errors import UserError
+from portproof.frontends.trace import lock
 from portproof.frontends.trace.file import Trace
 from portproof.frontends.trace.job import relative
 from portproof.ledger.entry import Omission
@@ -18,11 +19,14 @@ from portproof_shared.fingerprint import digest, listing
 
 
 def open_stored(path: Path, project: Project, job: dict[str, Any]) -> Trace:
-    trace = Trace.open(path, project.folder)
+    folder, is_lock = relative(project.folder, Path.cwd()), path.name == lock.NAME
+    command = ["portproof", "lock", folder] if is_lock else ["portproof", "record", folder, "-o", str(path)]
+    renewal = shlex.join(command + ["--seed", str(job["seed"])] * bool(job["seed"]))
+    trace = lock.Lock(path, project.folder, renewal) if is_lock else Trace.open(path, project.folder)
     if change := next(changes(trace.section("made_from"), project, job), None):
-        command = ["portproof", "record", relative(project.folder, Path.cwd()), "-o", str(path)]
-        command += ["--seed", str(job["seed"])] * bool(job["seed"])
-        raise UserError(f"The trace {path} is out of date: {change}. Renew it with `{shlex.join(command)}`.")
+        raise UserError(
+            f"The {'lock' if is_lock else 'trace'} {path} is out of date: {change}. Renew it with `{renewal}`."
+        )
     return trace
 
 

@@ -67,6 +67,8 @@ class TracedReference:
         """A new array each time. A frozen table, a constant or a state has the same value in both sets."""
         if which == "initial" and self.weights[name].restored:
             return unabridged(self.trace.array("initial/" + name), self.weights[name].shape)
+        if which == "known":
+            return self.trace.known("built/" + name)
         if name not in self._probes.get(which, ()):
             return self.trace.array("built/" + name)
         return self._probes[which][name].astype(np.float64 if name in self._doubles else np.float32, copy=False)
