@@ -31,8 +31,10 @@ class Overlay(View):
         self._writable: set[str] = set()
         self._sealed: list[str] = []
         self._place("/")
-        if os.path.isdir("/dev/shm"):
-            self._cover(os.path.realpath("/dev/shm"))
+        # Within what was left read-only: shared memory, and the user's folders on a drive under /run/media.
+        for folder in sorted({os.path.realpath("/dev/shm"), *self._likely} - set(_SYSTEM)):
+            if os.path.isdir(folder) and within(folder, "/dev", "/run") and not within(folder, *self._placed):
+                self._cover(folder)
         kernel.mount(str(self.scratch / "results"), self.root + str(self.scratch / "results"), flags=_BIND)
         os.chroot(self.root)
         os.chdir("/")
