@@ -7,6 +7,7 @@ from typing import Any, List, Optional
 
 # In the worker's scratch folder.
 JOB, TRACE, RESULT, PRINTED, LOG = "job.json", "trace", "result.json", "printed.txt", "log.txt"
+PROGRESS = "progress"  # the number of steps that a training script has taken
 
 _TEXT_SUFFIXES = (".py", ".json", ".txt", ".yaml", ".yml", ".toml", ".cfg", ".csv", ".pbtxt")
 _CHUNK = 1 << 20

@@ -12,6 +12,7 @@ from portproof_shared import stubs
 from portproof_shared.calling import Functions
 from portproof_shared.errors import UserError
 from portproof_shared.tracefile import TraceWriter
+from portproof_worker.scripts.record import open_script
 
 # (module, section, the checks that need it). Each module has record(side, job, writer). If that raises,
 # the section holds {"failure": message}, so that only those checks are incomplete.
@@ -25,7 +26,7 @@ OPTIONAL: Tuple[Tuple[str, str, Tuple[str, ...]], ...] = (
 def record(functions: Functions, job: Dict[str, Any], writer: TraceWriter) -> None:
     """Write everything that the job's checks need."""
     with functions.surroundings.entered(), _device(job):
-        side, _ = _side(functions, job)
+        side = open_script(functions, job, writer) if job["reference"]["words"] else _side(functions, job)[0]
         from portproof_worker import capture
 
         capture.record(side, job, writer)
@@ -77,6 +78,8 @@ def _side(functions: Functions, job: Dict[str, Any]) -> Tuple[Any, Any]:
     """The reference, and how it was loaded if it is a saved model."""
     # The user's file goes first: it may choose Keras 2 or graph mode before TensorFlow is imported.
     loading = None
+    if job["reference"]["words"]:
+        raise UserError("The reference is a training script, and this needs one that is written as functions.")
     if job["reference"]["saved"]:
         from portproof_worker import saved
 

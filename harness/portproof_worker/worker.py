@@ -15,15 +15,18 @@ from typing import Any, Dict
 from portproof_shared import blame
 from portproof_shared.calling import Functions
 from portproof_shared.errors import UserError
-from portproof_shared.fingerprint import JOB, PRINTED, RESULT, TRACE
+from portproof_shared.fingerprint import JOB, PRINTED, PROGRESS, RESULT, TRACE
 from portproof_shared.surroundings import Surroundings
 from portproof_worker import importing, reads
 
 
 def serve(scratch: str) -> None:
-    _end_with_parent(scratch)
     with open(os.path.join(scratch, JOB), encoding="utf-8") as file:
-        job = json.load(file)
+        job = dict(json.load(file), progress=os.path.join(scratch, PROGRESS))
+    if sys.argv[2:]:  # a script in the sandbox, which ends it with our parent, and may show it other paths
+        job["folder"], job["reference"]["words"] = os.getcwd(), sys.argv[2:]
+    else:
+        _end_with_parent(scratch)
     try:
         _finish(scratch, _work(job, scratch))
     except UserError as error:

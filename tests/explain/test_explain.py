@@ -8,7 +8,7 @@ import pytest
 from portproof.app.cli import run
 from portproof.explain.catalogue import causes
 from portproof.explain.pages import explanation, markdown
-from portproof.report.finding import CHECKS
+from portproof.report.finding import ANY_CHECK
 
 ROOT = Path(__file__).resolve().parents[2]
 ERRORS = """extra-layer missing-layer layer-shape layer-order wiring bias padding stride pooling activation norm-epsilon
@@ -25,7 +25,7 @@ def test_no_released_cause_is_renamed(severity, names):
 
 
 def test_each_cause_belongs_to_a_check():
-    assert {cause.check for cause in causes().values()} <= set(CHECKS)
+    assert {cause.check for cause in causes().values()} <= set(ANY_CHECK)
 
 
 def test_with_no_argument_it_lists_every_cause_in_80_columns(capsys, monkeypatch):

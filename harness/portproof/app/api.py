@@ -33,6 +33,7 @@ def compare(
     device: str = "cpu",
     timeout: float = Options.timeout,
     trust_model_code: bool = False,
+    unprotected: bool = False,
 ) -> Report:
     """Run the checks on a port's folder, or on a reference and a port, and return the report.
 
@@ -63,6 +64,7 @@ def compare(
             device=str(device),
             timeout=timeout,
             trust_model_code=trust_model_code,
+            unprotected=unprotected,
             pictures=True,  # a notebook shows the report as HTML
         )
         if port is None:

@@ -20,20 +20,22 @@ from portproof.frontends.twin.reference import TracedReference
 from portproof.project.options import Options
 from portproof.project.project import Project
 from portproof.report.assemble import assemble, by_complaint
-from portproof.report.finding import CHECKS, MODEL_CHECKS, Finding, Outcome
+from portproof.report.finding import ANY_CHECK, CHECKS, MODEL_CHECKS, SCRIPT_CHECKS, Finding, Outcome
 from portproof.report.report import Report
 from portproof.spiking.passes import FoldedPasses
 
 # Below this many weights more threads gain nothing, and on a busy machine their waiting makes a run ten times slower.
 SMALL_MODEL = 500_000
 # In order: a module with check(comparison), the checks that it answers for, those that need it, and its progress text.
-_AT_ONCE = ("checks.forward.check", MODEL_CHECKS, CHECKS, "Comparing layers")
+_AT_ONCE = ("checks.forward.check", MODEL_CHECKS, ANY_CHECK, "Comparing layers")
 _IN_TIME_STEPS = ("spiking.check", MODEL_CHECKS, CHECKS, "Comparing layers and neurons")
 _STAGES = (
     ("checks.losses.check", ("losses", "gradients"), ("updates", "init"), "Comparing loss terms"),
     ("checks.init.check", ("init",), (), "Checking the initialisation"),
     ("checks.preprocessing.check", ("preprocessing",), (), "Comparing preprocessing"),
     ("checks.state.check", ("state",), (), "Checking for state"),
+    ("checks.data.check", ("data",), ("loop",), "Comparing batches"),
+    ("checks.loop.check", ("loop",), ("updates",), "Comparing the loops"),
     ("checks.updates", ("updates",), (), "Comparing optimizers and first steps"),
 )
 _RESTS_ON = {
@@ -45,6 +47,8 @@ _RESTS_ON = {
 
 def prepare(project: Project, options: Options, pending: Pending | None) -> Comparison:
     """Both sides, ready to be aligned. The port is built while the worker still records."""
+    if project.port.words:
+        return _of_scripts(project, options, pending)
     options.progress("Building the port")
     port, log = build_program(project, "port", options.seed, tuple(project.settings.targets))
     options.progress("Recording the reference")
@@ -56,15 +60,35 @@ def prepare(project: Project, options: Options, pending: Pending | None) -> Comp
     return Comparison(project, options, reference, port, log, ByCause(), passes)
 
 
+def _of_scripts(project: Project, options: Options, pending: Pending | None) -> Comparison:
+    from portproof.frontends.script import port as script
+
+    label = project.port.label
+    if not options.unprotected or pending is None:  # `compare` and `fix` get here inside the sandbox
+        raise UserError(f"{label} is a training script, and this needs a port that is written as functions.")
+    options.progress(f"Starting {label}")
+    ran = script.run(
+        project.port, options.seed, project.settings.train.watch, lambda n: options.progress(f"{label}, step {n}")
+    )
+    options.progress(f"{label} has run")
+    port = script.ScriptPort(ran, pending.result(), options.seed)
+    if port.size < SMALL_MODEL:
+        torch.set_num_threads(1)
+    comparison = Comparison(project, options, TracedReference(pending.result()), port, ran.watch.build, ByCause())
+    comparison.passes.axes = port.axes
+    port.settle_accumulation(comparison.port_batch(comparison.reference.batch("eval")))
+    return comparison
+
+
 def run(project: Project, options: Options, pending: Pending | None) -> Report:
     return report_on(prepare(project, options, pending))
 
 
 def report_on(comparison: Comparison) -> Report:
     project, options, ledger = comparison.project, comparison.options, comparison.ledger
-    stages = []
+    stages, kinds = [], set(SCRIPT_CHECKS if project.port.words else CHECKS)
     for module, checks, needed_by, progress in (_IN_TIME_STEPS if project.settings.time else _AT_ONCE, *_STAGES):
-        if set(options.checks).isdisjoint((*checks, *needed_by)):
+        if set(options.checks).isdisjoint((*checks, *needed_by)) or checks[0] not in kinds:
             continue
         if options.partial and checks != MODEL_CHECKS:
             for check in checks:

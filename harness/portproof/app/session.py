@@ -6,10 +6,11 @@ import gc
 import os
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from portproof.app.scripts import Result, in_sandbox, with_its_checks
 from portproof.errors import UserError
 from portproof.frontends.trace.launch import Pending, start
 from portproof.onnx.extra import require_onnx
@@ -30,17 +31,29 @@ class _ReferenceFailed(UserError):
 
 def verify(project: Project, options: Options) -> Report:
     """Every check that the options ask for. What the user must mend first gives a report too."""
-    project = project.trusting_model_code() if options.trust_model_code else project
     try:
-        with started(project, options) as pending:
-            from portproof.app import pipeline
-
-            project, options = imported(project, options)
-            report = pipeline.run(project, options, pending)
-            omissions = (*report.not_compared, *(pending.unchecked if pending else ()))
-            return replace(report, remarks=(*report.remarks, *_remarks(project, pending)), not_compared=omissions)
+        return isolated(_verify, project, options)
     except UserError as error:
         return failed(project.name, str(error), "reference" if isinstance(error, _ReferenceFailed) else None)
+
+
+def _verify(project: Project, options: Options, pending: Pending | None) -> Report:
+    with started(project, options, pending) as pending:
+        from portproof.app import pipeline
+
+        project, options = imported(project, options)
+        report = pipeline.run(project, options, pending)
+        omissions = (*report.not_compared, *(pending.unchecked if pending else ()))
+        return replace(report, remarks=(*report.remarks, *_remarks(project, pending)), not_compared=omissions)
+
+
+def isolated(work: Callable[[Project, Options, Pending | None], Result], project: Project, options: Options) -> Result:
+    """Do work that runs the port: here if that is written as functions, and in the sandbox if it is a script."""
+    project = project.trusting_model_code() if options.trust_model_code else project
+    options = with_its_checks(project, options)
+    if not project.port.words or options.unprotected:
+        return work(project, options, None)
+    return in_sandbox(work, project, options, _recording(project, options))
 
 
 def imported(project: Project, options: Options) -> tuple[Project, Options]:
@@ -64,21 +77,24 @@ def _remarks(project: Project, pending: Pending | None) -> list[str]:
     return remarks + [f"`{pattern}` in `depends` matches no file." for pattern in unmatched]
 
 
-@contextmanager
-def started(project: Project, options: Options) -> Iterator[Pending | None]:
-    """Start recording the reference, and import torch meanwhile. A PyTorch reference has no trace: None."""
+def _recording(project: Project, options: Options) -> Pending | None:
     if project.port.file is not None and not project.port.file.is_file():
-        raise UserError(
-            f"There is no {project.port.file.name} in {project.port.file.parent}. "
-            "Write one that defines build(); `portproof init` scaffolds it."
-        )
-    pending = None
+        advice = "" if project.port.words else " Write one that defines build(); `portproof init` scaffolds it."
+        raise UserError(f"There is no {project.port.file.name} in {project.port.file.parent}.{advice}")
+    if options.trace is None and project.reference.framework == "torch":
+        return None
+    options.progress("Recording the reference")
+    with _blaming_reference():
+        pending = start(project, options)
+    pending.finish = _blaming_reference()(pending.finish)
+    return pending
+
+
+@contextmanager
+def started(project: Project, options: Options, pending: Pending | None = None) -> Iterator[Pending | None]:
+    """Start recording the reference, and import torch meanwhile. A PyTorch reference has no trace: None."""
+    pending = pending or _recording(project, options)
     try:
-        if options.trace is not None or project.reference.framework != "torch":
-            options.progress("Recording the reference")
-            with _blaming_reference():
-                pending = start(project, options)
-            pending.finish = _blaming_reference()(pending.finish)
         with _process_kept():
             _require_device(options.device)
             yield pending

@@ -13,7 +13,7 @@ from portproof.errors import UserError
 if TYPE_CHECKING:
     from portproof.report.finding import Severity
 
-AREAS = ("structure", "forward", "losses", "learning", "set-up", "data", "state", "other")
+AREAS = ("structure", "forward", "losses", "learning", "set-up", "data", "state", "scripts", "other")
 
 
 @dataclass(frozen=True)

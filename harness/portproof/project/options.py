@@ -8,7 +8,7 @@ from pathlib import Path
 
 from portproof.errors import UserError
 from portproof.project.spelling import suggest
-from portproof.report.finding import CHECKS
+from portproof.report.finding import ANY_CHECK, CHECKS
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Options:
     device: str = "cpu"
     timeout: float = 1800.0  # seconds that the reference's worker may take
     trust_model_code: bool = False  # allow loading that runs code stored in a model file
+    unprotected: bool = False  # training scripts run outside the sandbox, and may change the user's files
     pictures: bool = False  # keep the histograms and maps that only HTML and TensorBoard show
     progress: Callable[[str], None] = lambda stage: None
 
@@ -39,11 +40,11 @@ def chosen_checks(names: str | Iterable[str] | None) -> tuple[str, ...]:
         raise UserError(f"--checks: {error}") from error
     if not chosen:
         raise UserError(f"--checks names no check. The choices are: {', '.join(CHECKS)}.")
-    return tuple(check for check in CHECKS if check in chosen)
+    return tuple(check for check in ANY_CHECK if check in chosen)
 
 
 def check_name(text: object) -> str:
     name = str(text).strip().lower()
-    if name not in CHECKS:
-        raise ValueError(f"there is no check named {text!r}.{suggest(name, CHECKS)}")
+    if name not in ANY_CHECK:
+        raise ValueError(f"there is no check named {text!r}.{suggest(name, ANY_CHECK)}")
     return name

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import fnmatch
 import os
+import re
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -39,6 +41,8 @@ class Project:
             )
         file = locate(folder, "port.toml")
         settings = read_settings(file) if file.exists() else Settings()
+        if settings.port.words:
+            return cls._of_scripts(folder.name, folder, settings)
         reference, port = (Source(name, folder, file=locate(folder, name)) for name in ("reference.py", "port.py"))
         if not locate(folder, "reference.py").exists() and (folder / ONNX_REFERENCE).exists():
             reference = Source.parse(ONNX_REFERENCE, folder)
@@ -53,6 +57,18 @@ class Project:
         settings = settings_from({**(table or {}), "inputs": dict(map(parse_input, inputs))}, "--input")
         sides = Source.parse(reference, folder), Source.parse(port, folder)
         return cls._of(port, folder, settings, *sides)
+
+    @classmethod
+    def from_scripts(cls, reference: str, port: str) -> Project:
+        """Two command lines, each as it would follow `python`."""
+        tables = {"reference": script_table(reference), "port": script_table(port)}
+        settings = settings_from(tables, "--scripts")
+        return cls._of_scripts(settings.port.script or settings.port.module or "", Path.cwd(), settings)
+
+    @classmethod
+    def _of_scripts(cls, name: str, folder: Path, settings: Settings) -> Project:
+        reference = Source.script(settings.reference.words, folder, "tensorflow")
+        return cls(name, folder, settings, reference, Source.script(settings.port.words, folder, "torch"))
 
     @classmethod
     def from_objects(
@@ -116,6 +132,20 @@ class Project:
             root = self.folder if path.is_relative_to(self.folder) else Path(path.anchor)
             found += [path] if path.is_file() else sorted(_glob(root, path.relative_to(root).parts))
         return list(dict.fromkeys(Path(os.path.normpath(path)) for path in found))
+
+
+def script_table(command: str) -> dict[str, Any]:
+    """A side's table in port.toml."""
+    try:
+        words = shlex.split(command)
+    except ValueError as error:
+        raise UserError(f"Can't read the command line {command!r}: {error}.") from error
+    words = words[1:] if words and re.fullmatch(r"python[\d.]*", words[0]) else words
+    if not words or words == ["-m"]:
+        raise UserError(
+            f'{command!r} names no script. Write it as it would follow `python`, such as "train.py --data small".'
+        )
+    return {"module": words[1], "args": words[2:]} if words[0] == "-m" else {"script": words[0], "args": words[1:]}
 
 
 def _glob(root: Path, parts: tuple[str, ...]) -> Iterator[Path]:

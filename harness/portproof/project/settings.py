@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import shlex
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -82,6 +83,12 @@ def check_size(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
+
+
+def _words(value: Any) -> Any:
+    if isinstance(value, str):
+        return shlex.split(value)
+    return [str(each) if type(each) in (int, float) else each for each in value] if isinstance(value, list) else value
 
 
 def _lowered(value: Any) -> Any:
@@ -168,20 +175,43 @@ class InputSpec(_Table):
             raise ValueError(f"`range` goes past what {self.dtype} holds: [{least}, {least + 2**bits}].")
 
 
-class ReferenceSettings(_Table):
+class _SideSettings(_Table):
+    """A side that is a training script, run as `python SCRIPT ARGS` or as `python -m MODULE ARGS`."""
+
+    script: FilePath | None = None
+    module: str | None = Field(default=None, pattern=r"^\w+(\.\w+)*$")
+    args: Annotated[tuple[str, ...], BeforeValidator(_words)] = ()
+
+    @model_validator(mode="after")
+    def _one_way_to_run(self) -> Self:
+        if self.script and self.module:
+            raise ValueError("give `script` or `module`, not both.")
+        if self.args and not self.words:
+            raise ValueError('`args` are those of a training script. Name it, with `script = "train.py"`.')
+        return self
+
+    @property
+    def words(self) -> tuple[str, ...]:
+        """As they would follow `python`; none if the side is a file of functions."""
+        return (self.script, *self.args) if self.script else ("-m", self.module, *self.args) if self.module else ()
+
+
+class ReferenceSettings(_SideSettings):
     python: FilePath | None = None
     checkpoint: FilePath | None = None
     depends: Paths = ()
     framework: Annotated[Literal["tensorflow", "torch"] | None, BeforeValidator(_lowered)] = None
 
 
-class PortSettings(_Table):
+class PortSettings(_SideSettings):
     weights: FilePath | None = None  # loaded after build(), without running pickled code
     inference: bool = False  # only evaluation mode is compared
 
 
 class TrainSettings(_Table):
+    watch: Count | None = Field(default=None, ge=8, le=1_000_000)  # steps of two training scripts
     steps: Count = Field(default=5, ge=1, le=1000)
+    total_steps: Count | None = Field(default=None, ge=1, le=100_000_000)
 
 
 class TimeSettings(_Table):
@@ -230,6 +260,19 @@ class Settings(_Table):
                 if name in RESERVED_NAMES:
                     raise ValueError(f"`{name}` is a parameter that portproof fills itself. Choose another name.")
         return tables
+
+    @model_validator(mode="after")
+    def _scripts_alone(self) -> Self:
+        if bool(self.reference.words) != bool(self.port.words):
+            raise ValueError("a training script is compared with a training script. Name one for each side.")
+        unused = {
+            "[inputs]": self.inputs, "[targets]": self.targets, "[time]": self.time, "`samples`": self.samples,
+            "`checkpoint`": self.reference.checkpoint, "`weights`": self.port.weights,
+            "`inference`": self.port.inference,
+        }  # fmt: skip
+        for key in (key for key, value in unused.items() if value and self.port.words):
+            raise ValueError(f"{key} is for a port that is written as functions. Two scripts have no use for it.")
+        return self
 
     @model_validator(mode="after")
     def _distinct_names(self) -> Self:

@@ -8,6 +8,7 @@ import inspect
 import json
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from portproof.errors import UserError
 from portproof.project import framework
 from portproof.project.framework import Framework
 from portproof.project.functions import Functions
+from portproof.project.spelling import locate
 from portproof_shared.calling import NAMES, is_builder
 from portproof_shared.surroundings import Surroundings
 
@@ -41,6 +43,15 @@ class Source:
     trust_model_code: bool = False
     onnx: bool = False  # an .onnx file, or the nn.Module that it was imported as
     absent: set[str] = field(default_factory=set)  # what it has imported in vain in this process
+    words: tuple[str, ...] = ()  # of a training script, as they would follow `python`
+
+    @classmethod
+    def script(cls, words: Sequence[str], folder: Path, framework: Framework) -> Source:
+        if words[0] == "-m":
+            return cls(words[1], folder, module=words[1], stated_framework=framework, words=tuple(words))
+        file = Path(os.path.abspath(locate(folder, words[0])))
+        words = (os.path.relpath(file, folder) if file.is_relative_to(folder) else str(file), *words[1:])
+        return cls(file.name, folder, file=file, stated_framework=framework, words=words)
 
     @classmethod
     def parse(cls, text: str, folder: Path) -> Source:
@@ -88,10 +99,13 @@ class Source:
             "arguments": self.arguments,
             "saved": self.saved and str(self.saved),
             "by_position": self.by_position,
+            "words": list(self.words),
         }
 
     def load(self) -> Functions:
         """Import the side in this process. Each call imports it anew."""
+        if self.words:
+            raise UserError(f"{self.label} is a training script, and this needs a side that is written as functions.")
         functions = Functions(self.label, Surroundings(str(self.folder), self.label), self.by_position)
         if self.saved is not None:
             from portproof.project.torch_files import load_model

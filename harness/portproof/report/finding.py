@@ -15,6 +15,8 @@ Severity = Literal["error", "warning", "note"]
 
 MODEL_CHECKS = ("architecture", "weights", "forward")  # one sweep answers for all three
 CHECKS = (*MODEL_CHECKS, "losses", "gradients", "updates", "init", "preprocessing", "state")
+SCRIPT_CHECKS = (*CHECKS[:-2], "data", "loop")  # those of two training scripts
+ANY_CHECK = (*CHECKS, "data", "loop")
 
 
 @dataclass(frozen=True)

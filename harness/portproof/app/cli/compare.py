@@ -30,6 +30,7 @@ _VIEWS = ("json", "html", "markdown", "junit", "tensorboard")
 
 @click.command("compare", short_help="Run every check on a port, and report.")
 @click.argument("things", nargs=-1, required=True, metavar="FOLDER... | REFERENCE PORT")
+@click.option("--scripts", is_flag=True, help="REFERENCE and PORT are training scripts, each with its arguments.")
 @click.option("--checks", metavar="NAME,NAME", help="Run only these checks.")
 @click.option("--partial", is_flag=True, help="Check an unfinished port as far as it goes. Never a pass.")
 @report_options
@@ -44,6 +45,7 @@ _VIEWS = ("json", "html", "markdown", "junit", "tensorboard")
 @click.option("--port-weights", metavar="FILE", help="Loaded into the port, with no folder.")
 def command(
     things: tuple[str, ...],
+    scripts: bool,
     inputs: tuple[str, ...],
     checkpoint: str | None,
     port_weights: str | None,
@@ -58,11 +60,16 @@ def command(
     \b
         portproof compare my_port
         portproof compare model.keras net.py:Net --input x=2,32,32,3
+        portproof compare --scripts "train_tf.py --data small.npz" "train_torch.py small.npz"
     """
     from portproof.project.project import Project
     from portproof.report.outputs import Outputs
 
-    two_sides = len(things) == 2 and any(map(names_a_side, things))
+    if scripts and (len(things) != 2 or inputs or checkpoint or port_weights):
+        raise click.UsageError(
+            '--scripts takes two command lines, each in quotes: "train_tf.py ARGS" "train_torch.py ARGS".'
+        )
+    two_sides = scripts or (len(things) == 2 and any(map(names_a_side, things)))
     if not two_sides and (inputs or checkpoint or port_weights):
         raise click.UsageError(
             "--input, --checkpoint and --port-weights go with REFERENCE PORT. A folder has port.toml."
@@ -78,7 +85,9 @@ def command(
     given["pictures"] = outputs.pictures
     if watch:
         _watch(Path(os.path.abspath(things[0])), outputs, verbose, given)
-    if two_sides:
+    if scripts:
+        reports = [report_on(things[1], partial(Project.from_scripts, *things), **given)]
+    elif two_sides:
         table = {"reference": {"checkpoint": checkpoint}, "port": {"weights": port_weights}}
         reports = [report_on(things[1], partial(Project.from_specs, things[0], things[1], inputs, table), **given)]
     else:

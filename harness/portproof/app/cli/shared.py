@@ -56,6 +56,9 @@ reference_options = _together(
         help="Limit for the reference [1800].",
     ),
     click.option("--trust-model-code", is_flag=True, help="Allow loading that runs code stored in a model file."),
+    click.option(
+        "--unprotected", is_flag=True, help="Run training scripts outside the sandbox: they may change files."
+    ),
 )
 trace_option = click.option("--trace", type=PATH, metavar="FILE", help="Use this stored trace; needs no TensorFlow.")
 input_option = click.option(

@@ -27,6 +27,7 @@ def make_job(project: Project, options: Options) -> dict[str, Any]:
         "checks": list(options.checks),
         "seed": options.seed,
         "steps": settings.train.steps,
+        "watch": settings.train.watch,
         "checkpoint": checkpoint and os.path.normpath(locate(project.folder, checkpoint)),
         "samples": samples,
         "live": project.reference.live is not None,
@@ -39,6 +40,8 @@ def make_job(project: Project, options: Options) -> dict[str, Any]:
             "reference.checkpoint": checkpoint and relative(project.folder / checkpoint, project.folder),
             "reference.depends": list(settings.reference.depends),
             "samples": list(settings.samples),
+            "train.watch": settings.train.watch,
+            "reference.args": list(project.reference.words),
             "--seed": options.seed,
         },
     }
@@ -47,6 +50,8 @@ def make_job(project: Project, options: Options) -> dict[str, Any]:
 def require_files(project: Project, job: dict[str, Any]) -> None:
     """Refuse at once what the worker would find out only after importing TensorFlow."""
     file = project.reference.file
+    if file is not None and not file.is_file() and project.reference.words:
+        raise UserError(f"There is no script {file.name} in {file.parent}.")
     if file is not None and not file.is_file():
         raise UserError(
             f"There is no {file.name} in {file.parent}. Write one that defines build() "

@@ -15,7 +15,6 @@ from portproof.frontends.trace.job import make_job, require_files
 from portproof.ledger.entry import Omission
 from portproof.project.options import Options
 from portproof.project.project import Project
-from portproof.report.finding import CHECKS
 from portproof_shared.fingerprint import TRACE
 
 if TYPE_CHECKING:
@@ -30,6 +29,7 @@ class Pending:
     cancel: Callable[[], Any] = lambda: None  # harmless once the result is in
     cached: bool = False
     unchecked: tuple[Omission, ...] = ()
+    progress: Callable[[], str] = str
     _trace: Trace | None = None
 
     def result(self) -> Trace:
@@ -57,16 +57,18 @@ def start(project: Project, options: Options, summary: bool = False, freeze: boo
     python = process.interpreter(project, options)
     # Live inputs are in files of no lasting name.
     if not options.cache or project.scratch is not None:
-        return _record(project, job, python, options.timeout, None)
+        return _record(project, job, python, options, None)
     cache.limit()  # refuses a wrong setting now, not after the recording
     environment = process.environment(python)
     # A trace for every check serves any of them.
-    own, full = (cache.key(job | {"checks": checks}, python, environment) for checks in (job["checks"], list(CHECKS)))
+    own, full = (
+        cache.key(job | {"checks": checks}, python, environment) for checks in (job["checks"], list(options.all_checks))
+    )
     for key in dict.fromkeys((own, full)):
         for entry in cache.fresh_entries(key, environment):
             if pending := _open_entry(entry, project):
                 return pending
-    return _record(project, job, python, options.timeout, own)
+    return _record(project, job, python, options, own)
 
 
 def _open_entry(entry: cache.Entry, project: Project) -> Pending | None:
@@ -80,8 +82,9 @@ def _open_entry(entry: cache.Entry, project: Project) -> Pending | None:
     return Pending(lambda: trace, cached=True)
 
 
-def _record(project: Project, job: dict[str, Any], python: str, timeout: float, key: str | None) -> Pending:
-    worker = process.Worker(python, job, cache.new_scratch(cached=key is not None), timeout)
+def _record(project: Project, job: dict[str, Any], python: str, options: Options, key: str | None) -> Pending:
+    kind = process.GuardedWorker if project.reference.words and not options.unprotected else process.Worker
+    worker = kind(python, job, cache.new_scratch(cached=key is not None), options.timeout)
 
     def finish() -> Trace:
         from portproof.frontends.trace.file import Trace
@@ -98,4 +101,4 @@ def _record(project: Project, job: dict[str, Any], python: str, timeout: float, 
             )
         return trace
 
-    return Pending(finish, worker.stop)
+    return Pending(finish, worker.stop, progress=worker.progress)

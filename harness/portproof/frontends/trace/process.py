@@ -12,6 +12,8 @@ import sys
 import textwrap
 import time
 import weakref
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,8 @@ from portproof.errors import UserError
 from portproof.project.options import Options
 from portproof.project.project import Project
 from portproof.project.spelling import locate
-from portproof_shared.fingerprint import JOB, LOG, PRINTED, RESULT
+from portproof.sandbox import Sandbox
+from portproof_shared.fingerprint import JOB, LOG, PRINTED, PROGRESS, RESULT, TRACE
 from portproof_shared.surroundings import last_lines
 
 
@@ -66,27 +69,43 @@ class Worker:
         self._python = python
         self._timeout = timeout
         self._deadline = time.monotonic() + timeout
+        self._label = job["reference"]["label"]
+        self._command = [python, str(Path(portproof_worker.__file__).with_name("__main__.py"))]
         try:
-            (scratch / JOB).write_text(json.dumps(job))
-            with (scratch / LOG).open("wb") as log:
-                self._process = subprocess.Popen(
-                    [python, str(Path(portproof_worker.__file__).with_name("__main__.py")), str(scratch)],
-                    cwd=job["folder"],
-                    env=environment(python),
-                    stdin=subprocess.PIPE,
-                    stdout=log,
-                    stderr=log,
-                    start_new_session=True,
-                )
+            self.stop = self._start(job)
         except OSError as error:
             shutil.rmtree(scratch, ignore_errors=True)
             raise UserError(f"Can't start the reference with {python}: {error.strerror}.") from error
-        self.stop = weakref.finalize(self, _stop, self._process, scratch)
+
+    def _start(self, job: dict[str, Any]) -> Callable[[], Any]:
+        (self.scratch / JOB).write_text(json.dumps(job))
+        self._results = self.scratch
+        with (self.scratch / LOG).open("wb") as log:
+            self._process = subprocess.Popen(
+                [*self._command, str(self.scratch)],
+                cwd=job["folder"],
+                env=environment(self._python),
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        return weakref.finalize(self, _stop, self._process, self.scratch)
+
+    def _wait(self, seconds: float) -> int:
+        return self._process.wait(seconds)
+
+    def progress(self) -> str:
+        """How far a training script has come."""
+        try:
+            return f"{self._label}, step {int((self._results / PROGRESS).read_text())}"
+        except (OSError, ValueError):
+            return f"Starting {self._label}"
 
     def result(self) -> dict[str, Any]:
         """Wait for the worker to finish its trace, and return what it says of it."""
         try:
-            status = self._process.wait(max(0.0, self._deadline - time.monotonic()))
+            status = self._wait(max(0.0, self._deadline - time.monotonic()))
         except subprocess.TimeoutExpired:
             raise UserError(
                 f"The reference was still running after {self._timeout:g} s, and was ended. "
@@ -119,6 +138,33 @@ class Worker:
                 parts.append(last_lines(stream))
         text = "\n".join(filter(None, parts))
         return text and "\nIt printed:\n" + textwrap.indent(text, "  | ")
+
+
+class GuardedWorker(Worker):
+    """A training script's. It runs in the sandbox, and what it leaves is then moved to the scratch folder."""
+
+    def _start(self, job: dict[str, Any]) -> Callable[[], Any]:
+        stack = contextlib.ExitStack()
+        stack.callback(shutil.rmtree, self.scratch, ignore_errors=True)
+        threads = stack.enter_context(ThreadPoolExecutor(1))
+        box = self._box = stack.enter_context(Sandbox())
+        self._results = box.results
+        (box.results / JOB).write_text(json.dumps(job))
+        log = stack.enter_context((box.results / LOG).open("wb"))
+        # Where the sandbox is a mirror, it redirects only the paths that are among the arguments.
+        command = [*self._command, box.results, *job["reference"]["words"]]
+        streams: dict[str, Any] = {"stdout": log, "stderr": log, "env": environment(self._python)}
+        self._status = threads.submit(box.run, command, cwd=job["folder"], timeout=self._timeout, **streams)
+        return weakref.finalize(self, stack.close)
+
+    def _wait(self, seconds: float) -> int:
+        try:
+            return self._status.result()
+        finally:
+            for name in (name for name in (TRACE, RESULT, PRINTED, LOG) if (self._results / name).exists()):
+                shutil.move(self._results / name, self.scratch / name)
+            if (result := self.scratch / RESULT).exists():
+                result.write_text(self._box.outside(result.read_text()))
 
 
 def _stop(process: subprocess.Popen[bytes], scratch: Path) -> None:

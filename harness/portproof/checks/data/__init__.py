@@ -1,0 +1,1 @@
+"""The `data` check of two scripts: the batches that reach each one's model."""

@@ -1,0 +1,1 @@
+"""The `loop` check of two scripts: what happens between their steps."""

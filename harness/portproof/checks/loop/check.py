@@ -1,0 +1,287 @@
+"""Which optimizer steps when, at what rate, in which mode, on which gradients; and what follows the weights."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import cast
+
+from portproof.checks.comparison import Comparison
+from portproof.checks.loop import rates
+from portproof.frontends.script.history import WATCH_LONGER, Average, History, Phase
+from portproof.frontends.script.pairing import PhasePair
+from portproof.frontends.script.port import ScriptPort
+from portproof.ir.place import Place
+from portproof.observe.events.order import order_findings
+from portproof.report.finding import Finding, Outcome
+from portproof.source import reading
+from portproof.source.edits import Insert, Replace
+from portproof_shared.ownership import short_name
+
+CHECK = "loop"
+_ORDER, _CLEARING, _PLATEAU = "order of the updates", "clearing of gradients", "rate on a plateau"
+_OF_EACH_LOSS = (
+    "learning rate",
+    "mode in training",
+    "mode in validation",
+    "moving averages",
+    "later steps are like the first",
+)
+
+
+def _subjects(port: ScriptPort) -> Iterator[tuple[PhasePair, list[str]]]:
+    for number, pair in enumerate(port.pairs, 1):
+        yield pair, [subject + f", loss {number}" * (len(port.pairs) > 1) for subject in _OF_EACH_LOSS]
+
+
+def declare(comparison: Comparison) -> None:
+    ledger, port = comparison.ledger, cast(ScriptPort, comparison.port)
+    for subject in (
+        [_ORDER] * (len(port.pairs) > 1)
+        + [_CLEARING]
+        + [_PLATEAU] * bool(port.history.plateau or port.reference.plateau)
+    ):
+        ledger.owe(CHECK, subject)
+    for pair, subjects in _subjects(port):
+        validates = pair.port.validation.batches and pair.reference.validation.batches
+        for subject in (each for each in subjects if validates or "validation" not in each):
+            ledger.owe(CHECK, subject)
+    for side, history in (("reference", port.reference), ("port", port.history)):
+        if history.has_epochs and not history.epochs and not history.ended:
+            ledger.owe(CHECK, "the end of an epoch").leave(
+                f"The {side} did not finish an epoch in the {len(history.order)} steps that were watched, so "
+                f"validation, shuffling and changes of rate by the epoch were not reached. {WATCH_LONGER}"
+            )
+
+
+def check(comparison: Comparison) -> Outcome:
+    ledger, port, outcome = comparison.ledger, cast(ScriptPort, comparison.port), Outcome()
+    if len(port.pairs) > 1:
+        outcome.observed(ledger.owe(CHECK, _ORDER), _cadence(port))
+    names = {id(port.tensor(name)): name for name in port.built}
+    cleared = [each for each in order_findings(port.watch.log, names, CHECK) if each.cause == "zero-grad"]
+    outcome.observed(ledger.owe(CHECK, _CLEARING), [_with_clearing(port, each) for each in cleared[:1]])
+    if port.history.plateau or port.reference.plateau:
+        outcome.observed(ledger.owe(CHECK, _PLATEAU), rates.plateau_findings(port))
+    for pair, (rate, training, validation, averages, regular) in _subjects(port):
+        _compare_rates(comparison, port, pair, rate, outcome)
+        outcome.observed(ledger.owe(CHECK, training), _mode_in_training(pair))
+        if pair.port.validation.batches and pair.reference.validation.batches:
+            outcome.observed(ledger.owe(CHECK, validation), _mode_in_validation(pair))
+        outcome.observed(ledger.owe(CHECK, averages), _averages(pair))
+        ledger.owe(CHECK, regular).hold(0.0, 0.0)
+        for side, phase in (("reference", pair.reference), ("port", pair.port)):
+            for what, places in phase.irregular.items():
+                at = "".join(
+                    f" ({short_name(each.file, str(comparison.project.folder))}:{each.line})" for each in places[:1]
+                )
+                ledger.owe(CHECK, regular).leave(
+                    f"In later steps the {side} {what}{at}. Only its first step was compared."
+                )
+    outcome.remarks.append(
+        f"The reference was watched for {len(port.reference.order)} steps, and the port for {len(port.history.order)}."
+    )
+    return replace(outcome, findings=_folded(outcome.findings))
+
+
+def _folded(findings: Sequence[Finding]) -> list[Finding]:
+    kept: dict[object, Finding] = {}
+    for finding in findings:
+        first = kept.setdefault((finding.cause, finding.where[:1]), finding)
+        kept[finding.cause, finding.where[:1]] = replace(
+            first, explains=tuple(dict.fromkeys((*first.explains, *finding.explains)))
+        )
+    return list(kept.values())
+
+
+def _compare_rates(comparison: Comparison, port: ScriptPort, pair: PhasePair, subject: str, outcome: Outcome) -> None:
+    owed = comparison.ledger.owe(CHECK, subject)
+    earlier = [
+        each for each in (*comparison.findings, *outcome.findings) if each.cause in ("batch-size", "dataset", "cadence")
+    ]
+    for group in list(rates.group_pairs(comparison, port, pair)):
+        for finding in rates.compare(comparison, port, group, owed):
+            if earlier and finding.cause == "schedule" and port.history.epochs:
+                owed.follows |= {key for each in earlier for key in each.explains}
+            else:
+                outcome.findings.append(finding.explaining(owed))
+        # The rate is judged here, so `updates` is given the reference's, and judges the rest.
+        group.optimizer.param_groups[group.index]["lr"] = group.reference.held
+
+
+def _cadence(port: ScriptPort) -> Iterator[Finding]:
+    def runs(history: History, phases: list[Phase]) -> list[int]:
+        """How many times running each loss usually steps; 0 for one that does not take its turn each round."""
+        order = [phases.index(history.phases[at]) for at in history.order]
+        found = [(number, len(list(run))) for number, run in itertools.groupby(order)][1:-1]
+        lengths = [[length for each, length in found if each == number] for number in range(len(phases))]
+        return [statistics.mode(each) if len(each) >= max(map(len, lengths)) - 1 and each else 0 for each in lengths]
+
+    sides = [
+        (port.history, [pair.port for pair in port.pairs]),
+        (port.reference, [pair.reference for pair in port.pairs]),
+    ]
+    ours, theirs = (runs(*side) for side in sides)
+    count = min(len(history.order) for history, _ in sides)
+    totals = [[history.order[:count].count(history.phases.index(each)) for each in phases] for history, phases in sides]
+    is_close = all(abs(mine - other) <= max(*ours, *theirs, 0.15 * other) for mine, other in zip(*totals, strict=True))
+    if ours == theirs and is_close:
+        return
+    at = next((at for at, pair in enumerate(zip(ours, theirs, strict=True)) if pair[0] != pair[1]), 0)
+    pair = port.pairs[at]
+    message = (
+        f"The optimizers take their turns otherwise. Of the first {count} updates, the one that steps on "
+        f"line {pair.port.step[0].line} makes {totals[0][at]} in the port, and its counterpart "
+        f"{totals[1][at]} in the reference."
+    )
+    does = [" : ".join(str(each or "some") for each in side) + " updates in turn" for side in (ours, theirs)]
+    blocks = [
+        each
+        for place in (*pair.port.step, *(other.port.step[0] for other in port.pairs))
+        for each in _blocks(place)[:1]
+    ]
+    finding = Finding(
+        "cadence", "error", CHECK, message, f"Step the optimizers as the reference does: {does[1]}.", confirmed=True,
+        where=tuple(dict.fromkeys((*blocks[:2], *pair.port.step[:1]))),
+        reference_where=(*_blocks(pair.reference.step[0])[:1], *pair.reference.step[:1]),
+        port_does=does[0], reference_does=does[1],
+    )  # fmt: skip
+    loop = reading.syntax(Place(blocks[0].file, blocks[0].line)) if blocks else None
+    if (
+        isinstance(loop, ast.For)
+        and reading.called(loop.iter) == "range"
+        and theirs[at]
+        and len(_blocks(pair.port.step[0])) > 1
+    ):
+        finding = finding.proposing(Replace(reading.read(blocks[0].file).place(loop.iter), f"range({theirs[at]})"))
+    yield finding
+
+
+def _blocks(place: Place) -> list[Place]:
+    """The loops and conditions around a line, innermost first."""
+    file = reading.read(place.file)
+    node = file.at(Place(place.file, place.line))
+    around = file.around(node) if node else ()
+    return [Place(place.file, each.lineno) for each in around if isinstance(each, ast.For | ast.While | ast.If)]
+
+
+def _with_clearing(port: ScriptPort, finding: Finding) -> Finding:
+    steps = [step.places[0] for step in port.watch.log.steps if step.carried and step.places]
+    for pair in (pair for pair in port.pairs if pair.port.step[0] in steps[:1]):
+        receiver = reading.syntax(steps[0])
+        if isinstance(receiver, ast.Call) and isinstance(receiver.func, ast.Attribute) and pair.port.repeats == 1:
+            finding = finding.proposing(
+                Insert(pair.port.backward[0], f"{ast.unparse(receiver.func.value)}.zero_grad()")
+            )
+        finding = finding.proposing(Insert(steps[0], "$receiver.zero_grad()", after=True))
+    return finding
+
+
+def _mode_in_training(pair: PhasePair) -> Iterator[Finding]:
+    """The first step's mode is the one in which the forward pass is compared."""
+    ours, theirs = pair.port.modes, pair.reference.modes
+    changed = next((step for step, mode in enumerate(ours) if mode != ours[0]), None)
+    if changed is not None and len(set(theirs)) == 1:
+        calls = pair.port.slots[0].lines.called_at
+        now, call = ("training", "eval") if ours[changed] else ("evaluation", "train")
+        message = (
+            f"From step {changed + 1} on, the port trains its model in {now} mode. The reference keeps to one mode."
+        )
+        finding = Finding(
+            "mode", "error", CHECK, message, f"Call model.{call}() again after each validation.", confirmed=True,
+            where=(*calls[:1], *pair.port.validation.lines.called_at[:2]),
+        )  # fmt: skip
+        yield _switching(finding, calls, call)
+
+
+def _mode_in_validation(pair: PhasePair) -> Iterator[Finding]:
+    ours, theirs = set(pair.port.validation.modes), set(pair.reference.validation.modes)
+    if None not in ours | theirs and ours != theirs and len(theirs) == 1:
+        calls = pair.port.validation.lines.called_at
+        does, call = (("evaluation", "training"), "train") if theirs == {True} else (("training", "evaluation"), "eval")
+        finding = Finding(
+            "mode", "error", CHECK, f"The port validates in {does[0]} mode, and the reference in {does[1]} mode.",
+            f"Call model.{call}() before validation, and model.train() after it.", confirmed=True, where=calls[:3],
+            reference_where=pair.reference.validation.lines.taken_at[:1],
+        )  # fmt: skip
+        yield _switching(finding, calls, call)
+
+
+def _switching(finding: Finding, calls: Sequence[Place], method: str) -> Finding:
+    for call in calls[:1]:
+        finding = finding.proposing(Insert(call, f"$callee.{method}()", outside=1)).proposing(
+            Insert(call, f"$callee.{method}()")
+        )
+    return finding
+
+
+def _averages(pair: PhasePair) -> Iterator[Finding]:
+    count = min(len(pair.port.modes), len(pair.reference.modes))
+    ours, theirs = (
+        {each: pace for each in side.averages if (pace := _pace(each, count))} for side in (pair.port, pair.reference)
+    )
+
+    def is_in(pace: tuple[float, int], others: dict[Average, tuple[float, int]]) -> bool:
+        return any(
+            math.isclose(pace[0], share, rel_tol=0.05) and pace[1] == period for share, period in others.values()
+        )
+
+    lacking = [pace for pace in theirs.values() if not is_in(pace, ours)]
+    extra = [each for each, pace in ours.items() if not is_in(pace, theirs)]
+    if not lacking and not extra:
+        return
+    does = _in_words(ours[extra[0]] if extra else None), _in_words(lacking[0] if lacking else None)
+    fix = (
+        f"After the optimizer's step, move each copy with copy.lerp_(weight, {lacking[0][0]:.4g})."
+        if lacking
+        else "Leave it out, unless it is meant."
+    )
+    finding = Finding(
+        "averaging", "error" if lacking else "warning", CHECK, f"The port {does[0]}; the reference {does[1]}.", fix,
+        confirmed=True, where=(*(extra[0].places[:2] if extra else ()), *pair.port.step[:1]),
+        reference_where=pair.reference.step[:1], port_does=does[0], reference_does=does[1],
+    )  # fmt: skip
+    if lacking and extra and extra[0].places:
+        finding = _with_share(finding, extra[0].places[0], ours[extra[0]][0], lacking[0][0])
+    yield finding
+
+
+def _pace(average: Average, count: int) -> tuple[float, int] | None:
+    """The share of the gap that one move closes, and the steps between two. Late in the run, past any ramp."""
+    steps = [step for step in sorted(average.shares) if count / 2 <= step < count] or sorted(average.shares)
+    shares = [share for share, error in map(average.shares.__getitem__, steps) if error < 0.02 * share]
+    period = min((after - before for before, after in itertools.pairwise(sorted(average.shares))), default=0)
+    return (statistics.median(shares), period) if shares else None
+
+
+def _in_words(pace: tuple[float, int] | None) -> str:
+    if pace is None:
+        return "keeps no such average of the weights"
+    when = "at each step" if pace[1] == 1 else f"every {pace[1]} steps" if pace[1] else "now and then"
+    return (
+        f"copies the weights {when}"
+        if pace[0] > 0.9995
+        else f"moves a copy of the weights {pace[0]:.3g} of the way to them {when}"
+    )
+
+
+def _with_share(finding: Finding, place: Place, share: float, right: float) -> Finding:
+    """The line may spell the share, the decay or both."""
+    file, right = reading.read(place.file), float(f"{right:.3g}")
+    node = file.at(place)
+    numbers = [
+        each
+        for each in (ast.walk(file.statement(node)) if node else ())
+        if isinstance(getattr(each, "value", None), float)
+    ]
+    edits = [
+        Replace(file.place(each), f"{new:.6g}")
+        for each in numbers
+        for old, new in ((share, right), (1 - share, 1 - right))
+        if abs(each.value - old) < 0.02 * min(share, 1 - share)  # type: ignore[attr-defined]
+    ]
+    return finding.proposing(*edits) if edits else finding

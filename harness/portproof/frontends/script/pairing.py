@@ -1,0 +1,164 @@
+"""Which of the port's losses is which of the reference's, and how the port's batch follows from the reference's."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy.optimize import linear_sum_assignment
+
+from portproof.errors import UserError
+from portproof.frontends.script.history import History, Phase, Slot
+
+# What one script's loader may give that the other's model works out for itself.
+_DERIVATIONS: tuple[Callable[[torch.Tensor], torch.Tensor], ...] = (
+    lambda x: x,
+    lambda x: x != 0,
+    lambda x: x == 0,
+    lambda x: (x != 0).flatten(1).sum(1) if x.dim() > 1 else x,
+)
+
+
+@dataclass(frozen=True)
+class Form:
+    """How the port holds one of the reference's tensors."""
+
+    source: int  # its position among the reference's slots
+    axes: tuple[int, ...]  # the order in which the port has its axes
+    shape: tuple[int, ...] | None = None  # of a sample, if the port reshapes it too
+    classes: int = 0  # the port has indices for the reference's one-hot rows if negative, and the reverse if positive
+    fits: bool = True  # false if a sample has other sizes on the two sides
+
+    def for_port(self, tensor: torch.Tensor) -> torch.Tensor:
+        """From a tensor whose axes are in the port's order already."""
+        if self.classes:
+            tensor = tensor.argmax(-1) if self.classes < 0 else torch.nn.functional.one_hot(tensor.long(), self.classes)
+        return tensor if self.shape is None else tensor.reshape(len(tensor), *self.shape)
+
+    def comparable(self, port: np.ndarray, reference: np.ndarray) -> np.ndarray:
+        """A batch of the port's in the layout of one of the reference's, with indices for one-hot rows."""
+        port = port.argmax(-1) if self.classes > 0 else port
+        if self.shape is None:
+            return port.transpose(np.argsort(self.axes[: port.ndim]))
+        shape = [reference.shape[axis] for axis in self.axes[: reference.ndim]]
+        fits = math.prod(shape[1:]) == math.prod(port.shape[1:])
+        return port.reshape(len(port), *shape[1:]).transpose(np.argsort(self.axes[: len(shape)])) if fits else port
+
+
+@dataclass(frozen=True)
+class Derived:
+    """A tensor of the port's batch that follows from another of them."""
+
+    source: int  # among the port's slots
+    derive: Callable[[torch.Tensor], torch.Tensor]
+    repeats: int = 1  # it covers all the batches of one update
+
+
+@dataclass(frozen=True, eq=False)
+class PhasePair:
+    port: Phase
+    reference: Phase
+    forms: Mapping[int, Form]  # by the position of the port's slot
+    derived: Mapping[int, Derived]
+
+
+def paired(port: History, reference: History) -> list[PhasePair]:
+    """In the reference's order."""
+    if len(port.phases) != len(reference.phases):
+        raise UserError(
+            f"In its first {len(reference.order)} steps the reference minimises {len(reference.phases)} losses apart, "
+            f"and the port {len(port.phases)}, so their steps can't be paired. If one side adds up losses that the "
+            "other minimises apart, compare them as functions: `portproof init` writes the files."
+        )
+    likeness = [[_likeness(theirs.sizes, ours.sizes) for ours in port.phases] for theirs in reference.phases]
+    chosen = linear_sum_assignment(np.array(likeness) + 1e-6 * np.eye(len(likeness)), maximize=True)[1]
+    return [_pair(port.phases[at], theirs) for at, theirs in zip(chosen, reference.phases, strict=True)]
+
+
+def _likeness(first: Sequence[int], second: Sequence[int]) -> float:
+    shared = (Counter(first) & Counter(second)).total() / max(len(first), len(second), 1)
+    return shared + min(sum(first), sum(second)) / max(sum(first), sum(second), 1)
+
+
+def _pair(port: Phase, reference: Phase) -> PhasePair:
+    size = len(port.slots[0].first)
+    options = [
+        (_misfit(ours, theirs, form, size), at, form)
+        for at, ours in enumerate(port.slots)
+        for source, theirs in enumerate(reference.slots)
+        for form in itertools.islice(_forms(ours.first, theirs.first, source), 1)
+        if form.fits or ours.is_target == theirs.is_target
+    ]
+    forms: dict[int, Form] = {}
+    for _, at, form in sorted(options, key=lambda option: (option[0], option[1], option[2].source)):
+        is_taken = at in forms or any(each.source == form.source for each in forms.values())
+        if not is_taken and (
+            port.slots[at].is_target == reference.slots[form.source].is_target or not _derived(port, at, forms)
+        ):
+            forms[at] = form
+    derived = {at: found for at in range(len(port.slots)) if at not in forms and (found := _derived(port, at, forms))}
+    return PhasePair(port, reference, dict(sorted(forms.items())), derived)
+
+
+def _misfit(ours: Slot, theirs: Slot, form: Form, size: int) -> tuple[bool, ...]:
+    port, reference = (each.first.astype(np.float64) for each in (ours, theirs))
+    reference = reference.argmax(-1) if form.classes < 0 else reference
+    port = port.argmax(-1) if form.classes > 0 else port
+    is_whole = [bool((each == np.round(each)).all()) for each in (port, reference)]
+    is_apart = ours.is_target and (
+        port.min() < reference.min() - 0.5 or abs(port.mean() - reference.mean()) > port.std() + reference.std()
+    )
+    same_type = (ours.first.dtype.kind == "f") == (theirs.first.dtype.kind == "f")
+    return (
+        ours.is_target != theirs.is_target, ours.meets != theirs.meets, not form.fits, size not in port.shape[:2],
+        is_whole[0] != is_whole[1], bool(is_apart), not same_type,
+    )  # fmt: skip
+
+
+def _forms(port: np.ndarray, reference: np.ndarray, source: int) -> Iterator[Form]:
+    """The likeliest first."""
+    rank, ours, theirs = reference.ndim, port.shape[1:], reference.shape[1:]
+    plain = tuple(range(rank))
+    orders = list(dict.fromkeys([plain, (0, rank - 1, *plain[1:-1]) if rank > 2 else plain]))
+    for axes in orders:
+        if ours == tuple(reference.shape[axis] for axis in axes[1:]):
+            yield Form(source, axes)
+    if rank > 1 and port.shape[:2] == reference.shape[1::-1] and ours[1:] == theirs[1:]:
+        yield Form(source, (1, 0, *plain[2:]))
+    for axes in orders:
+        if _squeezed(ours) == _squeezed([reference.shape[axis] for axis in axes[1:]]):
+            yield Form(source, axes, ours)
+    if _is_one_hot(reference) and _squeezed(ours) == _squeezed(theirs[:-1]):
+        yield Form(source, plain, ours, -theirs[-1])
+    if _is_one_hot(port) and _squeezed(theirs) == _squeezed(ours[:-1]):
+        yield Form(source, plain, ours, ours[-1])
+    if math.prod(ours) == math.prod(theirs):
+        yield Form(source, plain, ours)
+    if port.ndim == rank > 1 and (port.dtype.kind == "f") == (reference.dtype.kind == "f"):
+        is_turned = rank > 2 and port.shape[1] == reference.shape[-1] != port.shape[-1]
+        yield Form(source, orders[-1] if is_turned else plain, fits=False)
+
+
+def _squeezed(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def _is_one_hot(array: np.ndarray) -> bool:
+    is_table = array.ndim > 1 and array.shape[-1] > 1
+    return is_table and array.min() >= 0 and np.allclose(array.sum(-1), 1, atol=1e-3) and array.max(-1).min() > 0.5
+
+
+def _derived(port: Phase, at: int, forms: Mapping[int, Form]) -> Derived | None:
+    """By the port's own batches."""
+    batches = [[torch.tensor(each) for each in batch] for batch in port.training.batches[:: port.repeats][:8]]
+    for source, derive in itertools.product(forms, _DERIVATIONS):
+        repeats = max(len(batches[0][at]) // len(batches[0][source]), 1)
+        made = [(derive(batch[source]), batch[at][: len(batch[source])]) for batch in batches]
+        if repeats in (1, port.repeats) and all(a.shape == b.shape and a.to(b.dtype).equal(b) for a, b in made):
+            return Derived(source, derive, repeats)
+    return None

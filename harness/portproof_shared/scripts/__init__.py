@@ -1,0 +1,1 @@
+"""Following a training script as it runs, in either framework."""
