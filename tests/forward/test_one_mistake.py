@@ -246,4 +246,4 @@ def test_the_last_step_of_a_bidirectional_layer():
     reference = stack(SEQUENCE, layers.Bidirectional(layers.GRU(3)), layers.Dense(2))
     parts = {"gru": nn.GRU(8, 3, batch_first=True, bidirectional=True), "out": nn.Linear(6, 2)}
     report = compare(reference, Net(lambda m, x: m.out(m.gru(x)[0][:, -1]), **parts), SEQUENCE)
-    assert "h[-2], h[-1]" in only_error(report, "recurrent").fix
+    assert "last state of each direction" in only_error(report, "recurrent").fix

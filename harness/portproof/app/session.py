@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from portproof.app.scripts import Result, in_sandbox, with_its_checks
 from portproof.errors import UserError
@@ -20,6 +21,9 @@ from portproof.report.assemble import failed
 from portproof.report.report import Report
 from portproof_shared import stubs
 from portproof_shared.surroundings import Surroundings
+
+if TYPE_CHECKING:
+    from portproof.app.repair.prover import Repair
 
 # Graphs are many small objects and no garbage. By default, the collector goes through them again and again.
 _SELDOM = (50_000, 20, 100)
@@ -39,12 +43,29 @@ def verify(project: Project, options: Options) -> Report:
 
 def _verify(project: Project, options: Options, pending: Pending | None) -> Report:
     with started(project, options, pending) as pending:
-        from portproof.app import pipeline
+        from portproof.app.repair.runs import Runs
 
         project, options = imported(project, options)
-        report = pipeline.run(project, options, pending)
-        omissions = (*report.not_compared, *(pending.unchecked if pending else ()))
-        return replace(report, remarks=(*report.remarks, *_remarks(project, pending)), not_compared=omissions)
+        return _completed(Runs(project, options, pending).report(), project, pending)
+
+
+def repair(project: Project, options: Options) -> Repair:
+    """Edit a draft of the port for as long as that helps. Nothing is written."""
+    return isolated(_repair, project, options)
+
+
+def _repair(project: Project, options: Options, pending: Pending | None) -> Repair:
+    with started(project, options, pending) as pending:
+        from portproof.app.repair.runs import Runs
+
+        project, options = imported(project, options)
+        done = Runs(project, options, pending).repair()
+        return replace(done, draft=replace(done.draft, may_edit=None), report=_completed(done.report, project, pending))
+
+
+def _completed(report: Report, project: Project, pending: Pending | None) -> Report:
+    omissions = (*report.not_compared, *(pending.unchecked if pending else ()))
+    return replace(report, remarks=(*report.remarks, *_remarks(project, pending)), not_compared=omissions)
 
 
 def isolated(work: Callable[[Project, Options, Pending | None], Result], project: Project, options: Options) -> Result:

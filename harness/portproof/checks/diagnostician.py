@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from portproof.ir.node import Node
 from portproof.mapping.alignment import Alignment
 from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.segment import Segment
@@ -22,7 +23,7 @@ class Diagnostician:
         (error, layout), end, goal = segment.error(), segment.end, segment.goal
         patches = {end: segment.graft(goal, layout, end.shape, end)} if end.size == goal.size else {}
         problem = "The result differs from the reference's in {layers}."
-        return Diagnosis("unexplained", problem, blamed=(end,), patches=patches, confirmed=False, error=error)
+        return Diagnosis("unexplained", problem, blamed=(end,), patches=patches, error=error)
 
     def repeat(self, segment: Segment) -> Diagnosis | None:
         return None
@@ -36,6 +37,10 @@ class Diagnostician:
     def of_terms(self, aligned: AlignedPass, findings: list[Finding]) -> list[Finding]:
         """The findings on loss terms, with those that are one mistake told as one."""
         return findings
+
+    def of_term(self, comparison: Comparison, finding: Finding, name: str, term: Node) -> Finding:
+        """The finding on a loss term that only one side has, with the edits that might mend it."""
+        return finding
 
     def of_stored_state(self, aligned: AlignedPass, names: Sequence[str]) -> Mapping[Finding, Sequence[str]]:
         """Why a pass leaves other values in these weights of the port: each finding, and the weights it is about."""

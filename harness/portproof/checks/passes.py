@@ -338,7 +338,7 @@ class Passes:
 
 
 def _mistakes(alignment: Alignment) -> int:
-    return len({(each.cause, each.alike) for each in alignment.diagnoses})
+    return len({(each.cause, each.group) for each in alignment.diagnoses})
 
 
 def _disagreement(alignment: Alignment) -> int:

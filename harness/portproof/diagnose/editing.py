@@ -1,17 +1,13 @@
-"""What every cause needs to propose an edit."""
+"""What every cause needs to patch a segment's replay."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 import torch
 
 from portproof.ir.node import Node
-from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.segment import Segment
-
-# A cause reads a failing segment and proposes diagnoses. One counts only once its patches have been tried.
-Cause = Callable[[Segment], Iterator[Diagnosis]]
 
 
 def port_nodes(segment: Segment, *kinds: str) -> list[Node]:
@@ -36,3 +32,11 @@ def applied(function: Callable[..., torch.Tensor], like: Node, *tensors: Node) -
 
 def reader_of(node: Node, among: Iterable[Node]) -> Node | None:
     return next((other for other in among if node in other.inputs), None)
+
+
+def outside_model(segment: Segment) -> list[Node]:
+    return [node for node in port_nodes(segment) if not node.origin.in_model and node.index >= 0]
+
+
+def first_of_loss(segment: Segment) -> tuple[Node, ...]:
+    return tuple(reference_nodes(segment, "softmax", "loss", "elementwise", "reduce")[:1])

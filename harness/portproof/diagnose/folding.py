@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import itertools
-import linecache
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from portproof.ir.lines import interleaved, places_of, user_call
+from portproof.diagnose import ways
+from portproof.diagnose.causes.layers import NORM
+from portproof.diagnose.causes.layout import HEAD_COUNT
+from portproof.diagnose.places import reference_where, where
+from portproof.diagnose.transplant import Transplants
+from portproof.ir.lines import interleaved, places_of
 from portproof.ir.node import Node
-from portproof.ir.place import Place
+from portproof.ir.vocabulary import number_in
 from portproof.mapping.alignment import Alignment
 from portproof.mapping.cells import behind_moves
 from portproof.mapping.diagnosis import Diagnosis
 from portproof.report.finding import Finding
 from portproof.report.text import some_of
+from portproof.source.edits import Candidate, Insert, Replace
 
 STRUCTURAL = frozenset({"extra-layer", "missing-layer", "layer-shape", "layer-order", "wiring", "bias"})
 _SETTINGS = (
@@ -29,7 +34,7 @@ _SETTINGS = (
     "norm-momentum",
     "norm-statistic",
 )
-HEAD_COUNT = "heads"  # the `alike` of that mistake
+_MOST_GRAFTS = 6  # lines of one finding that are written anew
 _NEARBY = 4  # units between an extra layer and a missing one of the same kind, for them to be one that moved
 
 
@@ -49,7 +54,7 @@ class Located:
         """What identifies this fault in another pass."""
         diagnosis = self.diagnosis
         if diagnosis.line == "between":
-            return {(diagnosis.cause, diagnosis.alike, _spot(diagnosis.blamed[0]))} | {
+            return {(diagnosis.cause, diagnosis.group, _spot(diagnosis.blamed[0]))} | {
                 _spot(node) for node in diagnosis.counterparts[-1:]
             }
         return {_spot(node) for node in diagnosis.blamed[:1]}
@@ -67,63 +72,26 @@ def unseen(
 
     Unless the port `fails` already, only the very same operation counts as seen: an accepted finding hides nothing.
     """
-    alike = earlier if fails else ()
+    counted = earlier if fails else ()
     known = {spot for each in earlier for spot in each.spots}
-    segments = {each.segment for each in alike} - {None}
+    segments = {each.segment for each in counted} - {None}
     located = [each for diagnosis in diagnoses if (each := Located(diagnosis, alignment)).segment not in segments]
-    mended = {spot for each in alike for spot in each.spots}
+    mended = {spot for each in counted for spot in each.spots}
     located = [
         each
         for each in located
         if each.diagnosis.cause != "loss-formula" or mended.isdisjoint(map(_spot, each.diagnosis.blamed))
     ]
     modes = {spot for each in earlier for spot in each.spots if each.diagnosis.cause == "mode"}
-    same_cause = {(each.diagnosis.cause, each.diagnosis.alike) for each in alike if each.diagnosis.alike}
+    same_cause = {(each.diagnosis.cause, each.diagnosis.group) for each in counted if each.diagnosis.group}
     return [
         each
         for each in located
-        if (each.spots - modes).isdisjoint(known) and (each.diagnosis.cause, each.diagnosis.alike) not in same_cause
+        if (each.spots - modes).isdisjoint(known) and (each.diagnosis.cause, each.diagnosis.group) not in same_cause
     ]
 
 
-def _between(before: Node, after: Node) -> list[Sequence[Place]]:
-    """What is left out belongs in the function that calls both neighbours."""
-    stacks = [list(node.origin.places) for node in (after, before)]
-    while all(stacks) and stacks[0][-1] == stacks[1][-1]:
-        shared = [stack.pop() for stack in stacks][:1]
-        if not all(stacks):
-            return [(*node.origin.built_at[:1], *shared) if node.origin.stock else shared for node in (after, before)]
-    return [stacks[0][::-1], [*stacks[1][::-1][:1], *_returns_after(stacks[1]), *stacks[1][::-1][1:]]]
-
-
-def _returns_after(stack: Sequence[Place]) -> Iterator[Place]:
-    """`return y` for `return x + y` runs no operation, and so is on no stack."""
-    for place in reversed(stack):
-        following = (line for line in range(place.line, place.line + 4) if _is_return(place.file, line))
-        if (line := next(following, place.line)) != place.line:
-            yield Place(place.file, line, place.library)
-            return
-
-
-def returning(node: Node) -> tuple[Place, ...]:
-    """The next `return` of each function that was running when this node was made, the outermost first."""
-    stack = [place for place in reversed(node.origin.places) if not place.library]
-    lines = [next((n for n in range(p.line, p.line + 40) if _is_return(p.file, n)), p.line) for p in stack]
-    return tuple(Place(place.file, line) for place, line in zip(stack, lines, strict=True))
-
-
-def _is_return(file: str, line: int) -> bool:
-    return linecache.getline(file, line).lstrip().startswith("return ")
-
-
-def where(diagnosis: Diagnosis) -> tuple[Place, ...]:
-    if diagnosis.line == "between" and len(diagnosis.blamed) == 2:
-        return interleaved([*_between(*diagnosis.blamed), *map(user_call, diagnosis.blamed)])
-    lists = list(dict.fromkeys(places_of(node, diagnosis.line) for node in diagnosis.blamed))
-    return interleaved(lists[:3])
-
-
-def findings(located: Sequence[Located], check: str) -> list[Finding]:
+def findings(located: Sequence[Located], check: str, transplants: Transplants | None = None) -> list[Finding]:
     groups: list[list[Located]] = []
     for each in _with_moved_layers(list(located)):
         group = next(
@@ -133,7 +101,7 @@ def findings(located: Sequence[Located], check: str) -> list[Finding]:
             groups.append([each])
         else:
             group.append(each)
-    return [_finding(group, check) for group in groups]
+    return [replace(_finding(group, check), candidates=tuple(_candidates(group, transplants))) for group in groups]
 
 
 def _same_mistake(first: Located, second: Located) -> bool:
@@ -146,11 +114,11 @@ def _same_mistake(first: Located, second: Located) -> bool:
         return False
     # Once the heads are mended by a graft, they are joined as if there were still as many as before.
     layers = [{behind_moves(node).origin.layer for node in each.blamed} for each in (one, other)]
-    if HEAD_COUNT in (one.alike, other.alike) and layers[0] & layers[1]:
+    if HEAD_COUNT in (one.group, other.group) and layers[0] & layers[1]:
         return True
-    if one.cause == "bias" and len({each.fix.startswith("Use bias=") for each in (one, other)}) > 1:
+    if one.cause == "bias" and one.group != other.group:
         return False  # a layer's bias and a norm's weights are two settings, even in one segment
-    if (one.alike and one.alike == other.alike) or (one.end is not None and one.end is other.end):
+    if (one.group and one.group == other.group) or (one.end is not None and one.end is other.end):
         return True
     lines = [where(each) for each in (one, other)]
     # Inside a library, the user's one call is the same for every layer.
@@ -162,17 +130,16 @@ def _with_moved_layers(located: list[Located]) -> list[Located]:
         last = max(node.index for node in each.diagnosis.blamed)
         return sum(unit.site.index <= last for unit in each.alignment.port.units)
 
-    lone = [each for each in located if "lone" in each.diagnosis.evidence and each.diagnosis.blamed]
-    for extra in [each for each in lone if each.diagnosis.evidence["lone"][0] == "extra"]:
-        wanted = ("missing", extra.diagnosis.evidence["lone"][1])
-        partners = [each for each in lone if each in located and each.diagnosis.evidence["lone"] == wanted]
+    for extra in [each for each in located if each.diagnosis.extra and each.diagnosis.blamed]:
+        kind = extra.diagnosis.extra
+        partners = [each for each in located if each.diagnosis.missing == kind and each.diagnosis.blamed]
         missing = min(partners, key=lambda each: abs(position(each) - position(extra)), default=None)
         if missing is None:
             continue
         first, last = sorted(map(position, (extra, missing)))
         # If every norm of a residual stream is on the other side of its sum, each but the ends pairs with a neighbour.
         skips = [each for each in located if each.diagnosis.cause == "wiring" and first <= position(each) <= last]
-        skips = skips if wanted[1] == "norm" else []
+        skips = skips if kind == NORM else []
         stops = sorted([first, last, *map(position, skips)])
         if all(after - before <= _NEARBY * (1 + bool(skips)) for before, after in itertools.pairwise(stops)):
             moved = _moved(extra, missing, position(extra) >= position(missing))
@@ -191,15 +158,17 @@ def _pre_or_post(moved: Diagnosis, is_first: bool) -> Diagnosis:
         fix=f"Write {forms[1]}; in PyTorch's Transformer layers, norm_first={not is_first}.",
         port_does=forms[0],
         reference_does=forms[1],
+        ways={**ways.setting(moved.blamed[0], norm_first=not is_first), **moved.ways},
     )
 
 
 def _same_gap(first: Located, second: Located) -> bool:
-    return "lone" in first.diagnosis.evidence and first.diagnosis.counterparts == second.diagnosis.counterparts
+    return bool(first.diagnosis.missing) and first.diagnosis.counterparts == second.diagnosis.counterparts
 
 
 def _moved(extra: Located, missing: Located, is_late: bool) -> Diagnosis:
-    gap, what = missing.diagnosis, extra.diagnosis.evidence["lone"][1]
+    gap, what = missing.diagnosis, extra.diagnosis.extra
+    layer = extra.diagnosis.blamed[0]
     neighbour = extra.alignment.port.node_name(gap.blamed[-1])
     return replace(
         extra.diagnosis,
@@ -209,13 +178,29 @@ def _moved(extra: Located, missing: Located, is_late: bool) -> Diagnosis:
         port_does=f"applies it {'after' if is_late else 'well before'} {neighbour}",
         reference_does=f"applies it just before the counterpart of {neighbour}",
         counterparts=gap.counterparts,
-        alike=what,
-        evidence={
-            "places": interleaved(
-                [places_of(extra.diagnosis.blamed[0], "call")[:1], where(gap)[:1], where(extra.diagnosis), where(gap)]
-            )
-        },
+        group=what,
+        extra="",
+        places=interleaved([places_of(layer, "call")[:1], where(gap)[:1], where(extra.diagnosis), where(gap)]),
+        ways=ways.moved(layer, gap.graft.ours, gap.graft.reader) if gap.graft else {},
+        graft=None,
     )
+
+
+def _candidates(group: list[Located], transplants: Transplants | None) -> Iterator[Candidate]:
+    """Each mends as many of a finding's layers as can be mended."""
+    # A layer that is missing before several readers is added once.
+    gaps = {(d.graft.ours if d.missing and d.graft else d): d for d in reversed([each.diagnosis for each in group])}
+    for edits in ways.together(*(each.ways for each in reversed(gaps.values()) if each.ways)).values():
+        yield Candidate(tuple(edits))
+    if transplants is not None:
+        by_line = {where(each.diagnosis)[:1]: each.diagnosis for each in reversed(group) if each.diagnosis.graft}
+        grafted = list(by_line.values())[-_MOST_GRAFTS:]
+        words = (
+            "" if any(each.graft and each.graft.template for each in grafted) else "Compute it as the reference does."
+        )
+        for edits in ways.together(*filter(None, map(transplants.ways, grafted))).values():
+            length = sum(len(edit.code) for edit in edits if isinstance(edit, Insert | Replace))
+            yield Candidate(tuple(edits), words, doubt=min(length / 40, 3))
 
 
 def _finding(group: list[Located], check: str) -> Finding:
@@ -241,7 +226,9 @@ def _finding(group: list[Located], check: str) -> Finding:
         fixes = [f"In {some_of(list(dict.fromkeys(names)), 1)}: {fix}" for fix, names in layers.items()]
     errors = [each.diagnosis.error for each in group if each.diagnosis.error is not None]
     after = [each.diagnosis.error_after_fix for each in group if each.diagnosis.error_after_fix is not None]
-    is_mended = bool(after) and math.isfinite(max(after))
+    is_mended = len(after) == len(group) and math.isfinite(max(after))
+    # A whole number may be a size, which is no constant to copy.
+    constants = (number_in(value) for node in first.counterparts for value in node.arguments.values())
     return Finding(
         cause=first.cause,
         severity="error",
@@ -251,10 +238,12 @@ def _finding(group: list[Located], check: str) -> Finding:
         confirmed=all(each.diagnosis.confirmed for each in group),
         port=ours,
         reference=theirs,
-        where=interleaved(each.diagnosis.evidence.get("places") or where(each.diagnosis) for each in group),
+        where=interleaved(where(each.diagnosis) for each in group),
+        reference_where=interleaved(reference_where(each.diagnosis, each.alignment) for each in group),
         port_does=first.port_does,
         reference_does=first.reference_does,
         error=max(errors) if errors and math.isfinite(max(errors)) else None,
         error_after_fix=max(after) if is_mended else None,
-        evidence={key: value for key, value in first.evidence.items() if key not in ("lone", "places")},
+        evidence=dict(first.evidence),
+        numbers=tuple(dict.fromkeys(each for each in constants if each and math.isfinite(each) and each % 1)),
     )

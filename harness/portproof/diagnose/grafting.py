@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from portproof.ir.code import as_code, in_words
+from portproof.diagnose.editing import reader_of
+from portproof.ir.code import as_code, spelling
 from portproof.ir.node import Node, ancestry
 from portproof.ir.replay import Patches, ReplayError
-from portproof.ir.vocabulary import PADS
+from portproof.ir.vocabulary import PADS, number_in
 from portproof.mapping import layout as layouts
 from portproof.mapping.cells import VIEWS, behind_moves
 from portproof.mapping.layout import Layout
@@ -22,9 +24,10 @@ from portproof.mapping.structure import Structure
 from portproof.mapping.units import Unit
 
 BUDGET = 500  # trials for one segment
-WORK = 4e8  # and the cells that they may compute in all
+WORK = 4e8  # and the elements that they may compute in all
 # A graft that repairs the whole segment wins over one that is this much smaller and repairs only a part.
 MARGIN = 2
+_ROOTS = ("sqrt", "rsqrt", "pow", "std", "linalg_vector_norm")
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,49 @@ class Part:
     def having(self, *kinds_or_ops: str) -> list[Node]:
         return [node for node in self.dynamic if node.kind in kinds_or_ops or node.op in kinds_or_ops]
 
+    def unlike(self, other: Part) -> tuple[Node, ...]:
+        """Its steps, those that the other side lacks first."""
+        known = {node.op for node in other.steps}
+        return tuple(sorted(self.steps, key=lambda node: node.op in known))
+
+    @property
+    def signature(self) -> list[str]:
+        return [spelling(node) if node.kind in ("elementwise", "softmax") else node.kind for node in self.steps]
+
+    @property
+    def is_norm(self) -> bool:
+        is_written_out = self.having("reduce") and self.having("rsqrt", "sqrt")
+        return bool(self.having("norm", "var", "std", "var_mean") or list(epsilons(self.nodes)) or is_written_out)
+
+    @property
+    def as_code(self) -> str:
+        return as_code(self.dynamic, functools.partial(described, self.side))
+
+
+def described(side: Structure, node: Node) -> str:
+    """What a name in printed code stands for."""
+    source = behind_moves(node)
+    if source.is_leaf:
+        return (
+            f"the {source.kind} {source.name}"
+            if source.kind in ("input", "weight")
+            else f"a tensor of shape {node.shape}"
+        )
+    return f"the result of {side.node_name(source)}"
+
+
+def epsilons(nodes: Sequence[Node]) -> Iterator[tuple[Node, str, float]]:
+    """Each small constant that keeps a division safe: its node, its argument and its value."""
+    for node in nodes:
+        if node.kind == "norm" and node.arguments.get("eps") is not None:
+            yield node, "eps", node.arguments["eps"]
+        elif node.op in ("add", "clamp_min", "clamp", "maximum", "fmax"):
+            reader = reader_of(node, nodes)
+            if any(near.op in _ROOTS for near in (*node.inputs, *([reader] if reader else []))):
+                for name in ("other", "self", "min"):
+                    if 0 < (value := number_in(node.arguments.get(name)) or 0) <= 0.1:
+                        yield node, name, value
+
 
 @dataclass(frozen=True)
 class Difference:
@@ -83,13 +129,48 @@ class Difference:
             return None
         return (ours, self.layout.apply(theirs, ours.shape)) if ours.numel() == theirs.numel() else None
 
+    @property
+    def has_same_inputs(self) -> bool:
+        cuts = self.segment.cuts
+        held = {cuts[node].reference if node in cuts else node.name for node in self.ours.inputs}
+        return held == {node if node in self.segment.holders else node.name for node in self.theirs.inputs}
+
+    @property
+    def in_loss(self) -> bool:
+        reader, ours = self.site.reader or self.site.node, self.ours
+        is_squashed = ours.having("softmax", "sigmoid") and not self.segment.end.origin.in_model
+        only_moves_in_model = ours.dynamic and not ours.steps and all(node.origin.in_model for node in ours.dynamic)
+        feeds_loss = (not reader.origin.in_model or is_squashed) and not only_moves_in_model
+        return self.segment.alignment.pass_name == "losses" and bool(feeds_loss)
+
+    def only_moves(self) -> list[Node] | None:
+        """Both sides' moves other than views, if the sides differ in nothing else."""
+        ours, theirs = self.ours, self.theirs
+        moves = [node for node in (*ours.dynamic, *theirs.dynamic) if node.kind == "move" and node.op not in VIEWS]
+        # A bias or an activation may come before a crop on one side, and after it on the other.
+        commutes = (
+            moves and ours.signature == theirs.signature and all(node.kind == "elementwise" for node in ours.steps)
+        )
+        return moves if self.has_same_inputs and (commutes or not (ours.steps or theirs.steps)) else None
+
+    def unpaired(self) -> tuple[list[Unit], list[Unit]]:
+        """The port's layers that have no partner, and the reference's. A constant in a buffer is no layer."""
+
+        def layers(part: Part) -> Iterator[Unit]:
+            for unit in (unit for unit in part.units if unit.weights):
+                if unit.kind != "affine" or any(map(part.side.is_trainable, unit.weights)) or len(unit.weights) > 2:
+                    yield unit
+
+        pairer = self.segment.alignment.pairer
+        extra = [unit for unit in layers(self.ours) if unit not in pairer.partners]
+        return extra, [unit for unit in layers(self.theirs) if not pairer.takers.get(unit)]
+
 
 def as_the_reference(theirs: Part) -> str:
     if not theirs.dynamic:
         return "Pass the tensor on unchanged."
-    code = as_code(theirs.dynamic)
-    layout = " (axes in the reference's layout)" if theirs.having("reduce", "softmax", "move") else ""
-    return f"Compute it as the reference does{layout}: {code or in_words(theirs.dynamic)}"
+    layout = " (in its order of axes)" if theirs.having("reduce", "softmax", "move") else ""
+    return f"Compute it as the reference does{layout}: {theirs.as_code}."
 
 
 def replacing(segment: Segment, site: Site, node: Node) -> dict[Node, Node]:
@@ -109,11 +190,11 @@ def smallest_difference(segment: Segment) -> Difference | None:
         if best is not None and cost > best[0] + MARGIN:
             break
         if segment.goal.size <= 8:
-            stand_in = segment.graft(theirs, layout, shape, site.reader or site.node)
+            held = segment.graft(theirs, layout, shape, site.reader or site.node)
         else:
-            stand_in = Node("port", "constant", "constant", shape, value=layout.apply(segment.value(theirs), shape))
-            stand_in = stand_in if site.reader else _copy_of(stand_in)
-        trial = segment.attempt(replacing(segment, site, stand_in), (site.node, behind_moves(theirs)))
+            held = Node("port", "constant", "constant", shape, value=layout.apply(segment.value(theirs), shape))
+            held = held if site.reader else _copy_of(held)
+        trial = segment.attempt(replacing(segment, site, held), (site.node, behind_moves(theirs)))
         if trial is None:
             continue
         # A pointwise operation after a graft agrees in any layout. The true one was the nearest before the graft.

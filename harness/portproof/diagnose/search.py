@@ -2,61 +2,40 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+from collections.abc import Sequence
 from dataclasses import replace
 
-from portproof.diagnose import (
-    axes,
-    layers,
-    loss_calls,
-    naming,
-    non_finite,
-    norms,
-    order,
-    recurrence,
-    repeats,
-    resizing,
-    scaling,
-    windows,
+from portproof.diagnose import causes, repeats, ways
+from portproof.diagnose.causes import Explainer, Proposer
+from portproof.diagnose.grafting import (
+    Difference,
+    Part,
+    Site,
+    as_the_reference,
+    port_part,
+    reference_part,
+    smallest_difference,
 )
-from portproof.diagnose.editing import Cause
-from portproof.diagnose.grafting import Difference, Site, port_part, reference_part, smallest_difference
 from portproof.ir.code import in_words
-from portproof.ir.node import Node
+from portproof.ir.node import Node, ancestry
 from portproof.ir.replay import Patches, ReplayError
 from portproof.mapping import spread
-from portproof.mapping.diagnosis import Diagnosis
+from portproof.mapping.diagnosis import Diagnosis, Graft
 from portproof.mapping.segment import Segment, Trial
 
-# These read the reference's own settings. What none of them mends is shrunk by grafting, and named in naming.py.
-CAUSES: tuple[Cause, ...] = (
-    non_finite.propose,
-    windows.propose,
-    norms.propose_epsilon,
-    resizing.propose,
-    norms.propose_statistic,
-    axes.propose_order,
-    recurrence.propose_both_ends,
-    recurrence.propose,
-    axes.propose_axis,
-    axes.propose_per_sample,
-    axes.propose_heads,
-    order.propose,
-    order.propose_outputs,
-    scaling.propose_repeated,
-)
-LOSS_CAUSES: tuple[Cause, ...] = (loss_calls.propose_logits, loss_calls.propose_broadcast, loss_calls.propose_arguments)
 MAX_PAIRS = 60
 MAX_BEFORE_GRAFT = 3
 
 
 class Search:
     def __init__(self) -> None:
-        self._earlier: dict[object, Cause] = {}  # by the line that was blamed
+        self._earlier: dict[object, Proposer] = {}  # by the line that was blamed
 
     def repeat(self, segment: Segment) -> Diagnosis | None:
-        causes = dict.fromkeys(self._earlier[key] for node in segment.port if (key := _line(node)) in self._earlier)
-        for proposal in (proposal for cause in causes for proposal in cause(segment)):
+        earlier = dict.fromkeys(self._earlier[key] for node in segment.port if (key := _line(node)) in self._earlier)
+        for proposal in (proposal for cause in earlier for proposal in cause(segment)):
             if (trial := segment.attempt(proposal.patches)) is not None and trial.is_complete:
                 return _tried(proposal, trial) if trial.before > segment.tolerance else None
         return None
@@ -64,8 +43,8 @@ class Search:
     def explain(self, segment: Segment) -> Diagnosis:
         if (again := repeats.explain(segment)) is not None:
             return again
-        causes = (*LOSS_CAUSES, *CAUSES) if segment.alignment.pass_name == "losses" else CAUSES
-        proposals = [(cause, proposal) for cause in causes for proposal in cause(segment)]
+        asked = causes.LOSS_PROPOSERS if segment.alignment.pass_name == "losses" else causes.PROPOSERS
+        proposals = [(cause, proposal) for cause in asked for proposal in cause(segment)]
         partial = None
         for cause, proposal in proposals:
             trial = segment.attempt(proposal.patches)
@@ -76,7 +55,7 @@ class Search:
                     break
         found = (
             partial
-            or _all_alike(segment, [proposal for _, proposal in proposals])
+            or _all_at_once(segment, [proposal for _, proposal in proposals])
             or _first_of_two(segment, [proposal for _, proposal in proposals])
         )
         if found is not None:
@@ -86,13 +65,53 @@ class Search:
             return _beyond_repair(segment)
         if (behind := _with_a_graft(difference, [proposal for _, proposal in proposals])) is not None:
             return behind
-        reader = difference.site.reader or difference.site.node
-        feeds_loss = not reader.origin.in_model or (
-            difference.ours.having("softmax", "sigmoid") and not segment.end.origin.in_model
-        )
-        moves = difference.ours.dynamic if not difference.ours.steps else []
-        feeds_loss = feeds_loss and not (moves and all(node.origin.in_model for node in moves))
-        return naming.name(difference, segment.alignment.pass_name == "losses" and bool(feeds_loss))
+        found = _named(difference, causes.LOSS_EXPLAINERS if difference.in_loss else causes.EXPLAINERS)
+        assert found is not None  # the last of them fits anything
+        return _completed(found, difference)
+
+
+def _named(difference: Difference, explainers: Sequence[Explainer]) -> Diagnosis | None:
+    for explainer in explainers:
+        # A cause's measurements may not suit these tensors, such as complex ones.
+        with contextlib.suppress(ReplayError, NotImplementedError):
+            if (found := explainer(difference)) is not None:
+                return found
+    return None
+
+
+def _completed(found: Diagnosis, difference: Difference) -> Diagnosis:
+    """Fill in what a cause left unsaid. A graft confirms no fix, so it gives no error after one."""
+    ours, theirs, site = difference.ours, difference.theirs, difference.site
+    if not found.patches:
+        found = replace(found, patches=difference.patches, error=difference.trial.before)
+    is_omission = found.cause in ("scale", "activation", "missing-layer")
+    moves = [node for node in ours.dynamic if not node.origin.stock and not is_omission]
+    blamed = found.blamed or tuple(ours.steps or moves)
+    if not blamed:
+        reader = site.reader or next(iter(ours.side.graph.consumers.get(site.node, ())), site.node)
+        found, blamed = replace(found, line="between"), (*ours.inputs[:1], reader)
+    else:
+        blamed = (*blamed[:2], *_fixed_tensors(ours, blamed), *blamed[2:])
+    does = [in_words(part.dynamic) for part in (ours, theirs)]
+    does = [ours.as_code, theirs.as_code] if does[0] == does[1] else does
+    values = difference.values()
+    return replace(
+        found,
+        blamed=blamed,
+        counterparts=found.counterparts or tuple(theirs.steps or theirs.dynamic or [theirs.result]),
+        port_does=found.port_does or does[0],
+        reference_does=found.reference_does or does[1],
+        fix=found.fix or as_the_reference(theirs),
+        graft=found.graft or Graft(site.node, site.reader, theirs.result, difference.layout),
+        evidence={**(spread.pictures(*values) if values else {}), **found.evidence},
+    )
+
+
+def _fixed_tensors(ours: Part, blamed: tuple[Node, ...]) -> list[Node]:
+    """A wrong table or mask is mended where it is made."""
+    held = [item for node in blamed for item in node.inputs if item in ours.side.graph.static]
+    leaves = ancestry(held, lambda node: node.is_leaf)[1]
+    return [leaf for leaf in leaves if leaf.origin.made_at and not ours.side.is_trainable(leaf)][:1]
 
 
 def _line(node: Node) -> object:
@@ -101,10 +120,10 @@ def _line(node: Node) -> object:
 
 
 def _tried(proposal: Diagnosis, trial: Trial) -> Diagnosis:
-    return replace(proposal, error=trial.before, error_after_fix=trial.after)
+    return replace(proposal, error=trial.before, error_after_fix=trial.after if proposal.confirmed else None)
 
 
-def _all_alike(segment: Segment, proposals: list[Diagnosis]) -> Diagnosis | None:
+def _all_at_once(segment: Segment, proposals: list[Diagnosis]) -> Diagnosis | None:
     """A function that is called several times in a segment is wrong each time; so may copies of a line be."""
     groups: dict[object, list[Diagnosis]] = {}
     for proposal in proposals:
@@ -115,7 +134,8 @@ def _all_alike(segment: Segment, proposals: list[Diagnosis]) -> Diagnosis | None
         patches = {node: edit for proposal in group for node, edit in proposal.patches.items()}
         if (trial := segment.attempt(patches)) is not None:
             blamed = (*(proposal.blamed[0] for proposal in group), *group[0].blamed[1:])
-            return _tried(replace(group[0], patches=patches, blamed=blamed), trial)
+            own = ways.together(*(proposal.ways for proposal in group))
+            return _tried(replace(group[0], patches=patches, blamed=blamed, ways=own), trial)
     return None
 
 
@@ -125,7 +145,7 @@ def _first_of_two(segment: Segment, proposals: list[Diagnosis]) -> Diagnosis | N
     for first, second in itertools.islice(pairs, MAX_PAIRS):
         both = _together(segment, first.patches, second.patches)
         if both is not None and (trial := segment.attempt(both)) is not None and trial.is_complete:
-            return _tried(first, trial)
+            return _tried(replace(first, confirmed=first.confirmed and second.confirmed), trial)
     return None
 
 
@@ -136,7 +156,7 @@ def _with_a_graft(difference: Difference, proposals: list[Diagnosis]) -> Diagnos
         with difference.segment.mended(proposal.patches) as segment:
             rest = smallest_difference(segment)
         if rest and rest.trial.is_complete and proposal.patches.keys().isdisjoint(rest.ours.nodes):
-            return _tried(proposal, Trial(difference.trial.before, rest.trial.after, True))
+            return _tried(replace(proposal, confirmed=False), Trial(difference.trial.before, rest.trial.after, True))
     return None
 
 
@@ -167,7 +187,5 @@ def _beyond_repair(segment: Segment) -> Diagnosis:
     error, layout = segment.error()
     difference = Difference(segment, Site(segment.end, None), layout, ours, theirs, {}, Trial(error, error, False))
     problem = f"The result has shape {segment.end.shape} in {{layers}}; the reference's has {segment.goal.shape}."
-    found = layers.unpaired(difference) or Diagnosis(
-        "unexplained", problem, "", in_words(ours.dynamic), in_words(theirs.dynamic)
-    )
-    return replace(naming.completed(found, difference), error=None, error_after_fix=None)
+    found = _named(difference, causes.BY_WEIGHTS) or Diagnosis("unexplained", problem, "", ours.as_code, theirs.as_code)
+    return replace(_completed(found, difference), error=None)

@@ -1,4 +1,4 @@
-"""Convolutions and pools: padding, stride and what the window computes."""
+"""Convolutions and pools as sliding windows, with the padding and the cropping around them."""
 
 from __future__ import annotations
 
@@ -20,7 +20,6 @@ from portproof.mapping.segment import Segment
 
 Pads = tuple[tuple[int, int], ...]
 _FILLS = {"reflection": "reflect", "replication": "replicate"}
-_FILL_WORDS = {"zeros": "with zeros", "ignored": "", "reflect": "by reflection", "replicate": "by repeating the edge"}
 
 
 @dataclass(frozen=True)
@@ -40,11 +39,11 @@ class Window:
 
     def along(self, other: Window) -> Window | None:
         """On the axes of `other`: a 1-D window may be written as a 2-D one with an idle axis."""
-        if len(self.size) == len(other.size) and self._busy() == other._busy():
+        if len(self.size) == len(other.size) and self.busy() == other.busy():
             return self
-        if len(self._busy()) != len(other._busy()):
+        if len(self.busy()) != len(other.busy()):
             return self if len(self.size) == len(other.size) else None
-        axes = dict(zip(other._busy(), self._busy(), strict=True))
+        axes = dict(zip(other.busy(), self.busy(), strict=True))
 
         def moved(values: Sequence[Any], idle: Any) -> Any:
             return tuple(values[axes[axis]] if axis in axes else idle for axis in range(len(other.size)))
@@ -52,11 +51,49 @@ class Window:
         lengths = {name: moved(getattr(self, name), 1) for name in ("size", "kernel", "stride", "dilation")}
         return replace(self, pads=moved(self.pads, (0, 0)), **lengths)
 
-    def _busy(self) -> list[int]:
+    def busy(self) -> list[int]:
         return [axis for axis, length in enumerate(self.size) if length > 1 or self.kernel[axis] > 1]
 
+    @property
+    def is_same(self) -> bool:
+        """Whether it pads as TensorFlow's SAME does at this size."""
+        axes = zip(self.size, self.kernel, self.stride, self.dilation, strict=True)
+        totals = [max(-n % s + d * (k - 1) + 1 - s, 0) for n, k, s, d in axes]
+        return self.pads == tuple((total // 2, total - total // 2) for total in totals)
 
-def propose(segment: Segment) -> Iterator[Diagnosis]:
+    @property
+    def is_symmetric(self) -> bool:
+        return all(low == high for low, high in self.pads)
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """One of the port's windows, and one of the reference's that it may be meant to be."""
+
+    node: Node
+    counterpart: Node
+    ours: Window
+    theirs: Window
+    patch: Node  # the port's operation with the reference's window
+
+    @property
+    def setting(self) -> str:
+        """The first that differs."""
+        names = ("kind", "kernel", "stride", "dilation", "pads", "fill")
+        return next(name for name in names if getattr(self.ours, name) != getattr(self.theirs, name))
+
+    @property
+    def noun(self) -> str:
+        return {"convolution": "convolution", "transposed": "transposed convolution"}.get(self.ours.kind, "pool")
+
+    def diagnosis(self, cause: str, *words: str, **fields: Any) -> Diagnosis:
+        node, calls = self.node, self.ours.pad_calls
+        pads_apart = cause == "padding" and (self.ours.outer == self.ours.pads or self.ours.cropped)
+        blamed = (*calls, node) if pads_apart else (node, *calls)
+        return Diagnosis(cause, *words, blamed, (self.counterpart,), {node: self.patch}, **fields)  # type: ignore[arg-type]
+
+
+def mismatches(segment: Segment) -> Iterator[Mismatch]:
     for node in port_nodes(segment, "convolution", "pool"):
         current = segment.now(node)
         whole = _read(current, segment.alignment.port.graph.consumers)
@@ -70,10 +107,7 @@ def propose(segment: Segment) -> Iterator[Diagnosis]:
                 continue
             if current.kind == "pool" or (ours.kernel, ours.kind) == (theirs.kernel, theirs.kind):
                 edit = applied(functools.partial(_slide, current, ours, theirs), node, *current.inputs)
-                worded = _worded(ours, theirs)
-                pads_apart = worded.cause == "padding" and (ours.outer == ours.pads or ours.cropped)
-                blamed = (*ours.pad_calls, node) if pads_apart else (node, *ours.pad_calls)
-                yield replace(worded, blamed=blamed, counterparts=(other,), patches={node: edit})
+                yield Mismatch(node, other, ours, theirs, edit)
 
 
 def _cropped(window: Window, node: Node, segment: Segment) -> Window | None:
@@ -177,28 +211,28 @@ def _busy_lengths(node: Node) -> list[int]:
     return [length for length in node.shape if length > 1]
 
 
-def _flat(pads: Pads, sign: int = 1) -> list[int]:
+def flat(pads: Pads, sign: int = 1) -> list[int]:
     return [sign * amount for pair in reversed(pads) for amount in pair]
 
 
 def _slide(node: Node, ours: Window, theirs: Window, x: torch.Tensor, *weights: torch.Tensor) -> torch.Tensor:
     """The port's operation, with its own weights and the reference's window."""
-    rank, pads = len(ours.size), _flat(theirs.pads)
+    rank, pads = len(ours.size), flat(theirs.pads)
     if node.kind == "convolution":
         settings = (theirs.stride, [0] * rank, theirs.dilation, ours.kind == "transposed", [0] * rank)
         if ours.kind == "transposed":
             return F.pad(
                 torch.convolution(x, weights[0], None, *settings, node.arguments["groups"]),
-                [a - b for a, b in zip(_flat(ours.outer), pads, strict=True)],
+                [a - b for a, b in zip(flat(ours.outer), pads, strict=True)],
             )
-    x = F.pad(x, _flat(ours.outer, -1))
+    x = F.pad(x, flat(ours.outer, -1))
     if theirs.fill in _FILLS.values():
         padded = F.pad(x, pads, theirs.fill)
     else:
         padded = F.pad(x, pads, value=-math.inf if (theirs.kind, theirs.fill) == ("max", "ignored") else 0.0)
     if node.kind == "convolution":
         slid = torch.convolution(padded, weights[0], None, *settings, node.arguments["groups"])
-        return F.pad(slid, _flat(ours.cropped)) if ours.cropped else slid
+        return F.pad(slid, flat(ours.cropped)) if ours.cropped else slid
     pool = getattr(F, f"{'max' if theirs.kind == 'max' else 'avg'}_pool{rank}d")
     result: torch.Tensor = pool(padded, theirs.kernel, theirs.stride)
     if (theirs.kind, theirs.fill) == ("average", "ignored"):
@@ -206,74 +240,5 @@ def _slide(node: Node, ours: Window, theirs: Window, x: torch.Tensor, *weights: 
     return result
 
 
-def _one(values: Sequence[int]) -> str:
+def one(values: Sequence[int]) -> str:
     return str(values[0]) if len(set(values)) == 1 else str(tuple(values))
-
-
-def _padding_words(window: Window) -> str:
-    pads = [window.pads[axis] for axis in window._busy()] or [(0, 0)]
-    verb = "cuts" if window.kind == "transposed" else "pads"
-    if not any(map(any, pads)):
-        return "keeps the full result" if window.kind == "transposed" else "does not pad"
-    if len(set(pads)) > 1:
-        amount = f"{' and '.join(map(str, pads))} (before, after)"
-    else:
-        amount = (
-            f"{pads[0][0]} on every side" if pads[0][0] == pads[0][1] else f"{pads[0][0]} before, {pads[0][1]} after"
-        )
-    size = "x".join(str(window.size[axis]) for axis in window._busy())
-    is_plain = window.kind in ("convolution", "transposed") and window.fill == "zeros"
-    return f"{verb} {amount} {'' if is_plain else _FILL_WORDS[window.fill]}".strip() + f" (input {size})"
-
-
-def _padding_fix(window: Window) -> str:
-    flat = tuple(_flat(tuple(window.pads[axis] for axis in window._busy())))
-    if window.kind == "transposed":
-        crop = ", ".join(f"{low or ''}:{-high or ''}" for low, high in window.pads)
-        return "Use padding=0 and output_padding=0, then " + (
-            f"crop with y[..., {crop}]." if min(flat) >= 0 else f"call F.pad(y, {tuple(-n for n in flat)})."
-        )
-    is_symmetric = all(low == high for low, high in window.pads)
-    if is_symmetric and (window.kind == "convolution" or window.fill == "ignored" or not any(flat)):
-        mode = f', padding_mode="{window.fill}"' if window.fill in _FILLS.values() else ""
-        mode = ", count_include_pad=False" if window.kind == "average" and any(flat) else mode
-        return (
-            f"Use padding={_one([window.pads[axis][0] for axis in window._busy()] or [0])}{mode}, and no other padding."
-        )
-    if (window.kind, window.fill) == ("average", "ignored"):
-        return (
-            f"Leave the padding out of the average: pool(F.pad(x, {flat})) / pool(F.pad(torch.ones_like(x), {flat}))."
-        )
-    how = {"zeros": "", "ignored": ', value=float("-inf")'}.get(window.fill, f', mode="{window.fill}"')
-    return f"Use padding=0 and call F.pad(x, {flat}{how}) first."
-
-
-def _worded(ours: Window, theirs: Window) -> Diagnosis:
-    noun = {"convolution": "convolution", "transposed": "transposed convolution"}.get(ours.kind, "pool")
-    pad_too = f" {_padding_fix(theirs)}" if (ours.pads, ours.fill) != (theirs.pads, theirs.fill) else ""
-    if (ours.kind, ours.kernel) != (theirs.kind, theirs.kernel):
-        does = [
-            f"takes the {w.kind} of {_one(w.kernel)} cells an axis, with stride {_one(w.stride)}"
-            for w in (ours, theirs)
-        ]
-        call = f"F.{'max' if theirs.kind == 'max' else 'avg'}_pool{len(theirs._busy()) or 2}d"
-        fix = f"Use {call}(x, {_one(theirs.kernel)}, stride={_one(theirs.stride)}).{pad_too}"
-        return Diagnosis(
-            "pooling", "The pooling differs from the reference's in {layers}.", fix, does[0], does[1], alike="kind"
-        )
-    if (ours.stride, ours.dilation) != (theirs.stride, theirs.dilation):
-        name = "stride" if ours.stride != theirs.stride else "dilation"
-        does = [f"has {name} {_one(getattr(window, name))}" for window in (ours, theirs)]
-        fix = f"Use {name}={_one(getattr(theirs, name))}.{pad_too}"
-        return Diagnosis("stride", f"The {noun}'s {name} differs in {{layers}}.", fix, does[0], does[1], alike=name)
-    if ours.kind == "average" and ours.pads == theirs.pads and {ours.fill, theirs.fill} == {"zeros", "ignored"}:
-        does = [
-            f"{'counts' if w.fill == 'zeros' else 'leaves out'} the padding in each average" for w in (ours, theirs)
-        ]
-        fix = _padding_fix(theirs)
-        return Diagnosis("pooling", "Averages at the borders differ in {layers}.", fix, does[0], does[1], alike="count")
-    problem = f"The {noun} pads differently from the reference in {{layers}}."
-    alike = f"{ours.kind} {ours.fill} {theirs.fill} {max(theirs.stride) > 1}"
-    fix = _padding_fix(theirs) + " Do not cut the result." * bool(ours.cropped)
-    used = _padding_words(ours) + ", once its result is cut" * bool(ours.cropped)
-    return Diagnosis("padding", problem, fix, used, _padding_words(theirs), alike=alike)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from portproof.ir.node import Node
@@ -31,14 +31,15 @@ def spelling(node: Node) -> str:
 
 
 def in_words(nodes: Iterable[Node]) -> str:
-    """The operations in order, such as "sub, abs, mean"."""
-    names = [spelling(node) for node in nodes if node.op not in VIEWS and node.op != "layout"]
+    """The operations in order, such as "sub, abs, mean". Views are named only if there is nothing else."""
+    nodes = [node for node in nodes if node.op != "layout"]
+    names = [spelling(node) for node in [node for node in nodes if node.op not in VIEWS] or nodes]
     shown = [name for name, previous in zip(names, [None, *names], strict=False) if name != previous]
-    return ", ".join(shown[:10]) + (", ..." if len(shown) > 10 else "") if shown else "nothing"
+    return ", ".join(shown[:10]) + (", ..." if len(shown) > 10 else "") if shown else "passes the tensor on"
 
 
-def as_code(nodes: Sequence[Node]) -> str:
-    """Statements that compute the last of `nodes`; empty if they would be too many to read."""
+def as_code(nodes: Sequence[Node], describe: Callable[[Node], str]) -> str:
+    """Code that computes the last of `nodes`, and what its names stand for. In words, if it is too long to read."""
     names: dict[Node, str] = {}
     inputs: list[Node] = []
 
@@ -58,12 +59,17 @@ def as_code(nodes: Sequence[Node]) -> str:
     for position, node in enumerate(nodes):
         expression = _expression(node, {key: text(value) for key, value in _stated(node).items()})
         readers = sum(node in later.inputs for later in nodes[position + 1 :])
-        if readers == 1 and len(expression) < 48:
+        if node is nodes[-1]:
+            statements.append(expression)
+        elif readers == 1 and len(expression) < 48:
             names[node] = f"({expression})" if node.op in (*_OPERATORS, "rsub") else expression
         else:
-            names[node] = "out" if node is nodes[-1] else f"t{len(statements) + 1}"
+            names[node] = f"t{len(statements) + 1}"
             statements.append(f"{names[node]} = {expression}")
-    return "; ".join(statements) if len(statements) <= MAX_STATEMENTS else ""
+    if not 0 < len(statements) <= MAX_STATEMENTS:
+        return in_words(nodes)
+    legend = ", ".join(f"{names[node]} is {describe(node)}" for node in inputs)
+    return f"`{'; '.join(statements)}`" + f", where {legend}" * bool(inputs)
 
 
 def _stated(node: Node) -> dict[str, Any]:

@@ -53,7 +53,7 @@ def _suspects(diagnoses: list[Diagnosis]) -> Iterator[list[Diagnosis]]:
     mistakes: dict[tuple[str, str], list[Diagnosis]] = {}
     for each in diagnoses:
         if each.cause in _MAY_CANCEL:
-            mistakes.setdefault((each.cause, each.alike), []).append(each)
+            mistakes.setdefault((each.cause, each.group), []).append(each)
     groups = list(mistakes.values())
     for suspects in (*groups, *(first + second for first, second in itertools.pairwise(groups))):
         if len(suspects) < len(diagnoses):

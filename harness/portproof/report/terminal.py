@@ -57,6 +57,14 @@ def show(reports: Sequence[Report], verbose: bool = False) -> None:
         write("".join(f"{line}\n" for report in reports for line in workflow_commands(report, workspace)))
 
 
+def show_repair(mended: Sequence[Finding], diff: str, is_written: bool) -> None:
+    """What `portproof fix` did, above the report on the port as it leaves it."""
+    verb = "fixed" if is_written else "can fix"
+    rows = [[text(verb, "bold green"), text(f"{wording.title(each)}: {each.message}")] for each in mended]
+    said = [columns(rows, indent=0)] if rows else [] if diff else [text("No file was changed.")]
+    print_blocks([*said, *[_BLANK] * bool(diff), *diff_blocks(diff), _BLANK])
+
+
 def show_checklist(report: Report) -> None:
     print_blocks(_checklist(report))
 

@@ -27,7 +27,7 @@ class EditError(Exception):
 
 @dataclass(frozen=True)
 class SetArgument:
-    """Set or add a call's argument. With no code, take it out."""
+    """Set or add a call's argument, or a dict's entry. With no code, take it out."""
 
     at: Place
     name: str
@@ -104,3 +104,5 @@ class Candidate:
 
     edits: tuple[Edit, ...]
     words: str = ""  # takes the place of the finding's own sentence, if that describes something else
+    # Set for a guess: one of many, which get a quick look before any gets a whole run. From 0, the likeliest, to 5.
+    doubt: float | None = None

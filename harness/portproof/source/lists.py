@@ -1,4 +1,4 @@
-"""Adding to a call's arguments or a list's elements, and taking from them, in the layout that they have."""
+"""Adding and removing a call's arguments, or the elements of a list or a dict, in the layout that they have."""
 
 from __future__ import annotations
 
@@ -43,7 +43,12 @@ def _gaps(holder: Any) -> list[Any]:
     after = [getattr(i.comma, "whitespace_after", getattr(i, "whitespace_after_arg", _NONE)) for i in items_of(holder)]
     if isinstance(holder, cst.Call):
         return [holder.whitespace_before_args, *after]
-    return [holder.lbracket.whitespace_after, *after[:-1], holder.rbracket.whitespace_before]
+    opening, closing = (getattr(holder, name) for name in _brackets(holder))
+    return [opening.whitespace_after, *after[:-1], closing.whitespace_before]
+
+
+def _brackets(holder: Any) -> tuple[str, str]:
+    return ("lbrace", "rbrace") if isinstance(holder, cst.Dict) else ("lbracket", "rbracket")
 
 
 def _laid_out(holder: Any, items: list[Any], gaps: list[Any]) -> Any:
@@ -52,7 +57,11 @@ def _laid_out(holder: Any, items: list[Any], gaps: list[Any]) -> Any:
     commas = [*(cst.Comma(whitespace_after=gap) for gap in gaps[1:-1]), trailing]
     items = [item.with_changes(comma=comma) for item, comma in zip(items, commas, strict=False)]
     if not is_call:
-        brackets = {"lbracket": cst.LeftSquareBracket(gaps[0]), "rbracket": cst.RightSquareBracket(gaps[-1])}
+        opening, closing = _brackets(holder)
+        brackets = {
+            opening: getattr(holder, opening).with_changes(whitespace_after=gaps[0]),
+            closing: getattr(holder, closing).with_changes(whitespace_before=gaps[-1]),
+        }
         return holder.with_changes(elements=items, **brackets)
     items = [item.with_changes(whitespace_after_arg=gaps[-1] if item is items[-1] else _NONE) for item in items]
     if items and isinstance(trailing, cst.Comma):

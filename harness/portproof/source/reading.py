@@ -48,14 +48,20 @@ class File:
 
     def at(self, place: Place) -> ast.expr | ast.stmt | None:
         """The expression of a place's span, or the innermost statement on a bare line."""
-        nodes = [node for node in self.parents if isinstance(node, ast.expr | ast.stmt)]
         if place.span is None:
-            holding = [n for n in nodes if isinstance(n, ast.stmt) and n.lineno <= place.line <= span_of(n)[2]]
+            holding = [n for n in self.parents if isinstance(n, ast.stmt) and n.lineno <= place.line <= span_of(n)[2]]
             return max(holding, key=lambda node: span_of(node)[:2], default=None)
         # Of a method call over several lines, Python gives the right end but starts at the method's name.
         start, end = place.span[:2], place.span[2:]
-        ending = [node for node in nodes if span_of(node)[2:] == end and span_of(node)[:2] <= start]
+        ending = [node for node in self._by_end.get(end, ()) if span_of(node)[:2] <= start]
         return max(ending, key=lambda node: (span_of(node)[:2], isinstance(node, ast.expr)), default=None)
+
+    @functools.cached_property
+    def _by_end(self) -> dict[tuple[int, int], list[ast.expr | ast.stmt]]:
+        found: dict[tuple[int, int], list[ast.expr | ast.stmt]] = {}
+        for node in (node for node in self.parents if isinstance(node, ast.expr | ast.stmt)):
+            found.setdefault(span_of(node)[2:], []).append(node)
+        return found
 
     @functools.cached_property
     def imports(self) -> dict[str, str]:
@@ -107,6 +113,11 @@ def call(place: Place, *names: str) -> Place | None:
 
 
 def argument(node: ast.AST | None, name: str, position: int | None = None) -> ast.expr | None:
+    """A call's argument, or a dict's value."""
+    if isinstance(node, ast.Dict):
+        return next(
+            (value for key, value in zip(node.keys, node.values, strict=True) if getattr(key, "value", 0) == name), None
+        )
     if not isinstance(node, ast.Call):
         return None
     named = next((keyword.value for keyword in node.keywords if keyword.arg == name), None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import json
 import re
 import textwrap
 from collections import defaultdict
@@ -28,7 +29,7 @@ def rewritten(text: str, edits: Sequence[Edit]) -> str:
     """One file's text with these edits, all of which refer to `text` as it is. Raises EditError."""
     try:
         rewriter = _Rewriter(text)
-        for edit in dict.fromkeys(edits):
+        for edit in {repr(edit): edit for edit in edits}.values():  # places on one line are equal, but not alike
             rewriter.plan(edit)
         result = rewriter.module.visit(rewriter).code
         ast.parse(result)
@@ -61,6 +62,8 @@ class _Rewriter(cst.CSTTransformer):
             updated_node = change(updated_node)
         if isinstance(original_node, cst.Module):
             return self._with_imports(updated_node)
+        if original_node in self.on_the_way and self._is_idle(updated_node) and not self._is_idle(original_node):
+            self.removed.add(original_node)
         if original_node not in self.beside and original_node not in self.removed:
             return updated_node
         before, after = self.beside[original_node]
@@ -72,6 +75,13 @@ class _Rewriter(cst.CSTTransformer):
             before = [before[0].with_changes(leading_lines=[*lines[:blank], *before[0].leading_lines]), *before[1:]]
             updated_node = updated_node.with_changes(leading_lines=lines[blank:])
         return cst.FlattenSentinel([*before, updated_node, *after])
+
+    def _is_idle(self, node: Any) -> bool:
+        """x = x, which is what is left of a statement whose call is taken out."""
+        first = node.body[0] if isinstance(node, cst.SimpleStatementLine) and len(node.body) == 1 else None
+        return isinstance(first, cst.Assign) and [self._code(each.target) for each in first.targets] == [
+            self._code(first.value)
+        ]
 
     def plan(self, edit: Edit) -> None:
         match edit:
@@ -227,6 +237,8 @@ class _Rewriter(cst.CSTTransformer):
         self._change(old, change)
 
     def _with_argument(self, edit: e.SetArgument, call: Any) -> Any:
+        if isinstance(call, cst.Dict):
+            return self._with_entry(edit, call)
         if not isinstance(call, cst.Call):
             raise EditError("there is no call at that place")
         args = list(call.args)
@@ -241,6 +253,16 @@ class _Rewriter(cst.CSTTransformer):
         if at is None:
             return with_item(call, len(args), cst.Arg(value, cst.Name(edit.name), _TIGHT))
         return call.with_changes(args=[*args[:at], args[at].with_changes(value=value), *args[at + 1 :]])
+
+    def _with_entry(self, edit: e.SetArgument, table: Any) -> Any:
+        keys = [getattr(getattr(each, "key", None), "evaluated_value", None) for each in table.elements]
+        at = keys.index(edit.name) if edit.name in keys else len(keys)
+        table = without(table, at) if at < len(keys) else table
+        if edit.code is None:
+            return table
+        return with_item(
+            table, at, cst.DictElement(self._parse(json.dumps(edit.name)), self._parse(self._filled(edit.code, table)))
+        )
 
     def _among_layers(self, edit: e.InsertLayer | e.RemoveLayer) -> None:
         layer = self._expression(edit.at)
@@ -277,10 +299,15 @@ class _Rewriter(cst.CSTTransformer):
                 if ast.dump(old) != ast.dump(new):
                     raise EditError("the file has something else of that name")
                 return
-        top = self._around(self._node(self.file.at(edit.at)))[-2]
-        first = next(node for node in self.module.body if node is top or hasattr(node, "decorators"))
+        first = self._around(self._node(self.file.at(edit.at)))[-2]
         gap = [cst.EmptyLine()] * 2
         helper = self._statements(code)[0].with_changes(leading_lines=gap)
+        # Of several users, the first gets it.
+        for other in (node for node in self.module.body if node in self.beside and node is not first):
+            if held := [each for each in self.beside[other][0] if helper.deep_equals(each)]:
+                if self.module.body.index(other) < self.module.body.index(first):
+                    return
+                self.beside[other][0].remove(held[0])
         if not any(helper.deep_equals(each) for each in self.beside[first][0]):
             self.beside[first][0].append(helper)
         self._change(first, lambda node: node if node.leading_lines else node.with_changes(leading_lines=gap))

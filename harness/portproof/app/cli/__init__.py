@@ -21,6 +21,7 @@ from portproof.app.cli.shared import problem_text
 # In the order in which --help lists them.
 COMMANDS = (
     "compare",
+    "fix",
     "checklist",
     "audit",
     "explain",

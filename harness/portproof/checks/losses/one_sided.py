@@ -10,6 +10,7 @@ from portproof.checks.comparison import Comparison
 from portproof.ir.code import in_words, number
 from portproof.ir.lines import interleaved, places_of
 from portproof.ir.node import Graph, Node, ancestry
+from portproof.ir.place import Place
 from portproof.ir.replay import Replay, ReplayError
 from portproof.mapping.sweep import Sweep
 from portproof.mapping.terms import Addend, Terms, contribution, summed
@@ -65,7 +66,7 @@ def findings(comparison: Comparison, sweep: Sweep, terms: Terms) -> Iterator[tup
                 fix = f"Add {_as_code(comparison, squares)} to the loss." if squares else "Add it to the total."
             does = (f"adds {value} for it", "has no such term")[:: 1 if side == "port" else -1]
             total = alignment.port.graph.outputs["total"]
-            yield Finding(
+            finding = Finding(
                 "loss-missing", "error", "losses", message, fix, True,
                 port=(name,) * (side == "port"),
                 reference=(name,) * (side == "reference"),
@@ -73,7 +74,9 @@ def findings(comparison: Comparison, sweep: Sweep, terms: Terms) -> Iterator[tup
                 port_does=does[0],
                 reference_does=does[1],
                 evidence={"l2": {"side": side, "coefficients": squares}} if squares else {},
-            ), contribution(sweep, group)  # fmt: skip
+                reference_where=_lines(group * (side == "reference"), alignment.reference.graph),
+            )  # fmt: skip
+            yield comparison.diagnostician.of_term(comparison, finding, name, summed(group)), contribution(sweep, group)
 
 
 def _squares(sweep: Sweep, parts: Sequence[Addend]) -> dict[str, float]:
@@ -104,3 +107,9 @@ def _as_code(comparison: Comparison, squares: dict[str, float]) -> str:
 
     parts = [f"{number(c)} * {weight(name)}.square().sum()" for name, c in list(squares.items())[:3]]
     return " + ".join(parts) + f" and {len(squares) - 3} more like it" * (len(squares) > 3)
+
+
+def _lines(parts: Sequence[Addend], graph: Graph) -> tuple[Place, ...]:
+    """The nearest of the reference's lines. A regulariser runs none, so the total's stand in."""
+    ends = [*(part.node for part in parts), graph.outputs["total"]]
+    return interleaved(node.origin.places[:1] for node in ancestry(ends, lambda node: bool(node.origin.places))[1])[:2]

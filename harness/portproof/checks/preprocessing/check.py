@@ -183,10 +183,7 @@ def _findings(differences: list[Difference], surveys: Surveys, functions: Functi
         with contextlib.suppress(Unusable):
             steps = _watch(surveys, functions)
     definition = functions.place("preprocess")
-    return [
-        Finding(check=CHECK, where=lines.blamed_lines(difference.cause, steps, definition), **vars(difference))
-        for difference in differences
-    ]
+    return [lines.as_finding(difference, CHECK, steps, definition) for difference in differences]
 
 
 def _watch(surveys: Surveys, functions: Functions) -> list[lines.Step]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -110,6 +110,7 @@ def compare_colours(port: ColourMap, reference: ColourMap) -> list[Difference]:
                 reference_does=f"gives {theirs}",
                 error=relative_error(reordered, reference.flats),
                 error_after_fix=after,
+                endings=(f"$it[{order}]", f"$it[..., {order}]") if order else (),
             )
         )
     # Constants that follow their colours, or keep their places, are right once the channels are.
@@ -124,9 +125,28 @@ def compare_colours(port: ColourMap, reference: ColourMap) -> list[Difference]:
                 reference_does=_formula(reference),
                 error=relative_error(port.flats[:, order or in_place], reference.flats),
                 error_after_fix=after,
+                statistics=(_code(-reference.offset / reference.gain / 255), _code(1 / reference.gain / 255)),
+                endings=tuple(_endings(port, reference)),
             )
         )
     return found
+
+
+def _code(values: np.ndarray) -> str:
+    return str([float(f"{round(value, 6) + 0.0:.5g}") for value in values])
+
+
+def _endings(port: ColourMap, reference: ColourMap) -> Iterator[str]:
+    """The one scaling that turns the port's range into the reference's, on a tensor or an array."""
+    deviation = port.gain / reference.gain
+    mean = port.offset - reference.offset * deviation
+    for spelt in ("torch.tensor({})[:, None, None]", "np.float32({})[:, None, None]", "np.float32({})"):
+        less, over = (spelt.format(_code(each)) if "[" in listed(each) else listed(each) for each in (mean, deviation))
+        shifted = "$it" if less == "0" else f"($it - {less})".replace("- -", "+ ")
+        if over != "1" and "[" not in over and float(over) < 0.5:
+            yield f"{shifted} * {listed(1 / deviation)}"
+        else:
+            yield shifted if over == "1" else f"{shifted} / {over}"
 
 
 def _channels(colours: ColourMap) -> str:

@@ -21,6 +21,8 @@ class Difference:
     error: float | None = None
     error_after_fix: float | None = None
     severity: Severity = "error"
+    statistics: tuple[str, ...] = ()  # the mean and the deviation for Normalize, as code
+    endings: tuple[str, ...] = ()  # code that may put the port's result, $it, right
 
 
 def listed(values: Iterable[float]) -> str:

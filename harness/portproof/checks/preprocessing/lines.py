@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import functools
 import linecache
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
+from portproof.checks.preprocessing.difference import Difference
 from portproof.ir.place import Place
+from portproof.observe.record.places import place_of
+from portproof.observe.record.setting import built_at
+from portproof.report.finding import Finding
+from portproof.source import reading
+from portproof.source.edits import Candidate, Replace, SetArgument
 from portproof_shared.ownership import owner
 from portproof_shared.survey import as_picture
 
@@ -99,12 +104,16 @@ class _Watcher:
         self._latest = None if original is None else _array_in(original)
         self._seen: dict[tuple[int, str], np.ndarray] = {}
         self._lines: dict[int, int] = {}  # the line that each frame is on
+        self._constructed: dict[int, tuple[object, Place]] = {}  # holds each object, so that its id stays its own
         self._events = 0
 
     def on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
         if owner(frame.f_code.co_filename) == "user":
             return self._on_user_event
         # A transform in a pipeline is run by a library, but was written where it was constructed.
+        if frame.f_code.co_name == "__init__" and frame.f_back and owner(frame.f_back.f_code.co_filename) == "user":
+            made = frame.f_locals.get("self")
+            self._constructed[id(made)] = made, place_of(frame.f_back)
         if frame.f_code.co_name in ("forward", "__call__") and "self" in frame.f_locals:
             frame.f_trace_lines = False
             return self._on_transform_event
@@ -129,11 +138,10 @@ class _Watcher:
 
     def _on_transform_event(self, frame: FrameType, event: str, argument: Any) -> None:
         array = _array_in(argument) if event == "return" else None
-        caller = frame.f_back
-        while caller is not None and owner(caller.f_code.co_filename) != "user":
-            caller = caller.f_back
-        if array is not None and caller is not None:
-            self._note(_constructions(caller.f_code.co_filename, type(frame.f_locals["self"]).__name__), array)
+        transform = frame.f_locals["self"]
+        if array is not None and not hasattr(transform, "transforms"):  # a Compose does nothing itself
+            made = self._constructed.get(id(transform))
+            self._note([made[1]] if made else _constructions(transform), array)
 
     def _note(self, places: list[Place], array: np.ndarray) -> None:
         if places:
@@ -182,20 +190,38 @@ def _heading(slopes: np.ndarray) -> tuple[int, list[bool]]:
 
 
 def _syntax(file: str) -> list[ast.AST]:
-    return _parsed("".join(linecache.getlines(file)))
+    return list(reading.read(file).parents)
 
 
-@functools.lru_cache(maxsize=8)
-def _parsed(source: str) -> list[ast.AST]:
-    try:
-        return list(ast.walk(ast.parse(source)))
-    except SyntaxError:
-        return []
+def _constructions(transform: object) -> list[Place]:
+    """Where a transform was made that is older than this call: as noted, or wherever the user names its class."""
+    if isinstance(transform, torch.nn.Module) and (noted := built_at(transform)):
+        return [place for place in noted[:1] if not place.library]
+    files = {vars(module).get("__file__") or "<" for module in list(sys.modules.values()) if type(module) is ModuleType}
+    own = (reading.read(file) for file in sorted(files) if owner(file) == "user")
+    return [
+        file.place(node) for file in own for node in file.parents if reading.called(node) == type(transform).__name__
+    ]
 
 
-def _constructions(file: str, class_name: str) -> list[Place]:
-    calls = (node for node in _syntax(file) if isinstance(node, ast.Call))
-    return [Place(file, call.lineno) for call in calls if ast.unparse(call.func).split(".")[-1] == class_name]
+def as_finding(difference: Difference, check: str, steps: list[Step], function: Place) -> Finding:
+    where = blamed_lines(difference.cause, steps, function)
+    said = {key: value for key, value in vars(difference).items() if key not in ("statistics", "endings")}
+    return Finding(check=check, where=where, candidates=tuple(_candidates(difference, where, function)), **said)
+
+
+def _candidates(difference: Difference, where: Sequence[Place], function: Place) -> Iterator[Candidate]:
+    """A normalisation's settings, and as a last resort one more step on what preprocess() returns."""
+    for place in where if difference.statistics else ():
+        if at := reading.call(place, "Normalize", "normalize"):
+            first = int(reading.called(reading.syntax(at)) == "normalize")
+            given = zip(("mean", "std"), difference.statistics, (first, first + 1), strict=True)
+            yield Candidate(tuple(SetArgument(at, *each) for each in given), doubt=0)
+    file = reading.read(function.file)
+    definitions = (node for node in file.parents if isinstance(node, ast.FunctionDef) and node.name == "preprocess")
+    results = [node.value for each in definitions for node in ast.walk(each) if isinstance(node, ast.Return)]
+    for ending in difference.endings:
+        yield Candidate(tuple(Replace(file.place(result), ending) for result in results if result), doubt=2.5)
 
 
 def _lines_of_statement(place: Place) -> list[Place]:

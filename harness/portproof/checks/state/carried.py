@@ -5,16 +5,18 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from portproof.checks.state import slots
+from portproof.checks.state import clearing, slots
 from portproof.checks.state.running import Outputs, Runner, distance
 from portproof.checks.state.slots import ABSENT, Slot, Snapshot
 from portproof.errors import UserError
 from portproof.ir.place import Place
 from portproof.report.finding import Finding
 from portproof.report.text import some_of
+from portproof.source.edits import Replace
 from portproof_shared.conduct import NOISE, Arrays, differ, other_batch
 
 MAX_TRIALS = 8
@@ -56,7 +58,7 @@ def unwanted_state(runner: Runner, batch: Arrays, first: Outputs) -> list[Findin
     forgotten = [slot for slot in culprits if slot not in mismatched]
     errors = distance(first, second), distance(first, repaired)
     found = [_two_starts(runner, mismatched, start, cleared, errors)] if mismatched else []
-    return found + ([_forgotten(runner, forgotten, errors)] if forgotten else [])
+    return found + ([_forgotten(runner, forgotten, start, errors)] if forgotten else [])
 
 
 def _is_setting(value: object) -> bool:
@@ -99,15 +101,21 @@ def _finding(
     )
 
 
-def _forgotten(runner: Runner, culprits: list[Slot], errors: tuple[float | None, float | None]) -> Finding:
+def _forgotten(
+    runner: Runner, culprits: list[Slot], start: Snapshot, errors: tuple[float | None, float | None]
+) -> Finding:
     names = ", ".join(dict.fromkeys(f"`{slot.name}`" for slot in culprits))
     kept = f"The output depends on earlier calls, through {_named(culprits)}"
     if runner.program.functions.has("reset"):
-        return _finding(runner, culprits, f"{kept}, which reset() leaves.", f"Clear {names} in reset().", "fri", errors)
-    is_spikingjelly = any(cls.__module__.startswith("spikingjelly") for cls in culprits[0].holder.__mro__)
-    how = "calls `functional.reset_net(model)`" if is_spikingjelly else "does"
-    fix = f"Clear {names} at the start of each forward, or define reset(model) so that it {how}."
-    return _finding(runner, culprits, f"{kept}; the reference's does not.", fix, "fir", errors)
+        found = _finding(
+            runner, culprits, f"{kept}, which reset() leaves.", f"Clear {names} in reset().", "fri", errors
+        )
+    else:
+        is_spikingjelly = any(cls.__module__.startswith("spikingjelly") for cls in culprits[0].holder.__mro__)
+        how = "calls `functional.reset_net(model)`" if is_spikingjelly else "does"
+        fix = f"Clear {names} at the start of each forward, or define reset(model) so that it {how}."
+        found = _finding(runner, culprits, f"{kept}; the reference's does not.", fix, "fir", errors)
+    return replace(found, candidates=tuple(clearing.candidates(runner.program.functions, culprits, start)))
 
 
 def _two_starts(
@@ -118,7 +126,12 @@ def _two_starts(
         f"The first sample is not treated as later ones are: {_named(culprits)} is {first} as built, "
         f"but {later} after a reset."
     )
-    return _finding(runner, culprits, message, "Set the same value in the constructor and in the reset.", "irf", errors)
+    found = _finding(
+        runner, culprits, message, "Set the same value in the constructor and in the reset.", "irf", errors
+    )
+    for place, value in zip(found.where, (later, first), strict=False):
+        found = found.proposing(Replace(place, value))
+    return found
 
 
 def _hidden_state(runner: Runner, error: float | None) -> Finding:

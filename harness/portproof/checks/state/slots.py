@@ -61,7 +61,7 @@ def _slots(path: str, holder: object, store: dict[str, Any], depth: int, kind: s
             yield from _slots(path, holder, value, depth, "buffer" if name == "_buffers" else kind)
         elif isinstance(value, (*_PLAIN, dict)):
             yield Slot(path, name, kind, type(holder), store, id(store))
-        elif depth and hasattr(value, "__dict__") and not callable(value) and _users_file(type(value)):
+        elif depth and hasattr(value, "__dict__") and not callable(value) and users_file(type(value)):
             yield from _slots(f"{path}.{name}".lstrip("."), value, vars(value), depth - 1)
 
 
@@ -106,14 +106,14 @@ def shown(value: Any) -> str:
     return "unset" if value is ABSENT else "None" if value is None else "other values"
 
 
-def _users_file(cls: type) -> str | None:
+def users_file(cls: type) -> str | None:
     codes = (getattr(inspect.unwrap(item), "__code__", None) for item in vars(cls).values() if inspect.isfunction(item))
     return next((code.co_filename for code in codes if code and owner(code.co_filename) == "user"), None)
 
 
 def assignments(slot: Slot, port_file: str) -> list[tuple[str, Place]]:
     """The user's lines that write to a slot, each with its function's name; those in the holder's class first."""
-    classes = {cls.__name__: file for cls in slot.holder.__mro__ if (file := _users_file(cls))}
+    classes = {cls.__name__: file for cls in slot.holder.__mro__ if (file := users_file(cls))}
     linecache.checkcache()
     found = []
     for file in dict.fromkeys([*classes.values(), port_file]):

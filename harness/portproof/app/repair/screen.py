@@ -1,0 +1,129 @@
+"""A quick look at an edited port: its real results against the reference's, with no recording and no diagnosis."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+
+from portproof.checks.comparison import Comparison
+from portproof.checks.preprocessing import sides
+from portproof.checks.references import TorchReference, gradient_values, tensors
+from portproof.ir.reference import Observation, PassName, WeightSet
+from portproof.mapping.inputs import output_layouts
+from portproof.mapping.matching import best_of, relative_error
+from portproof.observe.record import setting
+from portproof.observe.record.passes import run_pass
+from portproof.observe.record.program import Program
+from portproof.project.functions import Functions
+from portproof.report.finding import MODEL_CHECKS, Finding
+from portproof_shared.pictures import pattern, probe_name
+from portproof_shared.probes import sample_cells
+
+_OUTPUTS, _GRADIENTS = 2e-5, 1e-3
+Errors = Callable[[], Iterable[float]]  # of the port in force, for each of the reference's results
+
+
+@dataclass(frozen=True)
+class Screen:
+    errors: Errors
+    limit: float
+    before: int  # how many results agreed without the edit
+
+    def is_promising(self) -> bool:
+        return sum(error <= self.limit for error in self.errors()) > self.before
+
+
+def screen_for(comparison: Comparison, finding: Finding) -> Screen | None:
+    """On the first results that differ, of those that bear on a finding."""
+    for errors, limit in _measures(comparison, finding.check):
+        found = list(errors())
+        if not all(error <= limit for error in found):
+            return Screen(errors, limit, sum(error <= limit for error in found))
+    return None
+
+
+def _measures(comparison: Comparison, check: str) -> Iterator[tuple[Errors, float]]:
+    reference = comparison.reference
+    if check == "preprocessing":
+        errors = functools.partial(_preprocessed, comparison)
+        # Decoders and resizers round to 8 bits, so the right code need not agree closely.
+        yield errors, max(1e-3, 0.1 * max((each for each in errors() if each < math.inf), default=0.2))
+    elif check in (*MODEL_CHECKS, "state", "losses", "gradients"):
+        names: list[PassName] = ["losses"] if check in ("losses", "gradients") else ["eval", "train", "resized"]
+        sets: list[WeightSet] = ["built"] if comparison.settings.time else ["probe", "built"]
+        for name, which in itertools.product(names, sets):
+            if name in reference.passes and (observed := reference.observed(name, which)):
+                run = _Pass(comparison, name, which, observed)
+                yield (run.gradients, _GRADIENTS) if check == "gradients" else (run.outputs, _OUTPUTS)
+
+
+def _loaded(comparison: Comparison) -> Functions:
+    with setting.building():
+        return comparison.project.port.load()
+
+
+class _Pass:
+    def __init__(self, comparison: Comparison, name: PassName, which: WeightSet, observed: Observation) -> None:
+        self._comparison, self._name, self._observed = comparison, name, observed
+        self._weights = dict(comparison.weights(which))
+        self._batch = comparison.port_batch(comparison.reference.batch(name))
+
+    def _run(self) -> tuple[Program, Mapping[str, torch.Tensor]]:
+        before = self._comparison.port
+        port = Program(_loaded(self._comparison), before.seed, before.target_names)
+        # A layer that is put into a Sequential renames those after it.
+        names = self._weights if port.built.keys() == self._weights.keys() else port.built
+        port.load(dict(zip(names, self._weights.values(), strict=True)))
+        with self._comparison.shared_draws(self._name, self._observed.draws):
+            return port, run_pass(port, self._name, self._batch)
+
+    def outputs(self) -> Iterator[float]:
+        ours = self._run()[1]
+        for path, theirs in tensors(self._observed.outputs).items():
+            rivals = [ours[path]] if path in ours else ours.values()
+            yield min(_error(each.detach(), theirs, self._comparison) for each in rivals)
+
+    def gradients(self) -> Iterator[float]:
+        """Of all weights as one, on the elements that the reference stored."""
+        (port, terms), comparison = self._run(), self._comparison
+
+        def theirs(name: str) -> torch.Tensor:
+            whole = torch.full(comparison.reference.weights[name].shape, math.nan)
+            stored = self._observed.gradients.get(name)
+            whole.view(-1)[sample_cells(whole.numel())] = (
+                0.0 if stored is None else torch.tensor(stored).float().ravel()
+            )
+            return whole
+
+        ours, expected = gradient_values(port, terms["total"]), comparison.mapping.convert(theirs)
+        names = [name for name in expected if port.tensor(name).requires_grad]
+        mine = torch.cat([ours.get(name, torch.zeros_like(expected[name])).flatten() for name in names])
+        wanted = torch.cat([expected[name].flatten() for name in names])
+        yield relative_error(mine[~wanted.isnan()], wanted[~wanted.isnan()])
+
+
+def _error(ours: torch.Tensor, theirs: torch.Tensor, comparison: Comparison) -> float:
+    if theirs.is_floating_point():  # a mask's fill would drown the values
+        ours, theirs = (each.float().clamp(-1e8, 1e8).masked_fill(each.abs() >= 1e8, 0) for each in (ours, theirs))
+    return best_of(ours, theirs, output_layouts(theirs.shape, ours.shape, comparison.input_axes))[0]
+
+
+def _preprocessed(comparison: Comparison) -> Iterator[float]:
+    reference, functions = comparison.reference, _loaded(comparison)
+    if isinstance(reference, TorchReference):
+        shape = reference.batch("eval")[reference.input_names[0]].shape
+        plan, survey = sides.live_survey(reference.program.functions, [], shape)
+    else:
+        plan, survey = sides.stored_survey(reference.trace)
+    if plan.sizes:
+        with sides.as_file(pattern("texture", plan.sizes[0], plan.grey)) as path:
+            pairs = [(sides.preprocess(functions, path), survey.outputs[probe_name("texture", plan.sizes[0])])]
+    else:
+        pairs = [(sides.preprocess(functions, path), survey.outputs[path]) for path in list(survey.outputs)[:1]]
+    for ours, theirs in pairs:
+        yield _error(torch.tensor(ours.copy()).float()[None], torch.tensor(theirs).float()[None], comparison)
