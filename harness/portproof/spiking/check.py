@@ -100,7 +100,7 @@ class _Check:
         self.outcome.findings += totals.measure(run, self.outcome.findings, is_sound)
         is_exact = not folded.encoded and all(target.is_quantised for target in self.targets.values())
         real.measure(self.outcome, is_exact)
-        weights.measure(comparison)
+        weights.measure(comparison, self.outcome)
         self.outcome.findings += comparison.diagnostician.notes(self.aligned)
         self.outcome.layers = self._rows(run, real, flaws)
 
