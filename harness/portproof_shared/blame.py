@@ -1,10 +1,13 @@
 """Wording an exception in the user's code: their file and line, and the remedy where one is known."""
 
+import json
+import os
 import re
 import textwrap
 import traceback
 from typing import List, Optional
 
+from portproof_shared import roots
 from portproof_shared.ownership import owner, short_name
 
 _FRAMES = 4
@@ -13,11 +16,8 @@ _MESSAGE_LINES = 12
 _OTHER_PYTHON = 'name an interpreter that has it, with `python = "..."` under [reference] or --reference-python'
 _REMEDIES = (
     (
-        r"(`batch_normalization`|`\w+`|\w+) is not available with Keras 3|No module named '(tensorflow\.)?keras\."
-        r"(engine|utils\.\w+|layers\.\w+|legacy_tf_layers|backend\.\w+)|only supported in Keras 2|"
-        r"is not supported in Keras 3|module 'keras[\w.]*backend' has no attribute",
-        "This code needs Keras 2. Install tf-keras and set os.environ['TF_USE_LEGACY_KERAS'] = '1' on the first lines "
-        "of reference.py, or " + _OTHER_PYTHON + ".",
+        r"No module named '(tensorflow\.)?keras\.(engine|utils\.\w+|layers\.\w+|legacy_tf_layers|backend\.\w+)",
+        "This code reaches into an old Keras 2. Install the author's version, and " + _OTHER_PYTHON + ".",
     ),
     (
         r"No module named 'tensorflow\.(contrib|examples)|not compatible with eager execution|"
@@ -52,8 +52,8 @@ def remedy(message: str) -> Optional[str]:
     return next((advice for pattern, advice in _REMEDIES if re.search(pattern, message)), None)
 
 
-def describe(error: BaseException, what: str, folder: str, printed: str = "") -> str:
-    """`what` names the thing that was running, such as "build() in port.py"."""
+def describe(error: BaseException, what: str, folder: str, printed: str = "", side: str = "") -> str:
+    """`what` names the thing that was running, such as "build() in port.py"; `side` is its side's label, if any."""
     frames = [
         (frame.filename, frame.lineno, frame.line)
         for frame in traceback.extract_tb(error.__traceback__)
@@ -72,12 +72,23 @@ def describe(error: BaseException, what: str, folder: str, printed: str = "") ->
         lines.append("  {} {}:{}".format("from" if index else "-->", short_name(file, folder), line))
         if source:
             lines.append("      " + source)
-    advice = remedy(text)
+    advice = remedy(text) or (side and _source_root(text, folder, side))
     if advice:
         lines.append(advice)
     if printed:
         lines.append("It printed:\n" + textwrap.indent(printed, "  | "))
     return "\n".join(lines)
+
+
+def _source_root(message: str, folder: str, side: str) -> str:
+    missing = re.search(r"No module named '(\w+)'", message)
+    if not missing:
+        return ""
+    table = "[{}]".format(side[:-3]) if side in ("reference.py", "port.py") else "[reference] or [port]"
+    found = [os.path.relpath(root, folder).replace(os.sep, "/") for root in roots.holding(missing.group(1), folder)]
+    lines = ["`path = {}`".format(json.dumps([root], ensure_ascii=False)) for root in found[:3] or ["its/parent"]]
+    lead = "{} lies nearby." if found else "Install {}, or name the folder that holds it."
+    return "{} Add {} under {} in port.toml.".format(lead.format(missing.group(1)), " or ".join(lines), table)
 
 
 def _shorten(text: str) -> str:

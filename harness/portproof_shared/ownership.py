@@ -21,6 +21,9 @@ def owner(file: str) -> str:
 
 
 def short_name(file: str, folder: str) -> str:
-    """A path as messages spell it: relative to the port's folder if inside it."""
+    """A path as messages spell it: relative to the port's folder, if it is inside that or the user's and near it."""
     inside = folder.rstrip(os.sep) + os.sep
-    return file[len(inside) :] if file.startswith(inside) else file
+    if file.startswith(inside):
+        return file[len(inside) :]
+    is_near = os.path.isabs(file) and file.split(os.sep)[:2] == folder.split(os.sep)[:2] and owner(file) == "user"
+    return os.path.relpath(file, folder) if is_near else file

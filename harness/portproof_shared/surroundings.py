@@ -8,8 +8,9 @@ import sys
 import tempfile
 import weakref
 from types import CodeType, ModuleType
-from typing import Any, ClassVar, Dict, Iterator, List, Optional, Set
+from typing import Any, ClassVar, Dict, Iterator, List, Optional, Sequence, Set
 
+from portproof_shared.errors import UserError
 from portproof_shared.ownership import owner
 
 PRINTED_LINES = 20
@@ -74,10 +75,14 @@ class Surroundings:
 
     _resident: Optional["Surroundings"] = None
 
-    def __init__(self, folder: str, script: str, printed: Optional[str] = None) -> None:
+    def __init__(self, folder: str, script: str, printed: Optional[str] = None, roots: Sequence[str] = ()) -> None:
         self.folder = folder
+        self._roots = [folder, *(os.path.normpath(os.path.join(folder, root)) for root in roots)]
+        for stated, root in zip(roots, self._roots[1:]):
+            if not os.path.isdir(root):
+                raise UserError("`path` in port.toml names {}, but there is no folder {}.".format(stated, root))
         self._argv = [script]
-        self._path = [folder, *sys.path]
+        self._path = [*self._roots, *sys.path]
         self._directory = folder
         self._finder = _UserModuleFinder()
         self._modules: Dict[str, ModuleType] = {}
@@ -139,8 +144,9 @@ class Surroundings:
         importlib.machinery.PathFinder.invalidate_caches()
 
     def _names_taken(self) -> List[str]:
-        """The caller's own modules that have the name of something in the folder, and would hide it."""
-        ours = {os.path.splitext(entry)[0] for entry in os.listdir(self.folder)} - {"__main__", "conftest"}
+        """The caller's own modules that have the name of something in the side's folders, and would hide it."""
+        ours = {os.path.splitext(entry)[0] for root in self._roots for entry in os.listdir(root)}
+        ours -= {"__main__", "conftest"}
         return [
             name
             for name, module in list(sys.modules.items())

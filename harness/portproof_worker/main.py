@@ -12,6 +12,7 @@ from portproof_shared import stubs
 from portproof_shared.calling import Functions
 from portproof_shared.errors import UserError
 from portproof_shared.tracefile import TraceWriter
+from portproof_worker import keras2
 from portproof_worker.scripts.record import open_script
 
 # (module, section, the checks that need it). Each module has record(side, job, writer). If that raises,
@@ -96,4 +97,4 @@ def _side(functions: Functions, job: Dict[str, Any]) -> Tuple[Any, Any]:
 
 def _remarks(side: Any) -> List[str]:
     restoring = side.checkpoint.remarks() if side.checkpoint else []
-    return restoring + stubs.remarks(side.functions.label, side.functions.absent)
+    return restoring + keras2.remarks() + stubs.remarks(side.functions.label, side.functions.absent)

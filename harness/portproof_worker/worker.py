@@ -17,7 +17,7 @@ from portproof_shared.calling import Functions
 from portproof_shared.errors import UserError
 from portproof_shared.fingerprint import JOB, PRINTED, PROGRESS, RESULT, TRACE
 from portproof_shared.surroundings import Surroundings
-from portproof_worker import importing, reads
+from portproof_worker import importing, keras2, reads
 
 
 def serve(scratch: str) -> None:
@@ -27,10 +27,11 @@ def serve(scratch: str) -> None:
         job["folder"], job["reference"]["words"] = os.getcwd(), sys.argv[2:]
     else:
         _end_with_parent(scratch)
+    environment = dict(os.environ)
     try:
         _finish(scratch, _work(job, scratch))
     except UserError as error:
-        result = {"error": str(error)}
+        result = keras2.retried(error, scratch, environment)
     except OSError as error:
         result = {"error": "Can't write the reference's trace in {}: {}.".format(scratch, error.strerror or error)}
     except MemoryError:
@@ -57,11 +58,12 @@ def _work(job: Dict[str, Any], scratch: str) -> Dict[str, Any]:
     gc.set_threshold(100000, 20, 100)
     importing.defer_seldom_used()
     log = reads.watch(scratch)
+    keras2.select()
     from portproof_shared.tracefile import TraceWriter
     from portproof_worker import main
 
     source = job["reference"]
-    surroundings = Surroundings(job["folder"], source["label"], os.path.join(scratch, PRINTED))
+    surroundings = Surroundings(job["folder"], source["label"], os.path.join(scratch, PRINTED), source["roots"])
     functions = Functions(source["label"], surroundings, source["by_position"])
     with open(os.path.join(scratch, TRACE), "wb") as stream:
         writer = TraceWriter(stream, job["folder"])

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+import portproof
 from portproof.errors import UserError
 from portproof.frontends.trace import cache
 from portproof.frontends.trace.launch import start
@@ -148,10 +149,26 @@ def test_eight_runs_at_once_agree_and_leave_a_sound_cache(make_folder, tmp_path,
     ("line", "remedy"),
     [
         ("slim = tf.contrib.slim", "needs TensorFlow 1"),
-        ("tf.compat.v1.layers.dense", "needs Keras 2"),
+        ("import keras.engine.topology", "an old Keras 2"),
     ],
 )
 def test_old_code_on_a_new_tensorflow_gets_the_remedy(make_folder, monkeypatch, line, remedy):
     monkeypatch.delenv("TF_USE_LEGACY_KERAS", raising=False)  # transformers sets it when another test imports that
     with pytest.raises(UserError, match=rf"(?s)reference.py:2.*{remedy}.*--reference-python"):
         record(make_folder({"reference.py": f"import tensorflow as tf\n{line}"}))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("keras", ["from tensorflow import keras", "import keras.layers"])
+def test_a_reference_that_needs_keras_2_gets_it(make_folder, monkeypatch, keras):
+    monkeypatch.delenv("TF_USE_LEGACY_KERAS", raising=False)
+    reference = f"""
+        import tensorflow as tf
+        {keras}
+        def build():
+            x = keras.Input((4,))
+            return keras.Model(x, tf.tanh(keras.layers.Dense(3)(x)))
+    """
+    port = "from torch import nn\ndef build():\n    return nn.Sequential(nn.Linear(4, 3), nn.Tanh())"
+    report = portproof.assert_parity(make_folder({"reference.py": reference, "port.py": port}))
+    assert any("Keras 2" in remark for remark in report.remarks)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -31,7 +31,7 @@ def of_module(name: str, folder: Path) -> Framework | None:
     return _decide({name}) or next(filter(None, local), None) or _by_requirements({name})
 
 
-def of_file(file: Path) -> Framework | None:
+def of_file(file: Path, stated_roots: Sequence[Path] = ()) -> Framework | None:
     """The nearest imports decide: the file's own, then those of the neighbours that it imports."""
     seen, level = {file}, [file]
     roots = [file.parent]
@@ -42,7 +42,7 @@ def of_file(file: Path) -> Framework | None:
             return framework
         if len(roots) == 1:  # code that extends sys.path usually adds a folder beside it
             roots += sorted(path for path in file.parent.glob("[!.]*") if path.is_dir())
-        near = roots + [path.parent for path in level]
+        near = [*stated_roots, *roots, *(path.parent for path in level)]
         level = sorted({path for name in names for path in _files_of(name, near)} - seen)
         seen.update(level)
         every_name |= names

@@ -68,7 +68,7 @@ class Project:
     @classmethod
     def _of_scripts(cls, name: str, folder: Path, settings: Settings) -> Project:
         reference = Source.script(settings.reference.words, folder, "tensorflow")
-        return cls(name, folder, settings, reference, Source.script(settings.port.words, folder, "torch"))
+        return cls._with_roots(name, folder, settings, reference, Source.script(settings.port.words, folder, "torch"))
 
     @classmethod
     def from_objects(
@@ -98,6 +98,14 @@ class Project:
         )
         weights = locate(folder, settings.port.weights) if settings.port.weights else None
         port = replace(port, by_position=port.by_position or unnamed, stated_framework="torch", weights=weights)
+        return cls._with_roots(name, folder, settings, reference, port)
+
+    @classmethod
+    def _with_roots(cls, name: str, folder: Path, settings: Settings, *sides: Source) -> Project:
+        reference, port = (
+            replace(side, roots=tuple(os.path.relpath(locate(folder, root), folder) for root in table.path))
+            for side, table in zip(sides, (settings.reference, settings.port), strict=True)
+        )
         return cls(name, folder, settings, reference, port)
 
     def trusting_model_code(self) -> Project:

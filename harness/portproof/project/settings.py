@@ -13,6 +13,7 @@ from pydantic import (
     ConfigDict,
     Field,
     StrictInt,
+    WithJsonSchema,
     field_validator,
     model_validator,
 )
@@ -20,6 +21,7 @@ from pydantic import (
 from portproof.ir.place import Place
 from portproof.project.options import check_name
 from portproof.project.spelling import suggest
+from portproof.report.finding import CHECKS, SCRIPT_CHECKS
 
 DEFAULT_BATCH = 2  # stands in for an open batch size; above 1, so that mixing of samples shows
 MAX_INPUT_CELLS = 2**27
@@ -103,8 +105,10 @@ def _not_a_switch(value: Any) -> Any:
 
 Count = Annotated[int, BeforeValidator(_not_a_switch)]
 Tolerance = Annotated[float, Field(gt=0), BeforeValidator(_not_a_switch)]
-Dtype = Annotated[str, BeforeValidator(_dtype)]
-Check = Annotated[str, BeforeValidator(check_name)]
+Dtype = Annotated[str, BeforeValidator(_dtype), WithJsonSchema({"enum": [*DTYPES, "bfloat16"]})]
+Check = Annotated[
+    str, BeforeValidator(check_name), WithJsonSchema({"enum": list(dict.fromkeys(CHECKS + SCRIPT_CHECKS))})
+]
 Shape = Annotated[tuple[int, ...], BeforeValidator(_shape), AfterValidator(check_size)]
 FilePath = Annotated[str, Field(min_length=1), AfterValidator(lambda path: path.strip().replace("\\", "/"))]
 Paths = Annotated[tuple[FilePath, ...], BeforeValidator(_listed)]
@@ -138,13 +142,17 @@ class _Table(BaseModel):
 class InputSpec(_Table):
     """One input or target, in the reference's layout. With `file`, the array in it settles shape and type."""
 
-    shape: Shape | None = None
+    shape: Shape | None = Field(default=None, description="In the reference's layout, batch axis first.")
     dtype: Dtype = "float32"
-    range: tuple[float, float] | None = None
-    file: FilePath | None = None
-    port_axes: tuple[StrictInt, ...] | None = None
-    port_dtype: Dtype | None = None
-    fixed: bool = False  # the port is meant for this size only
+    range: tuple[float, float] | None = Field(
+        default=None, description="Half-open. Default: standard normal, or [0, 2] for integers."
+    )
+    file: FilePath | None = Field(default=None, description="A .npy file of fixed data.")
+    port_axes: tuple[StrictInt, ...] | None = Field(
+        default=None, description="The port's layout, such as [0, 3, 1, 2]."
+    )
+    port_dtype: Dtype | None = Field(default=None, description="The type that the port gets.")
+    fixed: bool = Field(default=False, description="The port is meant for this size only.")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -176,11 +184,14 @@ class InputSpec(_Table):
 
 
 class _SideSettings(_Table):
-    """A side that is a training script, run as `python SCRIPT ARGS` or as `python -m MODULE ARGS`."""
+    """A side that is a training script is run as `python SCRIPT ARGS`, or as `python -m MODULE ARGS`."""
 
-    script: FilePath | None = None
-    module: str | None = Field(default=None, pattern=r"^\w+(\.\w+)*$")
-    args: Annotated[tuple[str, ...], BeforeValidator(_words)] = ()
+    path: Paths = Field(default=(), description="Source roots, for this side's imports.")
+    script: FilePath | None = Field(default=None, description="A training script.")
+    module: str | None = Field(
+        default=None, pattern=r"^\w+(\.\w+)*$", description="A training script, as for `python -m`."
+    )
+    args: Annotated[tuple[str, ...], BeforeValidator(_words)] = Field(default=(), description="The script's arguments.")
 
     @model_validator(mode="after")
     def _one_way_to_run(self) -> Self:
@@ -197,32 +208,36 @@ class _SideSettings(_Table):
 
 
 class ReferenceSettings(_SideSettings):
-    python: FilePath | None = None
-    checkpoint: FilePath | None = None
-    depends: Paths = ()
+    python: FilePath | None = Field(default=None, description="The interpreter that runs the reference.")
+    checkpoint: FilePath | None = Field(default=None, description="Restored once the variables exist.")
+    depends: Paths = Field(default=(), description="Files that it reads in ways that portproof can't see.")
     framework: Annotated[Literal["tensorflow", "torch"] | None, BeforeValidator(_lowered)] = None
 
 
 class PortSettings(_SideSettings):
-    weights: FilePath | None = None  # loaded after build(), without running pickled code
-    inference: bool = False  # only evaluation mode is compared
+    weights: FilePath | None = Field(default=None, description="Loaded after build(), without running pickled code.")
+    inference: bool = Field(default=False, description="Only evaluation mode is compared.")
 
 
 class TrainSettings(_Table):
-    watch: Count | None = Field(default=None, ge=8, le=1_000_000)  # steps of two training scripts
-    steps: Count = Field(default=5, ge=1, le=1000)
-    total_steps: Count | None = Field(default=None, ge=1, le=100_000_000)
+    watch: Count | None = Field(
+        default=None, ge=8, le=1_000_000, description="How many steps of two scripts are watched."
+    )
+    steps: Count = Field(default=5, ge=1, le=1000, description="How many first steps are compared.")
+    total_steps: Count | None = Field(
+        default=None, ge=1, le=100_000_000, description="How far learning rates are compared."
+    )
 
 
 class TimeSettings(_Table):
-    steps: Count = Field(ge=1, le=100_000)
+    steps: Count = Field(ge=1, le=100_000, description="Time steps in one forward pass.")
     reduce: Annotated[Literal["mean", "sum"], BeforeValidator(_lowered)] = "mean"
-    axis: Count | None = None
+    axis: Count | None = Field(default=None, description="Where the port stacks time, if it doesn't loop.")
 
 
 class Accept(_Table):
     cause: Annotated[str, BeforeValidator(_lowered), AfterValidator(lambda cause: cause.replace("_", "-"))]
-    at: str = "*"
+    at: str = Field(default="*", description="A glob on the port's names.")
     reason: str = Field(min_length=1)
     _where: tuple[Place, ...] = ()
 
@@ -233,17 +248,21 @@ class Accept(_Table):
 
 
 class Settings(_Table):
-    samples: Paths = ()
-    require: Annotated[tuple[Check, ...], BeforeValidator(_listed)] = ()
+    samples: Paths = Field(default=(), description="Globs of the files that preprocess() is tried on.")
+    require: Annotated[tuple[Check, ...], BeforeValidator(_listed)] = Field(
+        default=(), description="Checks that may not be skipped."
+    )
     reference: ReferenceSettings = ReferenceSettings()
     port: PortSettings = PortSettings()
     inputs: dict[str, InputSpec] = {}
     targets: dict[str, InputSpec] = {}
     train: TrainSettings = TrainSettings()
     time: TimeSettings | None = None
-    tolerance: dict[Check, Tolerance] = {}
-    pairs: dict[str, Annotated[tuple[str, ...], BeforeValidator(_listed)]] = {}
-    accept: tuple[Accept, ...] = ()
+    tolerance: dict[Check, Tolerance] = Field(default={}, description="By check, the relative error that is allowed.")
+    pairs: dict[str, Annotated[tuple[str, ...], BeforeValidator(_listed)]] = Field(
+        default={}, description="From a reference's layer to the port's."
+    )
+    accept: tuple[Accept, ...] = Field(default=(), description="Known differences: reported, but not failing.")
 
     @field_validator("accept", mode="before")
     @classmethod

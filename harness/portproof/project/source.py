@@ -44,6 +44,7 @@ class Source:
     onnx: bool = False  # an .onnx file, or the nn.Module that it was imported as
     absent: set[str] = field(default_factory=set)  # what it has imported in vain in this process
     words: tuple[str, ...] = ()  # of a training script, as they would follow `python`
+    roots: tuple[str, ...] = ()  # next on its sys.path; relative to the folder
 
     @classmethod
     def script(cls, words: Sequence[str], folder: Path, framework: Framework) -> Source:
@@ -79,7 +80,7 @@ class Source:
         if self.saved is not None:
             return "torch" if self.onnx or self.saved.suffix.lower() in TORCH_SUFFIXES else "tensorflow"
         if self.file is not None:
-            return framework.of_file(self.file) or "tensorflow"
+            return framework.of_file(self.file, [self.folder / root for root in self.roots]) or "tensorflow"
         if self.module is not None:
             return framework.of_module(f"{self.module}.{self.attribute}", self.folder) or "tensorflow"
         return framework.of_object(self.live) or self._framework_of_live_code()
@@ -99,14 +100,18 @@ class Source:
             "arguments": self.arguments,
             "saved": self.saved and str(self.saved),
             "by_position": self.by_position,
+            "roots": list(self.roots),
             "words": list(self.words),
         }
+
+    def surroundings(self) -> Surroundings:
+        return Surroundings(str(self.folder), self.label, roots=self.roots)
 
     def load(self) -> Functions:
         """Import the side in this process. Each call imports it anew."""
         if self.words:
             raise UserError(f"{self.label} is a training script, and this needs a side that is written as functions.")
-        functions = Functions(self.label, Surroundings(str(self.folder), self.label), self.by_position)
+        functions = Functions(self.label, self.surroundings(), self.by_position)
         if self.saved is not None:
             from portproof.project.torch_files import load_model
 
