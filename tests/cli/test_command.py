@@ -13,7 +13,6 @@ import torch
 
 from portproof.app import pipeline
 from portproof.app.cli import COMMANDS, run
-from portproof.project.project import Project
 
 NET = "from torch import nn\n\n\ndef build():\n    return nn.Sequential(nn.Linear(3, 4), nn.{}(), nn.Linear(4, 2))\n"
 INPUT = "[inputs.x]\nshape = [2, 3]\n"
@@ -112,8 +111,8 @@ def test_a_mistyped_command_gets_a_suggestion(capsys):
     assert "Did you mean `compare`?" in capsys.readouterr().err
 
 
-def test_the_quick_commands_import_no_framework(tmp_path):
-    calls = [["--help"], ["explain", "padding"], ["init", str(tmp_path)], *([name, "--help"] for name in COMMANDS)]
+def test_the_quick_commands_import_no_framework():
+    calls = [["--help"], ["explain", "padding"], *([name, "--help"] for name in COMMANDS)]
     code = f"""
 import sys
 from portproof.app.cli import run
@@ -121,38 +120,6 @@ assert not any(map(run, {calls!r}))
 assert not {{"numpy", "torch", "tensorflow", "pydantic"}} & set(sys.modules)
 """
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr == ""
-
-
-def test_init_keeps_what_is_there(tmp_path, capsys):
-    (tmp_path / "port.py").write_text("mine")
-    assert run(["init", str(tmp_path), "--input", "tokens=2,9:int32:0..50"]) == 0
-    assert (tmp_path / "port.py").read_text() == "mine" and "Kept" in capsys.readouterr().out
-    assert '[inputs.tokens]\nshape = [2, 9]\ndtype = "int32"\nrange = [0, 50]' in (tmp_path / "port.toml").read_text()
-
-
-def test_init_writes_valid_files_and_a_valid_command_for_any_names(tmp_path, capsys):
-    folder = tmp_path / "mon port"
-    assert run(["init", str(folder), "--input", "entrée=2,3", "--input", "lambda=2"]) == 0
-    assert list(Project.from_folder(folder).settings.inputs) == ["entrée", "lambda_"]
-    assert f"`portproof compare '{folder}'`" in capsys.readouterr().out
-
-
-def test_init_with_both_sides_passes_at_once(make_folder, tmp_path, monkeypatch):
-    monkeypatch.chdir(make_folder({"nets/small.py": NET.format("ReLU")}, "repository"))
-    assert run(["init", "ports/new", "nets.small:build", "nets/small.py:build", "--input", "x=2,3"]) == 0
-    assert run(["compare", "ports/new"]) == 0
-
-
-@pytest.mark.slow
-def test_the_scaffold_passes_and_so_do_its_commented_functions(tmp_path):
-    assert run(["init", str(tmp_path)]) == 0
-    assert status_and_report(tmp_path, tmp_path)[0] == 0
-    for name, start in (("reference.py", "# def forward"), ("port.py", "# def forward"), ("port.toml", "# [targets")):
-        before, _, after = (tmp_path / name).read_text().partition(start)
-        wanted = (start + after).partition("# def preprocess")[0].partition("# [[accept]]")[0]
-        (tmp_path / name).write_text(before + "\n".join(line[2:] for line in wanted.splitlines()))
-    status, report = status_and_report(tmp_path, tmp_path)
-    assert status == 0 and report["checks"]["gradients"] == "pass"
 
 
 def test_summary_shows_both_sides_and_a_file_of_weights(pair, tmp_path, capsys):

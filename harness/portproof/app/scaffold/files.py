@@ -1,4 +1,4 @@
-"""The text of a new port's three files."""
+"""The text of a new port's files."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ import keyword
 import re
 import textwrap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+from portproof.project import schema
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,8 @@ class Code:
     imports: str
     build: str  # the body of build()
     forward: str = ""  # a whole function, where the default call won't do
+    settings: Mapping[str, str | list[str]] = field(default_factory=dict)  # of its table in port.toml
+    todo: str = ""  # what the user must write before it runs
 
 
 EXAMPLE_INPUTS = ({"name": "x", "shape": [2, 32, 32, 3], "dtype": "float32"},)
@@ -28,10 +32,12 @@ EXAMPLE_REFERENCE = Code(
 EXAMPLE_PORT = Code(
     "from torch import nn",
     "return nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten())",
+    todo="Put your models in the two build() functions",
 )
 EMPTY_PORT = Code(
     "from torch import nn",
     "# Port a few layers at a time: `portproof compare --partial` says which comes next.\nreturn nn.Sequential()",
+    todo="Write build() in port.py",
 )
 
 _FILE = '''\
@@ -44,8 +50,10 @@ Only build() is required. The other functions name the parameters that they need
 
 
 def build():
-    """Your real set-up, with its initialisation and loading. Returns model, or (model, optimizer)."""
+    """Your real set-up, with its initialisation and loading."""
 {build}
+    # To compare training too, name the model, define losses(), and end with:
+{training}
 
 
 {forward}
@@ -56,51 +64,87 @@ def build():
 #     return {{"total": {loss}}}
 
 
-# def preprocess(path):
+# def step({trained}, {inputs}, y):
+#     """Only if your step does more than this, such as clipping, accumulating or averaging."""
+{step}
+
+
+# def preprocess(path, training):
 #     """Switches on the check of preprocessing: one of port.toml's `samples` as an input, with no batch axis."""
 #     ...
 '''
+_REFERENCE_TRAINING = """\
+from keras.optimizers import SGD, schedules
+return model, SGD(schedules.ExponentialDecay(0.1, 1000, 0.5, staircase=True))"""
+_PORT_TRAINING = """\
+from torch.optim import SGD, lr_scheduler
+optimizer = SGD(model.parameters(), 0.1)
+return model, optimizer, lr_scheduler.StepLR(optimizer, 1000, 0.5)"""
+_REFERENCE_STEP = """\
+import tensorflow as tf
+with tf.GradientTape() as tape:
+    loss = losses(model, {}, y)["total"]
+optimizer.apply_gradients(zip(tape.gradient(loss, model.trainable_variables), model.trainable_variables))"""
+_PORT_STEP = """\
+optimizer.zero_grad()
+losses(model, {}, y)["total"].backward()
+optimizer.step()
+scheduler.step()"""
 
 _SETTINGS = """\
+#:schema {schema}
 # samples = ["images/*.jpg"]     # files for preprocess()
 # require = ["losses"]           # checks that may not be skipped
 
 {reference}
+{port}
 # One table for each input: in the reference's layout, batch axis included.
 {inputs}
 # [targets.y]                    # as an input, but only for losses() and step()
 # shape = [{batch}, 8]
 
 # [[accept]]                     # a known difference: still reported, no longer failing
-# cause = "norm-momentum"
-# at = "features.*"
-# reason = "The port is for inference only."
+# cause = "dropout"
+# at = "classifier.*"
+# reason = "We regularise more than the paper does."
 """
 
 
-def example() -> dict[str, str]:
-    return texts(EXAMPLE_REFERENCE, EXAMPLE_PORT, EXAMPLE_INPUTS)
+_EXAMPLE_KEYS = {
+    "reference": {
+        "path": '["../src"]              # source roots, for its imports',
+        "python": '"old-env/bin/python"  # the author\'s own environment; default: this one',
+        "checkpoint": '"model.ckpt"      # restored once the variables exist',
+    },
+    "port": {"path": '["../src"]', "inference": "true               # it is never trained"},
+}
 
 
-def texts(
-    reference: Code, port: Code, inputs: Sequence[Mapping[str, Any]], settings: Mapping[str, str] | None = None
-) -> dict[str, str]:
-    """`settings` are those under [reference]."""
+def texts(reference: Code, port: Code, inputs: Sequence[Mapping[str, Any]]) -> dict[str, str]:
     names = ", ".join(spec["name"] for spec in inputs)
     call = f"model({names})"
-    training_call = f"model({names if len(inputs) == 1 else f'[{names}]'}, training=True)"
+    keras_call = f"model({names if len(inputs) == 1 else f'[{names}]'}, training=training)"
+    keras_loss = f"keras.losses.MeanSquaredError()(y, {keras_call.replace('=training', '=True')})"
+    for_torch = call, f"nn.functional.mse_loss({call}, y)", _PORT_TRAINING, "model, optimizer, scheduler", _PORT_STEP
+    for_keras = keras_call, keras_loss, _REFERENCE_TRAINING, "model, optimizer", _REFERENCE_STEP
+    is_torch = reference.settings.get("framework") == "torch"
     return {
-        "reference.py": _python(
-            "The original.", reference, names, training_call.replace("True", "training"),
-            f"keras.losses.MeanSquaredError()(y, {training_call})",
-        ),
-        "port.py": _python("The port.", port, names, call, f"nn.functional.mse_loss({call}, y)"),
+        "reference.py": _python("The original.", reference, names, *(for_torch if is_torch else for_keras)),
+        "port.py": _python("The port.", port, names, *for_torch),
         "port.toml": _SETTINGS.format(
-            reference=_reference_table(settings or {}),
+            schema=f"./{schema.FILE}",
+            reference=_side_table("reference", reference),
+            port=_side_table("port", port),
             inputs="\n".join(map(_input_table, inputs)),
             batch=(inputs[0].get("shape") or [2])[0],
         ),
-    }  # fmt: skip
+        schema.FILE: schema.schema_text(),
+    }
+
+
+def for_scripts(tables: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
+    sides = (_side_table(side, Code("", "", settings=table), ("path", "python")) for side, table in tables.items())
+    return {"port.toml": "\n".join([f"#:schema ./{schema.FILE}\n", *sides]), schema.FILE: schema.schema_text()}
 
 
 def identifier(name: str) -> str:
@@ -108,7 +152,7 @@ def identifier(name: str) -> str:
     return re.sub(r"\W|^(?=\d)", "_", name) + "_" * keyword.iskeyword(name)
 
 
-def _python(title: str, code: Code, inputs: str, call: str, loss: str) -> str:
+def _python(title: str, code: Code, inputs: str, call: str, loss: str, training: str, trained: str, step: str) -> str:
     example_forward = (
         f"# def forward(model, training, {inputs}):\n"
         '#     """Only if calling the model on the inputs in order won\'t do."""\n'
@@ -118,20 +162,20 @@ def _python(title: str, code: Code, inputs: str, call: str, loss: str) -> str:
         title=title,
         imports=code.imports,
         build=textwrap.indent(code.build, "    "),
+        training=textwrap.indent(training, "    # "),
         forward=code.forward or example_forward,
         inputs=inputs,
         loss=loss,
+        trained=trained,
+        step=textwrap.indent(step.format(inputs), "#     "),
     )
 
 
-def _reference_table(settings: Mapping[str, str]) -> str:
-    examples = {
-        "python": '"old-env/bin/python"  # the author\'s own environment; default: this one',
-        "checkpoint": '"model.ckpt"      # restored once the variables exist',
-    }
-    lines = [f"{key} = {quoted(value)}" for key, value in settings.items()]
-    lines += [f"# {key} = {text}" for key, text in examples.items() if key not in settings]
-    return "\n".join(["[reference]", *lines, ""])
+def _side_table(side: str, code: Code, only: Sequence[str] = ()) -> str:
+    lines = [f"{key} = {quoted(value)}" for key, value in code.settings.items()]
+    shown = [key for key in _EXAMPLE_KEYS[side] if key not in code.settings and (key in only or not only)]
+    lines += [f"# {key} = {_EXAMPLE_KEYS[side][key]}" for key in shown]
+    return "\n".join([f"[{side}]", *lines, ""])
 
 
 def _input_table(spec: Mapping[str, Any]) -> str:
@@ -146,6 +190,6 @@ def _input_table(spec: Mapping[str, Any]) -> str:
     return "\n".join([*lines, ""])
 
 
-def quoted(text: str) -> str:
-    """As a string of TOML or of Python."""
+def quoted(text: str | list[str]) -> str:
+    """As a value of TOML or of Python."""
     return json.dumps(text, ensure_ascii=False)
