@@ -1,8 +1,11 @@
 """What one side's `preprocess` makes of the samples and the probes. Both processes survey in the same way."""
 
+import copy
+import functools
+import inspect
 import os
 import tempfile
-from typing import Callable, Dict, List, NamedTuple, Optional, Sequence
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence
 
 import numpy as np
 
@@ -10,6 +13,7 @@ from portproof_shared.pictures import ODD_FILES, Size, probe_files, probe_name, 
 
 MAX_SAMPLES = 32
 DRAWS = 128
+_REPEATS = 24
 RANDOM_PROBES = ("black", "white", "orange", "across", "down", "texture")
 STATISTICS = ("mean", "deviation", "roughness", "rise down", "rise across")  # then each channel's middle value
 
@@ -25,6 +29,17 @@ Plan = NamedTuple("Plan", [("sizes", List[Size]), ("sample_sizes", int), ("grey"
 Survey = NamedTuple(
     "Survey", [("outputs", Dict[str, np.ndarray]), ("failures", Dict[str, str]), ("draws", Dict[str, np.ndarray])]
 )
+
+
+def in_mode(functions: Any, training: bool) -> Any:
+    """A side's functions, with `training` filled in if its preprocess() takes that."""
+    if not functions.takes("preprocess", "training"):
+        return functions
+    bound: Any = functools.partial(functions.table["preprocess"], training=training)
+    bound.__signature__, bound.__wrapped__ = inspect.signature(bound), bound.func
+    functions = copy.copy(functions)
+    functions.table = dict(functions.table, preprocess=bound)
+    return functions
 
 
 def chosen_samples(paths: Sequence[str]) -> List[str]:
@@ -101,13 +116,13 @@ def survey(run: Run, samples: Sequence[str], plan: Plan) -> Survey:
             with open(paths[name], "wb") as file:
                 file.write(contents)
         is_random = False
+        telling = probe_name("texture", plan.sizes[0]) if plan.sizes else next(iter(samples), None)
         for name, path in paths.items():
             try:
                 found.outputs[name] = run(path)
-                # Every file is run twice, so that an augmentation that is seldom applied still shows.
-                if not is_random and name not in ODD_FILES:
-                    again = run(path)
-                    is_random = again.shape != found.outputs[name].shape or not _same(again, found.outputs[name])
+                # Most probes look the same flipped or cropped, so one that shows any change is run many times.
+                repeats = 0 if name in ODD_FILES else _REPEATS if name == telling else 1
+                is_random = is_random or not all(_same(run(path), found.outputs[name]) for _ in range(repeats))
             except Unusable as problem:
                 found.failures[name] = str(problem)
         if is_random:
@@ -121,7 +136,7 @@ def survey(run: Run, samples: Sequence[str], plan: Plan) -> Survey:
 
 
 def _same(first: np.ndarray, second: np.ndarray) -> bool:
-    return bool(np.allclose(first, second, rtol=1e-6, atol=0, equal_nan=True))
+    return first.shape == second.shape and bool(np.allclose(first, second, rtol=1e-6, atol=0, equal_nan=True))
 
 
 def as_numbers(result: object) -> np.ndarray:

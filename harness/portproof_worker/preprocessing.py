@@ -1,14 +1,14 @@
 """The trace's section on the reference's `preprocess`."""
 
 import functools
-from typing import Any, Mapping
+from typing import Any, Dict, Mapping
 
 import numpy as np
 import tensorflow as tf
 
 from portproof_shared.calling import Functions
 from portproof_shared.errors import UserError
-from portproof_shared.survey import Unusable, as_numbers, chosen_samples, make_plan, survey
+from portproof_shared.survey import Unusable, as_numbers, chosen_samples, in_mode, make_plan, survey
 from portproof_shared.tracefile import TraceWriter
 
 
@@ -16,24 +16,22 @@ def record(side: Any, job: Mapping[str, Any], writer: TraceWriter) -> None:
     if not side.functions.has("preprocess"):
         writer.put("preprocessing", {"defined": False})
         return
-    run = functools.partial(_preprocess, side.functions)
     samples = chosen_samples(job["samples"])
-    plan = make_plan(run, samples, side.batch()[side.input_specs[0]["name"]].shape)
-    found = survey(run, samples, plan)
-    for part, arrays in (("outputs", found.outputs), ("draws", found.draws)):
-        for index, array in enumerate(arrays.values()):
-            writer.add_array("preprocessing/{}/{}".format(part, index), array)
-    writer.put(
-        "preprocessing",
-        {
-            "defined": True,
-            "samples": samples,
-            "plan": plan,
-            "outputs": list(found.outputs),
-            "draws": list(found.draws),
-            "failures": list(found.failures.items()),
-        },
-    )
+
+    def surveyed(training: bool) -> Dict[str, Any]:
+        run = functools.partial(_preprocess, in_mode(side.functions, training))
+        plan = make_plan(run, samples, side.batch()[side.input_specs[0]["name"]].shape)
+        found = survey(run, samples, plan)
+        for part, arrays in (("outputs", found.outputs), ("draws", found.draws)):
+            for index, array in enumerate(arrays.values()):
+                writer.add_array("preprocessing/{}{}/{}".format("training/" * training, part, index), array)
+        failures = list(found.failures.items())
+        return {"plan": plan, "outputs": list(found.outputs), "draws": list(found.draws), "failures": failures}
+
+    section = dict(surveyed(False), defined=True, samples=samples)
+    if side.functions.takes("preprocess", "training"):
+        section["training"] = surveyed(True)
+    writer.put("preprocessing", section)
 
 
 def _preprocess(functions: Functions, path: str) -> np.ndarray:

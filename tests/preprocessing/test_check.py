@@ -149,3 +149,59 @@ def test_training_is_compared_on_what_each_side_is_given(folder_of):
     report = portproof.compare(folder_of(port, changed(*trained("model(x * 3)"))))
     assert report.verdict == "pass", str(report)
     assert report.curves["fit"]["port"] == pytest.approx(report.curves["fit"]["reference"], rel=1e-3)
+
+
+BOTH_WAYS = (
+    ("def preprocess(path):", "def preprocess(file, training):"),
+    ("Image.open(path)", "Image.open(file)"),
+    (
+        "    return RECIPE",
+        "    if training and torch.rand(()) < 0.5:\n        image = image.flip(2)\n    return RECIPE",
+    ),
+)
+
+
+@pytest.mark.parametrize(
+    ("edits", "found"),
+    [
+        pytest.param((), [], marks=pytest.mark.slow),
+        ((("< 0.5", "< 0"),), [("orientation", True)]),
+        pytest.param((("training and ", ""),), [("orientation", False)], marks=pytest.mark.slow),
+        pytest.param((BGR,), [("channel-order", False)], marks=pytest.mark.slow),
+    ],
+)
+def test_both_pipelines_are_compared(folder_of, edits, found):
+    report = portproof.compare(folder_of(changed(*BOTH_WAYS, *edits), changed(*BOTH_WAYS)), checks="preprocessing")
+    assert [(f.cause, f.explains[0][1].endswith("in training")) for f in report.findings] == found, str(report)
+    assert report.verdict == ("fail" if found else "pass")
+
+
+def test_a_training_pipeline_that_one_side_lacks_is_listed(folder_of):
+    report = portproof.compare(folder_of(SIDE, changed(*BOTH_WAYS)), checks="preprocessing")
+    assert ("preprocessing", "in training") in [(each.check, each.subject) for each in report.not_compared]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("chance", "found"), [("0.5", []), ("0", ["orientation"])])
+def test_a_tensorflow_reference_is_recorded_both_ways(make_folder, chance, found):
+    reference = """
+        import tensorflow as tf
+        def build():
+            return tf.keras.layers.Dense(2)
+        def preprocess(path, training):
+            image = tf.image.resize(tf.io.decode_png(tf.io.read_file(path), 3), (16, 16)) / 255
+            return tf.image.random_flip_left_right(image) if training else image
+    """
+    port = f"""
+        import numpy as np, torch
+        from PIL import Image
+        def build():
+            return torch.nn.Linear(3, 2)
+        def preprocess(path, training):
+            image = torch.tensor(np.array(Image.open(path).convert("RGB"))).permute(2, 0, 1)[None] / 255
+            image = torch.nn.functional.interpolate(image, (16, 16), mode="bilinear")[0].permute(1, 2, 0)
+            return image.flip(1) if training and torch.rand(()) < {chance} else image
+    """
+    folder = make_folder({"reference.py": reference, "port.py": port, "port.toml": "inputs.x.shape = [2, 16, 16, 3]"})
+    report = portproof.compare(folder, checks="preprocessing")
+    assert list(errors(report)) == found and len(report.ledger) == 2, str(report)

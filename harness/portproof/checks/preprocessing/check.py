@@ -16,13 +16,13 @@ from portproof.checks.preprocessing.difference import Difference, by, listed
 from portproof.checks.preprocessing.thumbnails import sample_view
 from portproof.checks.references import TorchReference
 from portproof.errors import UserError
-from portproof.ledger.ledger import Ledger
+from portproof.ledger.ledger import Ledger, Obligation
 from portproof.project.functions import Functions
 from portproof.report.finding import Finding, Outcome
 from portproof.report.text import counted
 from portproof_shared.ownership import short_name
 from portproof_shared.pictures import ODD_FILES, pattern, probe_name
-from portproof_shared.survey import Plan, Run, Survey, Unusable, chosen_samples
+from portproof_shared.survey import Plan, Run, Survey, Unusable, chosen_samples, in_mode
 
 if TYPE_CHECKING:
     from portproof.checks.comparison import Comparison
@@ -33,6 +33,7 @@ PICTURED_SAMPLES = 6
 
 
 _RESULTS = "what preprocess() gives"
+_IN_TRAINING = "what preprocess() gives in training"
 
 
 def _reference_defines(comparison: Comparison) -> bool:
@@ -53,11 +54,28 @@ def declare(comparison: Comparison) -> None:
     )
     if theirs and ours:
         ledger.owe(CHECK, _RESULTS)
+        _declare_training(comparison)
     elif theirs or ours:
         has, lacks = ("reference", "port") if theirs else ("port", "reference")
         ledger.leave(CHECK, f"The {has} defines preprocess() but the {lacks} does not. Add it there.")
     else:
         ledger.skip(CHECK, "", "Neither side defines preprocess().")
+
+
+def _declare_training(comparison: Comparison) -> None:
+    side, ours = comparison.reference, comparison.port.functions.takes("preprocess", "training")
+    theirs = (
+        side.program.functions.takes("preprocess", "training")
+        if isinstance(side, TorchReference)
+        else "training" in side.trace.section(CHECK)
+    )
+    if (ours or theirs) and comparison.settings.port.inference:
+        comparison.ledger.skip(CHECK, "in training", "The port is for inference only.")
+    elif ours and theirs:
+        comparison.ledger.owe(CHECK, _IN_TRAINING)
+    elif ours or theirs:
+        lacks = "The reference's preprocess(), as recorded," if ours else "The port's preprocess()"
+        comparison.ledger.skip(CHECK, "in training", f"{lacks} takes no `training`. Add that parameter.")
 
 
 def _is_owed(comparison: Comparison) -> bool:
@@ -72,37 +90,59 @@ def prepare(comparison: Comparison) -> None:
                 with_model.feed(comparison, transform)
 
 
-def _surveyed(comparison: Comparison) -> tuple[Surveys, list[Difference]]:
+def _surveyed(comparison: Comparison, training: bool = False) -> tuple[Surveys, list[Difference]]:
     side, first_input = comparison.reference, next(iter(comparison.reference.input_names))
     if isinstance(side, TorchReference):
         samples = chosen_samples([str(path) for path in comparison.project.sample_files()])
-        plan, reference = sides.live_survey(side.program.functions, samples, side.batch("eval")[first_input].shape)
+        theirs = in_mode(side.program.functions, training)
+        plan, reference = sides.live_survey(theirs, samples, side.batch("eval")[first_input].shape)
     else:
         samples = side.trace.section(CHECK)["samples"]
-        plan, reference = sides.stored_survey(side.trace)
+        plan, reference = sides.stored_survey(side.trace, training)
     axes = tuple(axis - 1 for axis in comparison.input_axes.get(first_input) or () if axis)
-    run, layout = _port_run(comparison.port.functions, reference, plan, axes)
+    run, layout = _port_run(in_mode(comparison.port.functions, training), reference, plan, axes)
     return surveyed(run, reference, plan, samples, comparison.settings.tolerance.get(CHECK, 0.0)), layout
 
 
 def check(comparison: Comparison) -> Outcome:
-    outcome, ledger, functions = Outcome(), comparison.ledger, comparison.port.functions
+    outcome, ledger, folder = Outcome(), comparison.ledger, str(comparison.project.folder)
     if not _is_owed(comparison):
         return outcome
+    functions, owed = in_mode(comparison.port.functions, False), ledger.owe(CHECK, _RESULTS)
     surveys, layout = _surveyed(comparison)
-    samples, owed = surveys.samples, ledger.owe(CHECK, _RESULTS)
-    _coverage(surveys, ledger, str(comparison.project.folder))
-    if (left := len(comparison.project.sample_files()) - len(samples)) > 0:
-        ledger.skip(CHECK, f"{left} more of the samples", f"Only {len(samples)} are compared.")
-    surveys, diagnosis = _diagnose_with_model(comparison, surveys, outcome)
+    _coverage(surveys, ledger, owed, folder)
+    if (left := len(comparison.project.sample_files()) - len(surveys.samples)) > 0:
+        ledger.skip(CHECK, f"{left} more of the samples", f"Only {len(surveys.samples)} are compared.")
+    surveys, diagnosis, transform = _diagnose_with_model(comparison, surveys, outcome)
     diagnosis.add(layout)
     outcome.remarks += diagnosis.remarks
     outcome.observed(owed, _findings(diagnosis.differences, surveys, functions))
-    for index, name in enumerate(filter(surveys.shared, samples)):
+    for index, name in enumerate(filter(surveys.shared, surveys.samples)):
         arrays = surveys.port.outputs[name], surveys.reference.outputs[name]
         drawn = comparison.options.pictures and index < PICTURED_SAMPLES
         outcome.samples.append(sample_view(os.path.basename(name), *arrays, drawn))
+    if any(each.key == (CHECK, _IN_TRAINING) for each in ledger):
+        _check_training(comparison, transform, outcome)
     return outcome
+
+
+def _check_training(comparison: Comparison, transform: with_model.Transform | None, outcome: Outcome) -> None:
+    """A mistake that evaluation has shown already is not reported again."""
+    ledger, owed = comparison.ledger, comparison.ledger.owe(CHECK, _IN_TRAINING)
+    surveys, layout = _surveyed(comparison, training=True)
+    _coverage(surveys, ledger, owed, str(comparison.project.folder))
+    if transform is not None:
+        surveys = replace(surveys, reference=with_model.transformed(surveys.reference, transform))
+    diagnosis = diagnose(surveys)
+    diagnosis.add(layout)
+    known = {(each.cause, each.severity) for each in outcome.findings}
+    own = [each for each in diagnosis.differences if (each.cause, each.severity) not in known]
+    if diagnosis.differences and not own:
+        owed.compare(len(diagnosis.differences), 0)
+        owed.follows.add((CHECK, _RESULTS))
+        return
+    findings = _findings(own, surveys, in_mode(comparison.port.functions, True))
+    outcome.observed(owed, [replace(each, message=f"With training=True: {each.message}") for each in findings])
 
 
 def _port_run(
@@ -125,9 +165,9 @@ def _port_run(
     return sides.in_reference_layout(functions, axes), []
 
 
-def _coverage(surveys: Surveys, ledger: Ledger, folder: str) -> None:
+def _coverage(surveys: Surveys, ledger: Ledger, owed: Obligation, folder: str) -> None:
     """What could not be compared: a sample is the user's to mend, while a probe may just not suit their code."""
-    failures, owed = {**surveys.port.failures, **surveys.reference.failures}, ledger.owe(CHECK, _RESULTS)
+    failures = {**surveys.port.failures, **surveys.reference.failures}
     refused = [name for name in failures if name not in ODD_FILES]
     if unread := [name for name in surveys.samples if name in failures]:
         others = f" (nor {len(unread) - 1} more)" if len(unread) > 1 else ""
@@ -145,21 +185,23 @@ def _coverage(surveys: Surveys, ledger: Ledger, folder: str) -> None:
         ledger.skip(CHECK, counted(len(refused), "probe image"), "The reference's preprocess() does not take them.")
 
 
-def _diagnose_with_model(comparison: Comparison, surveys: Surveys, outcome: Outcome) -> tuple[Surveys, Diagnosis]:
+def _diagnose_with_model(
+    comparison: Comparison, surveys: Surveys, outcome: Outcome
+) -> tuple[Surveys, Diagnosis, with_model.Transform | None]:
     """Judge the colours against what the port's model needs, if that is not what the reference's takes."""
     transform = comparison.input_transform
     if transform is None:
         diagnosis = diagnose(surveys)
         order = channel_sources(*surveys.maps[::-1]) if diagnosis.has_error(*COLOUR_CAUSES) and surveys.maps else None
         if not order or (folded := with_model.folded_order(comparison, order)) is None:
-            return surveys, diagnosis
+            return surveys, diagnosis, None
         replaced, transform = folded
         comparison.ledger.owe(CHECK, _RESULTS).stands_for(key for each in replaced for key in each.explains)
     surveys = replace(surveys, reference=with_model.transformed(surveys.reference, transform))
     diagnosis = diagnose(surveys)
     if not diagnosis.has_error(*COLOUR_CAUSES):
         outcome.findings.append(_cancelling_note(comparison.port.functions, transform))
-    return surveys, diagnosis
+    return surveys, diagnosis, transform
 
 
 def _cancelling_note(functions: Functions, transform: with_model.Transform) -> Finding:

@@ -35,11 +35,14 @@ def live_survey(functions: Functions, samples: list[str], input_shape: Sequence[
     return plan, survey(run, samples, plan)
 
 
-def stored_survey(trace: Trace) -> tuple[Plan, Survey]:
-    section = trace.section("preprocessing")
+def stored_survey(trace: Trace, training: bool) -> tuple[Plan, Survey]:
+    section = trace.section("preprocessing")["training"] if training else trace.section("preprocessing")
     sizes, sample_sizes, grey = section["plan"]
     outputs, draws = (
-        {name: trace.array(f"preprocessing/{part}/{index}") for index, name in enumerate(section[part])}
+        {
+            name: trace.array(f"preprocessing/{'training/' * training}{part}/{index}")
+            for index, name in enumerate(section[part])
+        }
         for part in ("outputs", "draws")
     )
     plan = Plan([(rows, columns) for rows, columns in sizes], sample_sizes, grey)
