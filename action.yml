@@ -70,7 +70,6 @@ runs:
         python -m portproof compare "${folders[@]}" "${arguments[@]}" \
           --json "$REPORTS/report.json" --html "$REPORTS/report.html" \
           --markdown "$REPORTS/report.md" --junit "$REPORTS/report.xml" || status=$?
-        if [ -f "$REPORTS/report.md" ]; then cat "$REPORTS/report.md" >> "$GITHUB_STEP_SUMMARY"; fi
         case $status in 0) verdict=pass ;; 1) verdict=fail ;; *) verdict=error ;; esac
         echo "verdict=$verdict" >> "$GITHUB_OUTPUT"
         if [ "$before" != "$(ls "$PORTPROOF_CACHE/traces")" ]; then echo "recorded=true" >> "$GITHUB_OUTPUT"; fi

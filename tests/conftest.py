@@ -17,7 +17,14 @@ ROOT = Path(__file__).resolve().parent.parent
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("PORTPROOF_TEST_GPUS", "")
-for variable in ("GITHUB_ACTIONS", "GITHUB_STEP_SUMMARY", "FORCE_COLOR", "PORTPROOF_CACHE_GB"):
+for variable in (
+    "GITHUB_ACTIONS",
+    "GITHUB_STEP_SUMMARY",
+    "GITHUB_WORKSPACE",
+    "CI_PROJECT_DIR",
+    "FORCE_COLOR",
+    "PORTPROOF_CACHE_GB",
+):
     os.environ.pop(variable, None)
 
 

@@ -1,6 +1,9 @@
+from dataclasses import replace
+
 from report.sample_reports import finding, report_of
 
 from portproof.ir.place import Place
+from portproof.ledger.entry import Entry, Omission
 from portproof.project.options import Options
 from portproof.report.assemble import failed
 from portproof.report.checklist import checklist, next_action
@@ -45,3 +48,12 @@ def test_a_reference_that_does_not_run_fails_the_first_step_and_ticks_none():
     report = failed("my_port", "No module named 'slim'.", "reference")
     assert not_done(report)["environment"] == "failed"
     assert all(step.status != "done" for step in checklist(report))
+
+
+def test_a_step_is_not_ticked_while_a_part_of_it_was_not_measured():
+    whole = report_of(curves=CURVES)
+    omitted = replace(whole, not_compared=(Omission("init", "the loads", "It was built unwatched."),))
+    waived = replace(whole, ledger=(*whole.ledger, Entry("init", "the loads", "waived", reason="It is not needed.")))
+    for report in (omitted, waived):
+        assert not_done(report) == {"init": "unchecked", "ready": "unchecked"}
+        assert "Not compared: the loads" in next_action(report)

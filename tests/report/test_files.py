@@ -9,11 +9,12 @@ from xml.etree import ElementTree
 import jsonschema
 import pytest
 from markdown_it import MarkdownIt
-from report.sample_reports import AWKWARD, awkward_report, full_report, report_of
+from report.sample_reports import AWKWARD, awkward_report, finding, full_report, report_of
 
 from portproof import Report
 from portproof.atomic import replacing
 from portproof.errors import UserError
+from portproof.ir.place import Place
 from portproof.project.options import Options
 from portproof.report import json_file, junit, markdown
 from portproof.report.assemble import failed
@@ -162,3 +163,9 @@ def test_an_interrupted_write_leaves_the_old_file_and_nothing_else(tmp_path):
         draft.write_text("half")
         raise KeyboardInterrupt
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"report": "old"}
+
+
+def test_junit_gives_paths_from_the_root_of_the_repository(tmp_path):
+    (tmp_path / ".git").mkdir()
+    report = report_of(finding(where=(Place(str(tmp_path / "src" / "net.py"), 3),)), folder=tmp_path / "ports" / "one")
+    assert 'file="src/net.py" line="3"' in junit.render([report])

@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from portproof.report import wording
 from portproof.report.finding import Finding
 from portproof.report.report import Report
 from portproof.report.text import as_text, place_text
+from portproof_shared.roots import repository
 
 
-def workflow_commands(report: Report, workspace: Path) -> Iterator[str]:
+def add_to_summary(reports: Sequence[Report]) -> None:
+    """GitHub shows ten annotations of each level for a step. The step's summary has room for every finding."""
+    if file := os.environ.get("GITHUB_STEP_SUMMARY"):
+        from portproof.report.markdown import render
+
+        with open(file, "a", encoding="utf-8") as summary:
+            summary.write(render(reports) + "\n")
+
+
+def workflow_commands(report: Report) -> Iterator[str]:
     if report.problem is not None:
         yield _command("error", report.problem, title=f"portproof could not check {report.name}")
     for finding in report.findings:
@@ -21,7 +32,7 @@ def workflow_commands(report: Report, workspace: Path) -> Iterator[str]:
             + [f"the reference's line: {place_text(place)}" for place in wording.shown_reference_places(finding)]
             + [line for _, line in wording.diff_lines(finding.diff)]
         )
-        place = _place(finding, report.folder, workspace)
+        place = _place(finding, report.folder)
         yield _command(_level(finding, report.strict), message, **place, title=f"portproof {wording.title(finding)}")
     for (status, reason), checks in wording.reasons_by_text(report).items():
         if status == "incomplete":
@@ -34,16 +45,18 @@ def _level(finding: Finding, strict: bool) -> str:
     return "warning" if finding.severity == "warning" and finding.accepted is None else "notice"
 
 
-def from_root(file: str, folder: Path | None, root: Path) -> str:
+def from_root(file: str, folder: Path | None) -> str:
     """GitHub and GitLab want a path from the root of the repository."""
-    path, root = (folder or Path.cwd()) / file, root.resolve()
+    path = Path(os.path.normpath((folder or Path.cwd()) / file))
+    stated = os.environ.get("GITHUB_WORKSPACE") or os.environ.get("CI_PROJECT_DIR")
+    root = Path(stated or repository(str(folder or Path.cwd())) or ".").resolve()
     return (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
 
 
-def _place(finding: Finding, folder: Path | None, workspace: Path) -> dict[str, str]:
+def _place(finding: Finding, folder: Path | None) -> dict[str, str]:
     for place in finding.where:
         if not place.library:
-            return {"file": from_root(place.file, folder, workspace), "line": str(place.line)}
+            return {"file": from_root(place.file, folder), "line": str(place.line)}
     return {}
 
 

@@ -1,16 +1,23 @@
-"""Where a port stands, ticked from a report's evidence. A step that was not checked is never ticked."""
+"""Where a port stands, ticked from the ledger. A step is ticked only if all of it was measured."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from portproof.ledger.entry import Entry
 from portproof.report.finding import MODEL_CHECKS
 from portproof.report.report import Report, Side
 from portproof.report.text import as_line, place_text
 
 StepStatus = Literal["done", "failed", "unchecked"]
-_Standing = tuple[StepStatus, str]  # and what to do about it
+_FOLLOW = ("recorded", "first-steps", "ready")  # from the other steps
+
+
+class _Standing(NamedTuple):
+    status: StepStatus
+    next: str = ""
+    in_part: bool = False
 
 
 @dataclass(frozen=True)
@@ -19,6 +26,7 @@ class Step:
     title: str
     status: StepStatus
     next: str = ""  # what to do, unless it is done
+    in_part: bool = False  # what was measured agrees, but the files don't allow all of it
     yours: bool = False  # no tool can check it
 
 
@@ -32,18 +40,21 @@ def checklist(report: Report) -> list[Step]:
         ("structure", "The structure matches", _of_checks(report, "architecture")),
         ("weights", "The weights transfer", _of_checks(report, "weights")),
         ("layers", "Every layer agrees", _layers(report)),
+        ("data", "The batches agree", _of_checks(report, "data")),
         ("losses", "Each loss term agrees", _of_checks(report, "losses")),
         ("preprocessing", "Preprocessing agrees", _of_checks(report, "preprocessing")),
-        ("init", "Pretrained weights survive initialisation", _of_checks(report, "init")),
+        ("init", "Initialisation and loading are sound", _of_checks(report, "init")),
         ("learning", "Gradients and updates agree", _of_checks(report, "gradients", "updates")),
         ("state", "State is reset", _of_checks(report, "state")),
+        ("loop", "The loop between the steps agrees", _of_checks(report, "loop")),
         ("first-steps", "The first steps of training agree", _first_steps(report)),
     ]
-    steps = [Step(name, title, *standing) for name, title, standing in standings]
+    foreign = {"data", "preprocessing", "state", "loop"} - set(report.checks)  # to a pair of this kind
+    steps = [Step(name, title, *standing) for name, title, standing in standings if name not in foreign]
     return [
         Step("paper", "Read the paper beside the author's code", "unchecked", yours=True),
         *steps,
-        Step("ready", "Ready for the full run", *_ready(steps)),
+        Step("ready", "Ready for the full run", _ready(report, steps)),
         Step("evaluate", "Evaluate the finished run as the paper does", "unchecked", yours=True),
     ]
 
@@ -60,57 +71,61 @@ def next_action(report: Report) -> str:
         if status == "incomplete":
             return report.reasons[check]
     for step in steps:
-        if step.status == "unchecked" and step.step != "recorded":  # it follows from the losses and the updates
+        if step.status == "unchecked" and not step.in_part and step.step not in _FOLLOW:
             return f"{step.title}? That is not checked yet. {step.next}"
+    if left := " ".join(dict.fromkeys(step.next for step in steps if step.status != "done" and step.next)):
+        return f"All that was compared agrees. Look at the rest yourself before the full run. {left}"
     return "Start the full run, then evaluate it as the paper does."
 
 
+def _is_measured(entry: Entry) -> bool:
+    return entry.status == "agrees" or (entry.status == "waived" and entry.error is not None)
+
+
 def _runs(report: Report, side: Side) -> _Standing:
-    if report.problem is None:
-        return "done", ""
-    return ("failed", report.problem) if report.problem_side == side else ("unchecked", "")
+    if report.problem is not None and report.problem_side == side:
+        return _Standing("failed", report.problem)
+    return _Standing("done" if any(_is_measured(e) or e.status == "differs" for e in report.ledger) else "unchecked")
 
 
 def _of_checks(report: Report, *checks: str) -> _Standing:
     if report.problem is not None:
-        return "unchecked", ""
+        return _Standing("unchecked")
     for finding in report.findings:
         if finding.check in checks and finding.fails(report.strict):
             at = f" at {place_text(finding.where[0])}" if finding.where else ""
-            return "failed", f"Mend {finding.cause}{at}. {finding.fix or finding.message}"
+            return _Standing("failed", f"Mend {finding.cause}{at}. {finding.fix or finding.message}")
     for check in checks:
         if report.checks.get(check) not in ("pass", "warn"):
-            return "unchecked", report.reasons.get(check, "")
-    return "done", ""
+            return _Standing("unchecked", report.reasons.get(check, ""))
+    left = [each for each in report.ledger if each.check in checks and not _is_measured(each)]
+    for each in (*left, *(each for each in report.not_compared if each.check in checks and each.subject)):
+        return _Standing("unchecked", f"Not compared: {each.subject}. {each.reason}", in_part=True)
+    return _Standing("done")
 
 
 def _layers(report: Report) -> _Standing:
-    status, advice = _of_checks(report, "forward")
-    if status == "done" and report.next_layer is not None:
-        return "unchecked", f"It matches up to here; next comes {as_line(report.next_layer)}."
-    return status, advice
+    standing = _of_checks(report, "forward")
+    if standing.status != "failed" and report.next_layer is not None:
+        return _Standing("unchecked", f"It matches up to here; next comes {as_line(report.next_layer)}.")
+    return standing
 
 
 def _recorded(report: Report) -> _Standing:
-    if any(sides.get("reference") for sides in report.curves.values()):
-        return "done", ""
-    return "unchecked", report.reasons.get("updates", "") if report.problem is None else ""
+    return _Standing("done" if any(sides.get("reference") for sides in report.curves.values()) else "unchecked")
 
 
 def _first_steps(report: Report) -> _Standing:
-    status, advice = _of_checks(report, "updates")
-    if status != "done":
-        return "unchecked", advice if status == "unchecked" else "Mend the updates first."
-    # The steps are replayed with the fixes of earlier findings applied, so they say little of the port as it is.
-    if _of_checks(report, *MODEL_CHECKS, "losses", "gradients")[0] != "done":
-        return "unchecked", "Complete the steps above first."
+    """Steps prove little unless what they rest on agrees."""
+    standing = _of_checks(report, *MODEL_CHECKS, "losses", "gradients", "updates")
+    if standing.status != "done":
+        return _Standing("unchecked", in_part=standing.in_part)
     if not any(sides.get("reference") and sides.get("port") for sides in report.curves.values()):
-        return "unchecked", "No steps were compared. Give both sides losses()."
-    return "done", ""
+        return _Standing("unchecked", "No run of several steps was compared.")
+    return standing
 
 
-def _ready(steps: list[Step]) -> _Standing:
-    statuses = {step.status for step in steps}
-    if statuses == {"done"}:
-        return "done", ""
-    return "failed" if "failed" in statuses else "unchecked", ""
+def _ready(report: Report, steps: list[Step]) -> StepStatus:
+    if report.verdict == "fail" or any(step.status == "failed" for step in steps):
+        return "failed"
+    return "done" if report and all(step.status == "done" for step in steps) else "unchecked"

@@ -6,7 +6,8 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Collection, Iterable, Sequence
+import textwrap
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from rich.console import Console, RenderableType
 from rich.padding import Padding
@@ -18,6 +19,7 @@ from portproof.report.text import as_text
 
 PLAIN_WIDTH = 80
 _NARROWEST, _WIDEST = 40, 140
+_GLUE = "\0"  # stands for a space at which no line may break; as_text leaves none
 
 
 class Verbatim(Text):
@@ -26,6 +28,18 @@ class Verbatim(Text):
 
 def text(content: str, style: str = "") -> Text:
     return Text(as_text(content), style, overflow="fold")
+
+
+def hanging(label: Text, content: str, width: int, style: str = "", indent: int | None = None) -> Iterator[Verbatim]:
+    """Prose after a label. Code stays whole, to be pasted: what is in backticks, and every line after the first."""
+    first, *rest = as_text(content).split("\n")
+    margin = " " * (len(label) if indent is None else indent)
+    glued = re.sub(r"`[^`]+`", lambda code: code[0].replace(" ", _GLUE), first)
+    indents = {"initial_indent": " " * len(label), "subsequent_indent": margin}
+    lines = textwrap.wrap(glued, width, **indents, break_long_words=False, break_on_hyphens=False) or [""]  # type: ignore[arg-type]
+    yield Verbatim().append(label).append(lines[0][len(label) :].replace(_GLUE, " "), style)
+    for line in (*lines[1:], *(margin + line for line in rest)):
+        yield Verbatim().append(line.replace(_GLUE, " "), style)
 
 
 def columns(rows: Iterable[Sequence[Text]], indent: int = 3, right: Collection[int] = ()) -> RenderableType:

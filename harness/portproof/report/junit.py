@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from portproof.report import wording
@@ -41,7 +39,7 @@ def _case(report: Report, check: str) -> Element:
         failure = SubElement(case, "failure", message=as_line(message), type=failing[0].cause)
         failure.text = "\n".join(map(finding_text, failing))
         for place in wording.shown_places(failing[0])[:1]:
-            file = from_root(place.file, report.folder, Path(os.environ.get("CI_PROJECT_DIR", ".")))
+            file = from_root(place.file, report.folder)
             case.attrib |= {"file": as_line(file), "line": str(place.line)}
     elif status == "incomplete" or set(report.checks.values()) == {"skipped"}:  # exit 2 never shows as green
         SubElement(case, "error", message=reason.partition("\n")[0], type=status).text = reason

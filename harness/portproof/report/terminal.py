@@ -1,9 +1,12 @@
-"""The report in a terminal: the verdict, the findings, both architectures, and what was not checked."""
+"""The report in a terminal: the verdict, what was not compared, the findings, and both architectures."""
 
 from __future__ import annotations
 
 import os
+import re
+import textwrap
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from rich.console import RenderableType
@@ -11,9 +14,19 @@ from rich.text import Text
 
 from portproof.ir.place import Place
 from portproof.report import wording
-from portproof.report.annotations import workflow_commands
+from portproof.report.annotations import add_to_summary, workflow_commands
 from portproof.report.checklist import checklist, next_action
-from portproof.report.console import PLAIN_WIDTH, Verbatim, columns, lay_out, print_blocks, terminal_width, text, write
+from portproof.report.console import (
+    PLAIN_WIDTH,
+    Verbatim,
+    columns,
+    hanging,
+    lay_out,
+    print_blocks,
+    terminal_width,
+    text,
+    write,
+)
 from portproof.report.finding import Finding, LayerRow
 from portproof.report.report import Report, overall_verdict
 from portproof.report.text import (
@@ -42,6 +55,7 @@ _DIFF_STYLES = {"added": "green", "removed": "red", "context": "", "place": "dim
 _MARKS = {"agrees": "=", "differs": "x", "extra": "+", "missing": "-", "unchecked": "?"}
 _TICKS = {"done": "[x]", "failed": "[!]", "unchecked": "[ ]"}
 _MOST_ROWS = 16  # of the layer table, without --verbose
+_MOST_OMISSIONS = 5
 _TWO_SHAPES_WIDTH = 110  # from here on, a row has room for both sides' shapes
 _BLANK = Text(" ")
 
@@ -53,8 +67,8 @@ def show(reports: Sequence[Report], verbose: bool = False) -> None:
     if len(reports) > 1:
         print_blocks(_summary(reports))
     if os.environ.get("GITHUB_ACTIONS") == "true":
-        workspace = Path(os.environ.get("GITHUB_WORKSPACE", "."))
-        write("".join(f"{line}\n" for report in reports for line in workflow_commands(report, workspace)))
+        write("".join(f"{line}\n" for report in reports for line in workflow_commands(report)))
+        add_to_summary(reports)
 
 
 def show_repair(mended: Sequence[Finding], diff: str, is_written: bool) -> None:
@@ -66,7 +80,7 @@ def show_repair(mended: Sequence[Finding], diff: str, is_written: bool) -> None:
 
 
 def show_checklist(report: Report) -> None:
-    print_blocks(_checklist(report))
+    print_blocks(_checklist(_from_here(report)))
 
 
 def plain_text(report: Report, verbose: bool = False, width: int = PLAIN_WIDTH) -> str:
@@ -74,7 +88,13 @@ def plain_text(report: Report, verbose: bool = False, width: int = PLAIN_WIDTH) 
 
 
 def finding_text(finding: Finding) -> str:
-    return lay_out(_finding(finding, every_name=False), PLAIN_WIDTH)
+    return lay_out(_finding(finding, PLAIN_WIDTH), PLAIN_WIDTH)
+
+
+def check_text(report: Report, check: str) -> str:
+    """What one check found, and what it could not measure."""
+    findings = [finding_text(each) for each in _from_here(report).findings if each.check == check]
+    return "\n".join([*findings, as_text(report.reasons.get(check, ""))]).strip()
 
 
 def _report(report: Report, verbose: bool, width: int) -> Blocks:
@@ -82,20 +102,64 @@ def _report(report: Report, verbose: bool, width: int) -> Blocks:
     if report.problem is not None:
         yield Verbatim(as_text(report.problem))
         return
-    for finding in report.findings:
-        yield _BLANK
-        yield from _finding(finding, verbose)
-    sections = [_layers(report.layers, verbose, width), _spikes(report), _losses(report)]
+    report = _from_here(report)
+    yield from _not_compared(report, verbose, width)
+    in_full = [finding for finding in report.findings if verbose or finding.fails(report.strict)]
+    folded = [finding for finding in report.findings if finding not in in_full]
+    sections = [*(_finding(finding, width, verbose) for finding in in_full), _folded(folded, width)]
+    sections += [_layers(report.layers, verbose, width), _spikes(report), _losses(report)]
     if verbose:
         sections += [_curves(report), _loads(report)]
-    for section in (*sections, _checks(report), _remarks(report)):
+    for section in (*sections, _checks(report, width), _next(report, bool(folded), width)):
         if blocks := list(section):
             yield _BLANK
             yield from blocks
-    causes = [finding.cause for finding in report.findings if finding.fails(report.strict)]
-    if causes:
-        yield _BLANK
-        yield text(f"For more about a cause, run `portproof explain {causes[0]}`.", "dim")
+
+
+def _from_here(report: Report) -> Report:
+    """With paths from the working directory, for an editor to open, if the port's folder is under that."""
+    folder = report.folder
+    if folder is None or not folder.is_relative_to(Path.cwd()):
+        return report
+
+    def path(file: str) -> str:
+        return file if os.path.isabs(file) else Path(os.path.relpath(folder / file)).as_posix()
+
+    def moved(finding: Finding) -> Finding:
+        ours, theirs = (
+            tuple(replace(place, file=path(place.file)) for place in places)
+            for places in (finding.where, finding.reference_where)
+        )
+        diff = re.sub(r"(?m)^(\+\+\+ b/)(.*)", lambda header: header[1] + path(header[2]), finding.diff)
+        return replace(finding, where=ours, reference_where=theirs, diff=diff)
+
+    return replace(report, findings=tuple(map(moved, report.findings)))
+
+
+def _not_compared(report: Report, verbose: bool, width: int) -> Blocks:
+    """What keeps the port from passing is given in full, and what its files don't ask for in a line each."""
+    reasons = wording.reasons_by_text(report).items()
+    rest = 0 if verbose else max(0, sum(status == "skipped" for (status, _), _ in reasons) - _MOST_OMISSIONS)
+    for (status, reason), names in list(reasons)[: len(reasons) - rest]:
+        label = text(f"  {'incomplete' if status == 'incomplete' else 'not compared':14}", _STYLES[status])
+        yield from hanging(label, f"{', '.join(names)}: {reason}", width)
+    if rest:
+        yield text(f"{'':16}and {rest} more, which --verbose shows", "dim")
+
+
+def _folded(findings: Sequence[Finding], width: int) -> Blocks:
+    for finding in findings:
+        line = _heading(finding).append("".join(f" {place_text(p)}" for p in wording.shown_places(finding)[:1]) + ": ")
+        message = textwrap.shorten(as_text(finding.message), max(width - len(line), 20), placeholder=" ...")
+        yield Verbatim().append(line).append(message)
+
+
+def _next(report: Report, has_folded: bool, width: int) -> Blocks:
+    failing = [finding for finding in report.findings if finding.fails(report.strict)]
+    hints = ["`portproof fix` makes the edits shown."] * any(finding.diff for finding in failing)
+    hints += [f"`portproof explain {finding.cause}` describes a cause." for finding in failing[:1]]
+    hints += ["--verbose shows every finding in full."] * has_folded
+    yield from hanging(Text(), " ".join(hints), width, "dim") if hints else ()
 
 
 def _verdict(report: Report) -> Text:
@@ -106,10 +170,15 @@ def _verdict(report: Report) -> Text:
     return line.append("  ").append(as_line(report.name), "bold").append(f": {wording.headline(report)}")
 
 
-def _finding(finding: Finding, every_name: bool) -> Blocks:
+def _heading(finding: Finding) -> Text:
     accepted = finding.accepted is not None
-    heading = text(wording.title(finding) + " (accepted)" * accepted, "dim" if accepted else _STYLES[finding.severity])
-    yield Text.assemble(heading, ": ", text(finding.message, "bold"))
+    return Text().append(
+        wording.title(finding) + " (accepted)" * accepted, "dim" if accepted else _STYLES[finding.severity]
+    )
+
+
+def _finding(finding: Finding, width: int, every_name: bool = False) -> Blocks:
+    yield from hanging(_heading(finding).append(": "), finding.message, width, "bold", indent=2)
     ours, theirs = wording.shown_places(finding), wording.shown_reference_places(finding)
     gutter = max([2, *(len(str(place.line)) for place in (*ours, *theirs))])
     for mark, places in (("-->", ours), (":::", theirs)):
@@ -126,7 +195,10 @@ def _finding(finding: Finding, every_name: bool) -> Blocks:
     # Side by side if both sides' names and words fit on a line; else the words go under the names.
     beside = all(names_width + len(line.text) < 64 for line in lines if line.names)
     for line in lines:
-        yield columns([[text(line.label.ljust(9), "bold blue"), text(_detail(line, names_width, beside))]])
+        label = text(f"   {line.label:11}", "bold blue")
+        for words in _detail(line, names_width, beside):
+            yield from hanging(label, words, width)
+            label = text(" " * len(label))
         yield from diff_blocks(line.diff, indent=14)
 
 
@@ -135,10 +207,10 @@ def diff_blocks(diff: str, indent: int = 0) -> Blocks:
         yield Verbatim(" " * indent).append(line, _DIFF_STYLES[kind])
 
 
-def _detail(line: wording.Detail, names_width: int, beside: bool) -> str:
+def _detail(line: wording.Detail, names_width: int, beside: bool) -> list[str]:
     if not (line.names and line.text):
-        return line.names or line.text
-    return f"{line.names:{names_width}}   {line.text}" if beside else f"{line.names}\n{line.text}"
+        return [line.names or line.text]
+    return [f"{line.names:{names_width}}   {line.text}"] if beside else [line.names, line.text]
 
 
 def _place(place: Place, gutter: int, mark: str) -> Blocks:
@@ -238,21 +310,13 @@ def _loads(report: Report) -> Blocks:
     return _table(["write", "tensors", "at"], rows, numbers=False)
 
 
-def _checks(report: Report) -> Blocks:
-    rows = []
-    for status in ("fail", "warn", "pass"):
-        if names := [check for check, its_status in report.checks.items() if its_status == status]:
-            rows.append([text(status.ljust(10), _STYLES[status]), text(", ".join(names))])
-    for (status, reason), names in wording.reasons_by_text(report).items():
-        rows.append([text(status.ljust(10), _STYLES[status]), text(f"{', '.join(names)}: {reason}")])
-    if coverage := wording.coverage_text(report):
-        rows.append([text("coverage".ljust(10), "bold"), text(coverage)])
-    yield columns(rows, indent=1)
-
-
-def _remarks(report: Report) -> Blocks:
-    if report.remarks:
-        yield columns(([text("remark".ljust(10), "bold"), text(remark)] for remark in report.remarks), indent=1)
+def _checks(report: Report, width: int) -> Blocks:
+    rows = [
+        (status, ", ".join(check for check, its_status in report.checks.items() if its_status == status))
+        for status in ("fail", "warn", "pass")
+    ]
+    for label, words in (*rows, ("coverage", wording.coverage_text(report)), *(("remark", r) for r in report.remarks)):
+        yield from hanging(text(f" {label:10}", _STYLES.get(label, "bold")), words, width) if words else ()
 
 
 def _summary(reports: Sequence[Report]) -> Blocks:
@@ -278,11 +342,11 @@ def _checklist(report: Report) -> Blocks:
             [
                 text(_TICKS[step.status], _STYLES[step.status]),
                 text(step.title),
-                text("yours to do" if step.yours else step.status, _STYLES[step.status]),
+                text("yours to do" if step.yours else "in part" if step.in_part else step.status, _STYLES[step.status]),
             ]
             for step in checklist(report)
         ),
         indent=1,
     )
     yield _BLANK
-    yield columns([[text("Next:", "bold"), text(next_action(report))]], indent=0)
+    yield from hanging(text("Next:  ", "bold"), next_action(report), terminal_width())
