@@ -13,6 +13,7 @@ import numpy as np
 
 PERMUTATIONS = 20_000  # so equal distributions are told apart once in so many tests, at most
 _LEAST_EXCESS = 0.03  # a smaller one may be certain, and is still no more than rounding or ties
+_BEYOND_DOUBT = 10  # standard deviations, past which more permutations would change nothing
 _MOST_SAMPLES = 1024  # of each side
 _DIMENSIONS = 192
 
@@ -41,8 +42,11 @@ class Neighbours:
         generator, seen = np.random.default_rng(self.seed), self.is_across.sum()
         for _ in range(PERMUTATIONS // 500):
             dealt = generator.permuted(np.tile(self.is_first, (500, 1)), axis=1)
-            if ((dealt != dealt[:, self.nearest]).sum(axis=1) <= seen).any():
+            across = (dealt != dealt[:, self.nearest]).sum(axis=1)
+            if (across <= seen).any():
                 return False
+            if seen < across.mean() - _BEYOND_DOUBT * across.std():
+                break
         return True
 
 

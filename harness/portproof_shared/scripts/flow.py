@@ -95,10 +95,10 @@ def sources(value: Value, stops: Container[Value] = ()) -> Set[Value]:
 
 def slots(ops: Iterable[Op]) -> List[Slot]:
     """The data that these operations bring to the model: its inputs, then its targets. Constants are among them."""
-    contacts = [(op, value) for op in ops if op.active and not op.in_backward for value in op.operands if value.is_data]
+    contacts = [(op, value) for op in ops if op.active and not op.in_backward for value in op.operands]
     inputs: Dict[Value, Slot] = collections.OrderedDict()
     for op, value in contacts:
-        if not any(operand.active for operand in op.operands):
+        if value.is_data and not any(operand.active for operand in op.operands):
             meets = max(op.operands, key=lambda operand: (len(operand.shape) * operand.held, operand.weights)).weights
             for whole in _behind_views(value):
                 inputs.setdefault(whole, Slot(whole, False, meets, op))
@@ -134,10 +134,12 @@ def _as_loaded(value: Value, inputs: Container[Value], keeps_noise: bool) -> Ite
     stack, seen = [value], set()
     while stack:
         value = stack.pop()
-        if value in seen or value in inputs or not value.is_data:
+        if value in seen or value in inputs or value.held or value.active:
             continue
         seen.add(value)
-        if value.op is None or _is_loaded(value, keeps_noise, inputs):
+        if not value.is_data:  # such as a count of the labels
+            stack.extend(reversed(value.op.operands) if value.op and value.op.kind != RANDOM else ())
+        elif value.op is None or _is_loaded(value, keeps_noise, inputs):
             yield from _behind_views(value)
         elif value.op.kind != RANDOM:
             stack.extend(reversed(value.op.operands))

@@ -18,7 +18,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager.function import ConcreteFunction
-from tensorflow.python.framework import op_callbacks, op_def_registry
+from tensorflow.python.framework import op_callbacks, op_def_registry, random_seed
 from tensorflow.python.ops import custom_gradient
 from tensorflow.python.ops.resource_variable_ops import BaseResourceVariable
 from tensorflow.python.util import tf_inspect
@@ -100,6 +100,8 @@ class EagerWatch(Watch):
             stack.enter_context(self._loading).enter_context(self.origins.watching())
         wrap(BaseResourceVariable, "__init__", self._make_variable)
         wrap(pywrap_tfe, "TFE_Py_FastPathExecute", _with_reads_spelt_out)
+        wrap(random_seed, "get_seed", _fresh_in_pipelines)
+        wrap(tf.config.experimental, "enable_op_determinism", lambda _: None)
         wrap(tf.GradientTape, "gradient", self._gradient)
         wrap(custom_gradient, "_eager_mode_decorator", self._custom_gradient)
         wrap(ConcreteFunction, "_call_flat", self._concrete_function)
@@ -351,6 +353,11 @@ def _skeleton(structure: Any) -> Any:
 
 def _packed(skeleton: Any, values: List[Any], tensor_of: Callable[[Value], Any]) -> Any:
     return tf.nest.pack_sequence_as(skeleton, [tensor_of(each) if isinstance(each, Value) else each for each in values])
+
+
+def _fresh_in_pipelines(get_seed: Callable[..., Any], seed: Any) -> Any:
+    """Once seeded, a tf.data map draws the same few numbers again in each epoch, which no port would copy."""
+    return (None, None) if tf.inside_function() else get_seed(seed)
 
 
 def _with_reads_spelt_out(execute: Callable[..., Any], *args: Any) -> Any:

@@ -124,23 +124,19 @@ def by_content(both: Both, same_epochs: bool | None) -> Reason:
     port, reference = both.port, both.reference
     sizes = [counted(len(side.distinct), "distinct sample") for side in (port, reference)]
     seen = f"In {len(port.values)} the port gave {sizes[0]}; in {len(reference.values)} the reference gave {sizes[1]}."
-    flips = [_flips(side, both) for side in (port, reference)] if both.is_picture else [[], []]
+    flips = [_flips(side, both) for side in (port, reference)] if both.is_picture else [{}, {}]
     shared = len(both.matches[0])
+    flips = [[name for name, does in each.items() if does and all(name in side for side in flips)] for each in flips]
     if flips[0] != flips[1] and (shared or not (port.recur and reference.recur)):
-        does = [f"flips pictures {' and '.join(each)} at random" if each else "never flips them" for each in flips]
+        does = [f"flips pictures {' and '.join(each)} at random" if each else "does not" for each in flips]
+        does[0] = does[0] if flips[0] else "does not flip pictures"
         return Reason(
             "augmentation", f"The port {does[0]}; the reference {does[1]}.", "Flip as the reference does.", "flips"
         )
     if (port.recur and reference.recur) or same_epochs is False or (same_epochs is None and not both.is_picture):
-        only = [
-            f"{len(each)} of the {name}'s"
-            for each, name in zip(both.unshared, ("port", "reference"), strict=True)
-            if len(each)
-        ]
-        told = (
-            f"{' and '.join(only)} never reach the other side's model." if only else "They come with other frequencies."
-        )
-        told = told if shared else "They have none in common."
+        lacking = [int((both.gaps.min(axis=axis) > both.tolerance).sum()) for axis in (1, 0)]
+        told = f"{lacking[0]} of the port's are not among the reference's, and {lacking[1]} the other way round."
+        told = "They have none in common." if not shared else told if any(lacking) else "Some come more often."
         return Reason(
             "dataset",
             f"The two sides have other samples. {seen} {told}",
@@ -158,17 +154,16 @@ def by_content(both: Both, same_epochs: bool | None) -> Reason:
     return Reason("augmentation", message, "Draw from the reference's ranges, with its probabilities.", "crops")
 
 
-def _flips(samples: Samples, both: Both) -> list[str]:
-    """Those under which a side's samples are distributed as before."""
-    half = len(samples.values) // 2
-    found = []
+def _flips(samples: Samples, both: Both) -> dict[str, bool]:
+    """Whether a side's samples are distributed as before under each flip, where that is clear."""
+    half, found = len(samples.values) // 2, {}
     for name, axis in _FLIPS.items():
         if samples.recur:
             plain, flipped = (projected(each) for each in (samples.distinct, np.flip(samples.distinct, axis)))
-            found += [name] * bool(np.median(distances(flipped, plain).min(axis=1)) <= both.tolerance)
-        elif (
-            neighbours(samples.values[:half], np.flip(samples.values[half:], axis), both.tolerance, both.seed).excess
-            < 0.05
-        ):
-            found.append(name)
+            found[name] = bool(np.median(distances(flipped, plain).min(axis=1)) <= both.tolerance)
+            continue
+        excess = neighbours(
+            samples.values[:half], np.flip(samples.values[half:], axis), both.tolerance, both.seed
+        ).excess
+        found |= {} if 0.04 < excess < 0.12 else {name: excess <= 0.04}
     return found
