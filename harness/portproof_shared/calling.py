@@ -56,11 +56,13 @@ class Functions:
         self, name: str, fixed: Optional[Mapping[str, Any]] = None, batch: Optional[Mapping[str, Any]] = None
     ) -> Any:
         """Call a function with the parameters that it names, out of `fixed` (model, training, ...) and `batch`."""
-        args, kwargs = self._fill(name, fixed or {}, batch or {})
+        args, kwargs = self.arguments(name, fixed or {}, batch or {})
         with self.running("{}() in {}".format(name, self.label)):
             return self.table[name](*args, **kwargs)
 
-    def _fill(self, name: str, fixed: Mapping[str, Any], batch: Mapping[str, Any]) -> Tuple[List[Any], Dict[str, Any]]:
+    def arguments(
+        self, name: str, fixed: Mapping[str, Any], batch: Mapping[str, Any]
+    ) -> Tuple[List[Any], Dict[str, Any]]:
         parameters = inspect.signature(self.table[name]).parameters
         offered = dict(batch, **fixed)
         # preprocess(filename) and reset(net) can mean only one thing.

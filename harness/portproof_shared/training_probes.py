@@ -1,8 +1,4 @@
-"""Made-up gradients, and what a training step does with them. NumPy only: both sides run this same code.
-
-A step is taken apart at its optimizer. What happens before it (scaling, clipping) and after it (constraints) is
-seen on the real weights, in three dry steps. The optimizer's own rule is seen on a small stand-in.
-"""
+"""Made-up gradients and weights, and how to read what a training step did with them. NumPy only."""
 
 import functools
 import itertools
@@ -12,113 +8,81 @@ from typing import Any, Callable, Dict, Iterable, List, Optional, Sequence, Tupl
 import numpy as np
 
 Arrays = Dict[str, np.ndarray]
-Description = Dict[str, Any]
-# (size of the gradients, size of the weights that the optimizer leaves, or None to leave them as it found them)
-# -> (the gradients that reached an optimizer, those weights at the end of the step). Sizes multiply the pattern.
-DryStep = Callable[[float, Optional[float]], Tuple[Arrays, Arrays]]
+Description = Dict[str, Any]  # as a trace stores it
+# (weights, gradient, rate) -> new weights, by an optimizer that starts with no state
+Update = Callable[[np.ndarray, np.ndarray, float], np.ndarray]
 
 QUIET_GRADIENT, LOUD_GRADIENT = 2.0**-20, 2.0**20
 QUIET_WEIGHT, LOUD_WEIGHT = 2.0**-12, 4.0
-MOST_CALLS = 16  # of `step`, while waiting for an optimizer that accumulates gradients or takes turns
 EVERY_STEP_UP_TO = 64
 LAST_STEP = 10**6
-RULE_STEPS = 24
 GRADIENT_SIZES = 10.0 ** np.arange(-9, 3)
-SMALL_MODEL = 10**6  # cells; steps are then cheap enough to take many
+NOTHING_AROUND = {"scale": 1.0, "coupled": 0.0, "decay": 0.0}
 
 
 def pattern(name: str, shape: Sequence[int]) -> np.ndarray:
-    """Values near 1 in size, different for each weight. Tiled, since 25 million draws would take a second."""
+    """Values near 1 in size, different for each weight. Tiled, since 25 million random numbers would take a second."""
     size, index = int(np.prod(shape, dtype=np.int64)), zlib.crc32(name.encode("utf-8"))
-    draws = np.random.RandomState(index).standard_normal(min(size, 4099))
-    draws += 0.1 * np.sign(draws)
-    return np.resize((draws * (1 + index * 0.618 % 1)).astype(np.float32), tuple(shape))
+    values = np.random.RandomState(index).standard_normal(min(size, 4099))
+    values += 0.1 * np.sign(values)
+    return np.resize((values * (1 + index * 0.618 % 1)).astype(np.float32), tuple(shape))
 
 
-def sampled(values: np.ndarray, count: int = 1024) -> np.ndarray:
-    return values.reshape(-1)[cells(values.size, count)].astype(np.float64)
+def positions(size: int) -> np.ndarray:
+    """The elements of a weight that are looked at."""
+    return np.arange(size) if size <= 256 else np.arange(256, dtype=np.int64) * 1000003 % size
 
 
-def cells(size: int, count: int) -> np.ndarray:
-    if size <= count:
-        return np.arange(size)
-    return np.arange(count, dtype=np.int64) * 1000003 % size
+def sampled(values: np.ndarray) -> np.ndarray:
+    return values.reshape(-1)[positions(values.size)].astype(np.float64)
+
+
+def fixed_sample(kind: str, rows: Any) -> Any:
+    """What takes the place of random numbers in a step, given the numbers of the rows as floats.
+
+    It depends on the row alone, so it is the same in every layout. A uniform one is high, so dropout keeps all.
+    """
+    share = (rows * 7 + 3) % 11 / 11 + 0.04
+    return {"uniform": 0.91 + 0.08 * share, "share": share}.get(kind, 3 * share - 1.5)
 
 
 def close(a: np.ndarray, b: np.ndarray, tolerance: float = 1e-4) -> bool:
     return bool(np.linalg.norm(np.ravel(a - b)) <= tolerance * np.linalg.norm(np.ravel(b)))
 
 
-def _factor(values: np.ndarray, of: np.ndarray) -> float:
-    return float(values.dot(of) / max(of.dot(of), 1e-300))
+def proportion(values: np.ndarray, of: np.ndarray, tolerance: float = 1e-4) -> Optional[float]:
+    """The factor that makes `values` of `of`, if there is one."""
+    factor = float(values.dot(of) / max(of.dot(of), 1e-300))
+    return factor if close(values, factor * of, tolerance) else None
 
 
-def _proportion(values: np.ndarray, of: np.ndarray) -> Optional[float]:
-    factor = _factor(values, of)
-    return factor if close(values, factor * of) else None
+def rounded(value: float, digits: int) -> float:
+    return float("{:.{}g}".format(value, digits))
 
 
-def examine_step(dry_step: DryStep, patterns: Arrays, start: Arrays) -> Dict[str, Description]:
-    """Describe what the step does to each weight that it gives to an optimizer.
+def clipping(given: Arrays, arrived: Dict[str, List[np.ndarray]], norms: Dict[str, float]) -> Dict[str, Any]:
+    """By weight: None, or a kind ("value", "norm" or "other") and a limit. Weights under one norm share a `set`.
 
-    scale: the factor on its gradient. coupled: the multiple of the weight that is added to the gradient.
-    shrink: the share of the weight that is taken off. clip, constraint: see `_clipping` and `constraint`.
+    `arrived` has each weight's readings: a decay may be added to the gradient after the clipping, or before.
     """
-    quiet_arrived, quiet_after = dry_step(QUIET_GRADIENT, QUIET_WEIGHT)
-    quiet = {name: sampled(values) for name, values in quiet_arrived.items()}
-    loud, loud_after = dry_step(LOUD_GRADIENT, LOUD_WEIGHT)
-    idle, idle_after = dry_step(0.0, None)
-
-    found = {}
-    for name in quiet:
-        if name not in loud or name not in idle:
-            continue
-        weight, offset = sampled(start[name]), np.nan_to_num(sampled(idle[name]))
-        limit = constraint(patterns[name], quiet_after[name], loud_after[name])
-        scale = _proportion(quiet[name] - offset, QUIET_GRADIENT * sampled(patterns[name]))
-        kept = _proportion(sampled(idle_after[name]), weight)
-        found[name] = {
-            # Beside a decay, so small a gradient is partly lost to rounding.
-            "scale": 1.0 if offset.any() or not scale or not 1e-4 < abs(scale) < 1e4 else float("%.5g" % scale),
-            "coupled": float("%.5g" % (_proportion(offset, weight) or 0.0)),
-            "shrink": 1 - kept if kept and 0.9 < kept < 1 - 1e-7 and limit is None else 0.0,
-            "constraint": limit,
-        }
-    for name, clip in _clipping(found, patterns, loud, idle).items():
-        found[name]["clip"] = clip
-    return found
-
-
-def _clipping(found: Dict[str, Description], patterns: Arrays, loud: Arrays, idle: Arrays) -> Dict[str, Any]:
-    """None, or a kind ("value", "norm" or "other") and a limit. Weights under one norm share a `set`."""
     clips: Dict[str, Any] = {}
     scaled = []
-    for name, seen in found.items():
-        given = LOUD_GRADIENT * seen["scale"] * sampled(patterns[name])
+    for name, readings in arrived.items():
         clips[name] = {"kind": "other"}
-        # A decay may be added to the gradient after the clipping, or before.
-        for arrived in [loud[name] - idle[name], loud[name]] if seen["coupled"] else [loud[name]]:
-            some = sampled(arrived)
-            factor, largest = _proportion(some, given), np.abs(some).max()
+        for values in readings:
+            factor, largest = proportion(values, given[name]), np.abs(values).max()
             if factor is not None and abs(factor - 1) < 1e-3:
                 clips[name] = None
             elif factor is not None and factor > 0:
-                scaled.append((factor, name, np.sqrt(np.square(arrived).sum(dtype=np.float64)) / abs(seen["scale"])))
-            elif largest > 0 and close(some, np.clip(given, -largest, largest)):
-                clips[name] = {"kind": "value", "limit": float(largest / abs(seen["scale"]))}
+                scaled.append((factor, name, factor * norms[name]))
+            elif largest > 0 and close(values, np.clip(given[name], -largest, largest)):
+                clips[name] = {"kind": "value", "limit": rounded(largest, 4)}
             else:
                 continue
             break
-        if clips[name] is not None:
-            clips[name]["cells"] = sampled(loud[name], 32).tolist()
-
     for number, members in enumerate(_clipped_together(scaled)):
-        limit = float(np.linalg.norm([norm for _, _, norm in members]))
-        for _, name, _ in members:
-            clips[name].update(kind="norm", limit=limit, set=number)
-    for clip in clips.values():
-        if clip is not None and clip["kind"] != "other":
-            clip["limit"] = float("%.4g" % clip["limit"])
+        limit = rounded(float(np.linalg.norm([norm for _, _, norm in members])), 4)
+        clips.update((name, {"kind": "norm", "limit": limit, "set": number}) for _, name, _ in members)
     return clips
 
 
@@ -140,20 +104,17 @@ def _clipped_together(scaled: List[Tuple[float, str, float]]) -> List[List[Tuple
 def constraint(values: np.ndarray, quiet_after: np.ndarray, loud_after: np.ndarray) -> Optional[Description]:
     """None, or the kind ("range", "norm" or "other") of what made these two of the quiet and loud pattern."""
     kept = [
-        _proportion(sampled(after), size * sampled(values))
+        proportion(sampled(after), size * sampled(values))
         for size, after in ((QUIET_WEIGHT, quiet_after), (LOUD_WEIGHT, loud_after))
     ]
     if all(share is not None and 0.9 < share < 1 + 1e-6 for share in kept):
         return None
     quiet, loud = QUIET_WEIGHT * values, LOUD_WEIGHT * values
-    found: Description = {"kind": "other"}
     for guess in _guesses(quiet, loud, quiet_after, loud_after):
         # Keras adds 1e-7 to a norm before dividing by it, which shows in the quiet weights.
         if close(constrained(quiet, guess), quiet_after, 2e-3) and close(constrained(loud, guess), loud_after):
-            found = guess
-            break
-    found["cells"] = [sampled(quiet_after, 32).tolist(), sampled(loud_after, 32).tolist()]
-    return found
+            return guess
+    return {"kind": "other"}
 
 
 def _guesses(
@@ -163,14 +124,13 @@ def _guesses(
     lowered = loud_after[loud_after < loud]
     yield {
         "kind": "range",
-        "low": float("%.6g" % raised.max()) + 0.0 if raised.size else None,
-        "high": float("%.6g" % lowered.min()) if lowered.size else None,
+        "low": rounded(raised.max(), 6) + 0.0 if raised.size else None,
+        "high": rounded(lowered.min(), 6) if lowered.size else None,
     }
     for count in range(1, loud.ndim + 1):
         for axes in itertools.combinations(range(loud.ndim), count):
-            low = None if close(quiet_after, quiet, 1e-2) else float("%.3g" % _norms(quiet_after, axes).max())
-            high = float("%.5g" % _norms(loud_after, axes).max())
-            yield {"kind": "norm", "axes": list(axes), "low": low, "high": high}
+            low = None if close(quiet_after, quiet, 1e-2) else rounded(_norms(quiet_after, axes).max(), 3)
+            yield {"kind": "norm", "axes": list(axes), "low": low, "high": rounded(_norms(loud_after, axes).max(), 5)}
 
 
 def _norms(values: np.ndarray, axes: Sequence[int]) -> np.ndarray:
@@ -196,56 +156,51 @@ def schedule_steps(marks: Iterable[float] = ()) -> List[int]:
     return sorted(steps)
 
 
-def steps_to_watch(weights: Arrays) -> int:
-    """How far a rate that the step sets by hand is followed: no clock can be wound forward for it."""
-    return EVERY_STEP_UP_TO if sum(values.size for values in weights.values()) < SMALL_MODEL else 8
+def walk_length(marks: Sequence[float], is_small: bool) -> int:
+    """How far a TensorFlow step that sets its own rate is run, if no total is given. Each call takes a millisecond."""
+    return int(min(max([500, *(1.25 * mark for mark in marks)]), 20000)) if is_small else EVERY_STEP_UP_TO
 
 
-def rule_rates(rates: Sequence[float]) -> List[float]:
-    """The stand-in's rate changes only if the real one does: some rules differ in nothing else."""
+def walked_schedule(rates: Sequence[float], marks: Sequence[float]) -> Description:
+    """From the rate at every step."""
+    changes = (np.flatnonzero(np.diff(rates)) + 1).tolist()
+    turns = changes if len(changes) <= 100 else [int(np.argmax(rates)), changes[-1]]
+    steps = [step for step in schedule_steps([*marks, *turns, len(rates) - 1]) if step < len(rates)]
+    return {"steps": steps, "rates": [rates[step] for step in steps], "marks": list(marks), "whole": False}
+
+
+def stub_rates(rates: Sequence[float]) -> List[float]:
+    """The stub's rate changes only if the real one does: some rules differ in nothing else."""
     peak = max(rates) or 1e-3
-    later = peak / 4 if max(rates) > min(rates) else peak
-    return [peak] * (RULE_STEPS // 2) + [later] * (RULE_STEPS // 2)
+    return [peak] * 12 + [peak / 4 if max(rates) > min(rates) else peak] * 15
 
 
 @functools.lru_cache(maxsize=None)
-def stand_in() -> Tuple[np.ndarray, np.ndarray]:
-    """The stand-in's weights (4 x 12) and its gradients at each step. Each column has its own size of gradient.
+def stub() -> Tuple[np.ndarray, np.ndarray]:
+    """The weights (4 x 12) on which an optimizer's rule is measured, and their gradients at each step.
 
-    The rows: steady gradients; a burst and then a lull, which shows how long squares are remembered; the same
-    reversed; and weights that are not zero, which alone show a decay.
+    Each column has its own size of gradient. The rows: steady gradients; a burst and then a lull, which shows how long
+    squares are remembered; the same reversed; and weights that are not zero, which alone show a decay. In the last
+    steps the first row has no gradient, as a table's row has none if it is not looked up.
     """
-    gradients = np.random.RandomState(0).standard_normal((RULE_STEPS, 4, 12)) + 0.5
+    gradients = np.random.RandomState(0).standard_normal((27, 4, 12)) + 0.5
     gradients[2:, 1] *= 0.003
-    gradients[:-8, 2] *= 0.05
-    gradients *= GRADIENT_SIZES
+    gradients[:16, 2] *= 0.05
+    gradients[24:, 0] = 0
     weights = np.zeros((4, 12))
     weights[3] = np.linspace(0.5, 1.5, 12) * (-1) ** np.arange(12)
-    return weights, gradients
+    return weights, gradients * GRADIENT_SIZES
 
 
-def respond(
-    update: Callable[[np.ndarray, np.ndarray, float], np.ndarray], rates: Sequence[float], around: Description
-) -> np.ndarray:
-    """The stand-in's move at each step. `update(weights, gradients, rate)` returns the new weights.
+def respond(update: Update, rates: Sequence[float], around: Description) -> np.ndarray:
+    """The stub's move at each step.
 
     `around` is the linear part of what the step does itself (scale, coupled, decay for each unit of rate), so
     that it makes no difference whether a decay or a factor is written in the step or in the optimizer.
     """
-    weights, gradients = stand_in()
+    weights, gradients = stub()
     moves = []
     for gradient, rate in zip(gradients, rates):
         after = update(weights, around["scale"] * gradient + around["coupled"] * weights, rate)
         moves.append(after - weights.astype(after.dtype) - rate * around["decay"] * weights)
     return np.stack(moves)
-
-
-def around_optimizer(seen: Description, rate: float) -> Description:
-    """`rate` is the one in force at the last dry step."""
-    decay = float("%.3g" % (seen["shrink"] / rate)) if rate else 0.0
-    return {"scale": seen["scale"], "coupled": seen["coupled"], "decay": decay}
-
-
-def run_batches(steps: int, run: int) -> List[int]:
-    """The batches of one run of the first steps. The losses are read before each step, and after the last."""
-    return list(range(run * (steps + 1), (run + 1) * (steps + 1)))

@@ -1,12 +1,15 @@
 """What a Keras model says of itself: its inputs, how to call it, and the loss that it was compiled with."""
 
 import collections
+import contextlib
+import dis
 import inspect
 from typing import Any, Dict, Iterable, List, Optional, Sequence, Set, Tuple
 
 import tensorflow as tf
 from tensorflow.python.util import nest
 
+from portproof_shared.reachable import codes_in
 from portproof_worker.naming import unique
 from portproof_worker.notes import replaced
 from portproof_worker.versions import keras_package
@@ -45,6 +48,7 @@ def input_specs(model: Any) -> List[Dict[str, Any]]:
         sizes = tf.TensorShape(tensor.shape).as_list()
         shape = [sizes[0] or _BATCH] + [size or open_size for size in sizes[1:]]
         dtype = getattr(tensor.dtype, "name", tensor.dtype)
+        dtype = "float32" if dtype == "bfloat16" else dtype  # NumPy lacks it, and Keras casts
         if _feeds_embedding(tensor, model) and "float" in dtype:
             dtype = "int32"  # keras.Input is float32 unless told, even for tokens
         span = [0, min(vocabularies or [10])] if "int" in dtype else None
@@ -98,11 +102,59 @@ def has_loss(model: Any) -> bool:
 
 def adds_losses(model: Any) -> bool:
     """Whether a model that was compiled with no loss has one all the same, as a variational autoencoder does."""
-    package = keras_package(model)
     if not hasattr(model, "train_step"):
         return bool(model.losses)
-    own_step = type(model).train_step is not package.Model.train_step  # type: ignore[union-attr]
-    return not own_step and any(_calls_add_loss(layer) for layer in _all_layers(model))
+    return own_train_step(model) is not None or any(_calls_add_loss(layer) for layer in _all_layers(model))
+
+
+def own_train_step(model: Any) -> Optional[Any]:
+    """The function that fit() would run, if it is not Keras's."""
+    function = getattr(type(model), "train_step", None) if is_compiled(model) else None
+    is_own = function and inspect.unwrap(function).__module__.partition(".")[0] not in (
+        "keras",
+        "tf_keras",
+        "tensorflow",
+    )
+    return inspect.unwrap(function) if function and is_own else None
+
+
+def has_one_total(model: Any) -> bool:
+    """A train_step that takes several gradients, as a GAN's does, has no one loss."""
+    step = own_train_step(model)
+    loads = [each.argval for code in (codes_in(step.__code__) if step else ()) for each in dis.get_instructions(code)]
+    return sum(name in ("gradient", "minimize", "compute_gradients") for name in loads if isinstance(name, str)) <= 1
+
+
+def as_data(model: Any, inputs: Dict[str, Any], targets: Dict[str, Any]) -> Any:
+    """A batch as fit() hands it to train_step."""
+    x, y = (tuple(each.values()) if len(each) > 1 else _one_or_all(each) for each in (inputs, targets))
+    if isinstance(getattr(model, "_inputs_struct", getattr(model, "_nested_inputs", None)), collections.abc.Mapping):
+        x = dict(inputs)
+    if isinstance(getattr(model, "loss", None), collections.abc.Mapping) and set(model.loss) == set(targets):
+        y = dict(targets)
+    return (x, y) if targets else x
+
+
+class _Differentiated(BaseException):
+    """Ends a train_step where it asks for its gradient. Keras rewrites any ordinary exception."""
+
+
+def train_step_terms(model: Any, inputs: Dict[str, Any], targets: Dict[str, Any]) -> Dict[str, Any]:
+    """The total is whatever the model's own train_step differentiates, before any loss scaling."""
+
+    def stop(tape: Any, target: Any, *args: Any, **kwargs: Any) -> None:
+        raise _Differentiated(target)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(replaced(tf.GradientTape, "gradient", stop))
+        for scaling in filter(lambda name: hasattr(model.optimizer, name), ("scale_loss", "get_scaled_loss")):
+            stack.enter_context(replaced(type(model.optimizer), scaling, lambda self, loss: loss))
+        try:
+            own_train_step(model)(model, as_data(model, inputs, targets))  # type: ignore[misc]
+        except _Differentiated as stopped:
+            totals = [tf.reduce_sum(each) if each.shape.ndims else each for each in nest.flatten(stopped.args[0])]
+            return {"total": sum(totals[1:], totals[0])}
+    raise ValueError("train_step takes no gradient from a GradientTape. Define losses().")
 
 
 def _calls_add_loss(layer: Any) -> bool:

@@ -156,6 +156,10 @@ class Side(abc.ABC):
         self._texts = {}
         if self.losses_source == "function":
             terms = self.functions.call("losses", {"model": model, "training": True}, self._ordered(tensors))
+        elif compiled.own_train_step(model):
+            with self.functions.running("train_step() in " + self.functions.label):
+                inputs, targets = _chosen(tensors, self.input_specs), _chosen(tensors, self.target_specs)
+                terms = compiled.train_step_terms(model, inputs, targets)
         else:
             outputs = self._call_forward(model, tensors, True)
             targets = _chosen(tensors, self.target_specs)
@@ -185,7 +189,9 @@ class Side(abc.ABC):
     def _adopt_compiled_loss(self, model: Any) -> None:
         if self.losses_source or not compiled.is_compiled(model):
             return
-        if compiled.has_loss(model) and not self.target_specs:
+        if not compiled.has_one_total(model):
+            self.no_losses = "The model's train_step takes several gradients. Define losses() to compare their terms."
+        elif compiled.has_loss(model) and not self.target_specs:
             self.no_losses = "The compiled model's loss needs its targets: add [targets.y] to port.toml."
         elif compiled.has_loss(model) or compiled.adds_losses(model):
             self.losses_source = "compiled"

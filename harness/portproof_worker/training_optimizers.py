@@ -2,56 +2,111 @@
 
 import contextlib
 import copy
+import functools
 import sys
-from typing import Any, Callable, Dict, Iterator, List, Optional, Sequence, Tuple
+from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
 
 import numpy as np
 import tensorflow as tf
 
-from portproof_shared.training_probes import Description, respond, stand_in
+from portproof_shared.reachable import codes_in
+from portproof_shared.training_probes import Description, Update, respond, stub
 from portproof_worker.notes import replaced
 from portproof_worker.versions import tf1
 
 Pairs = List[Tuple[Any, Any]]  # (gradient, variable)
 
-# (the end of a module's name, its base class of optimizers, the method through which every update passes)
+_FRAMEWORKS = ("keras", "tf_keras", "tensorflow", "tensorflow_core")
+# (the end of a module's name, its base class of optimizers)
 _BASES = (
-    ("optimizers.base_optimizer", "BaseOptimizer", "apply"),
-    ("optimizers.optimizer", "_BaseOptimizer", "apply_gradients"),
-    ("optimizer_experimental.optimizer", "_BaseOptimizer", "apply_gradients"),
-    ("optimizer_v2", "OptimizerV2", "apply_gradients"),
-    ("python.training.optimizer", "Optimizer", "apply_gradients"),
+    ("optimizers.optimizer", "_BaseOptimizer"),
+    ("optimizer_experimental.optimizer", "_BaseOptimizer"),
+    ("optimizer_v2", "OptimizerV2"),
+    ("python.training.optimizer", "Optimizer"),
 )
-# Seen on the real weights, so the stand-in does without them.
-_NOT_THE_RULE = ("clipnorm", "clipvalue", "global_clipnorm", "gradient_accumulation_steps", "loss_scale_factor")
+_RATE_NAMES = ("_lr", "_learning_rate", "learning_rate", "lr", "_rate", "rate", "step_size")
+# Seen on the real weights, so the stub does without them.
+_NOT_THE_RULE = (
+    "clipnorm", "clipvalue", "global_clipnorm", "gradient_accumulation_steps", "loss_scale_factor", "use_ema", "decay",
+)  # fmt: skip
+Handle = Callable[[Any, Pairs, Any, Callable[[], Any]], Any]
 
 
 @contextlib.contextmanager
-def intercepted(handle: Callable[[Any, Pairs, Any, Callable[[Any], Any]], Any]) -> Iterator[None]:
-    """Every update becomes `handle(optimizer, pairs, global_step, proceed)`; `proceed(optimizer)` makes it."""
+def intercepted(handle: Handle) -> Iterator[None]:
+    """Every update becomes `handle(optimizer, pairs, global_step, proceed)`; `proceed()` makes it.
 
-    def wrap(original: Callable[..., Any], method: str) -> Callable[..., Any]:
-        def apply(optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
-            variables = list(optimizer._trainable_variables if trainable_variables is None else trainable_variables)
-            pairs = list(zip(grads, variables))
-            return handle(optimizer, pairs, None, lambda other: original(other, grads, variables))
+    Keras 3 is met where it moves the weights, after unscaling, accumulating and clipping. The others are met in
+    apply_gradients: their base class's, or that of a subclass that does the work itself.
+    """
 
+    def at_apply_gradients(original: Callable[..., Any]) -> Callable[..., Any]:
         def apply_gradients(optimizer: Any, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
             pairs = list(grads_and_vars)
             global_step = kwargs.get("global_step", args[0] if args and is_tf_train(optimizer) else None)
-            return handle(optimizer, pairs, global_step, lambda other: original(other, pairs, *args, **kwargs))
+            proceed = functools.partial(original, optimizer, pairs, *args, **kwargs)
+            return handle(optimizer, pairs, global_step, proceed) if has_rate(optimizer) else proceed()
 
-        return apply if method == "apply" else apply_gradients
+        return apply_gradients
 
-    bases = {}
-    for name, module in list(sys.modules.items()):
-        for ending, base, method in _BASES:
-            if name.endswith(ending) and name.startswith(("keras", "tf_keras", "tensorflow")) and base in vars(module):
-                bases[vars(module)[base]] = method
+    def at_update_step(original: Callable[..., Any]) -> Callable[..., Any]:
+        def update_step(optimizer: Any, grads: Any, variables: Any, rate: Any) -> Any:
+            def proceed() -> None:
+                decay(optimizer, decaying.pop(id(optimizer), []))
+                original(optimizer, grads, variables, rate)
+
+            return handle(optimizer, list(zip(grads, variables)), None, proceed)
+
+        return update_step
+
+    decaying: Dict[int, Any] = {}
     with contextlib.ExitStack() as stack:
-        for base, method in bases.items():
-            stack.enter_context(replaced(base, method, wrap(getattr(base, method), method)))
+        for base in _classes((("backend.tensorflow.optimizer", "TFOptimizer"),)):
+            # The decay comes just before the update, and is part of the rule.
+            decay = base._apply_weight_decay
+            stack.enter_context(replaced(base, "_apply_weight_decay", lambda self, on: decaying.update({id(self): on})))
+            stack.enter_context(replaced(base, "_backend_update_step", at_update_step(base._backend_update_step)))
+        bases = _classes(_BASES)
+        for cls in bases + [each for base in bases for each in _subclasses(base) if _updates_by_itself(each)]:
+            stack.enter_context(replaced(cls, "apply_gradients", at_apply_gradients(cls.apply_gradients)))
         yield
+
+
+def _classes(wanted: Tuple[Tuple[str, str], ...]) -> List[Any]:
+    endings = tuple(ending for ending, _ in wanted)
+    modules = [(name, module) for name, module in list(sys.modules.items()) if name.endswith(endings)]
+    found = [
+        vars(module)[base]
+        for name, module in modules
+        for ending, base in wanted
+        if name.endswith(ending) and name.partition(".")[0] in _FRAMEWORKS and base in vars(module)
+    ]
+    return list(dict.fromkeys(found))
+
+
+def _subclasses(cls: type) -> List[Any]:
+    children: List[type] = cls.__subclasses__()
+    return [each for child in children for each in [child, *_subclasses(child)]]
+
+
+def is_stock(cls: type) -> bool:
+    return cls.__module__.partition(".")[0] in _FRAMEWORKS
+
+
+def _updates_by_itself(cls: type) -> bool:
+    code = getattr(vars(cls).get("apply_gradients"), "__code__", None)
+    names = [name for inner in codes_in(code) for name in inner.co_names] if code and not is_stock(cls) else None
+    return names is not None and not any("apply_gradients" in name for name in names)
+
+
+def is_keras_3(optimizer: Any) -> bool:
+    return hasattr(optimizer, "_backend_update_step")
+
+
+def innermost(optimizer: Any) -> Any:
+    """The optimizer inside a loss scaler or another wrapper."""
+    inner = [each for each in vars(optimizer).values() if hasattr(type(each), "apply_gradients")]
+    return innermost(inner[0]) if len(inner) == 1 else optimizer
 
 
 def is_tf_train(optimizer: Any) -> bool:
@@ -63,11 +118,12 @@ def _is_legacy(optimizer: Any) -> bool:
 
 
 def clipped(optimizer: Any, pairs: Pairs) -> Pairs:
-    """The gradients after the optimizer's own clipping."""
+    """The gradients after the optimizer's own clipping, which Keras 3 has done already."""
+    pairs = [pair for pair in pairs if pair[0] is not None]
     gradients, variables = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
     if hasattr(optimizer, "_transform_gradients"):
         return list(optimizer._transform_gradients(pairs))
-    if hasattr(optimizer, "_clip_gradients"):
+    if hasattr(optimizer, "_clip_gradients") and not is_keras_3(optimizer):
         return list(zip(optimizer._clip_gradients(gradients), variables))
     return pairs
 
@@ -86,7 +142,12 @@ def calls_per_update(optimizer: Any) -> int:
 
 
 def _rate_attribute(optimizer: Any) -> str:
-    return "_lr" if is_tf_train(optimizer) and hasattr(optimizer, "_lr") else "_learning_rate"
+    return next((name for name in _RATE_NAMES if vars(optimizer).get(name) is not None), "")
+
+
+def has_rate(optimizer: Any) -> bool:
+    """Without one, a step can't be taken apart at this optimizer."""
+    return _is_legacy(optimizer) or bool(_rate_attribute(optimizer))
 
 
 def rate_source(optimizer: Any) -> Any:
@@ -124,12 +185,6 @@ def numbers_in(thing: Any, depth: int = 0) -> List[float]:
     return []
 
 
-def decays(optimizer: Any, variable: Any) -> bool:
-    if hasattr(optimizer, "_is_excluded_from_weight_decay"):
-        return not optimizer._is_excluded_from_weight_decay(variable)
-    return not hasattr(optimizer, "_use_weight_decay") or bool(optimizer._use_weight_decay(variable))
-
-
 def _config(optimizer: Any) -> Dict[str, Any]:
     """With a plain rate, since a user's own schedule seldom has a get_config."""
     holder, key = (optimizer._hyper, "learning_rate") if _is_legacy(optimizer) else (vars(optimizer), "_learning_rate")
@@ -151,81 +206,109 @@ def settings(optimizer: Any) -> Dict[str, Any]:
     return {name: float(value) for name, value in held.items() if isinstance(value, (int, float, np.number))}
 
 
-def _unused_copy(optimizer: Any, rate: Any, without: Sequence[str] = ()) -> Any:
+class StubWeight(NamedTuple):
+    """All of a weight that an optimizer may go by."""
+
+    name: str
+    is_vector: bool
+    is_sparse: bool
+    is_decayed: bool
+
+    @classmethod
+    def of(cls, optimizer: Any, variable: Any, is_sparse: bool) -> "StubWeight":
+        is_decayed = not hasattr(optimizer, "_use_weight_decay") or bool(optimizer._use_weight_decay(variable))
+        name = "kernel" if is_stock(type(optimizer)) else variable.name.partition(":")[0]
+        by_shape = not is_stock(type(optimizer)) or type(optimizer).__name__ in ("Adafactor", "Muon")
+        return cls(name, by_shape and len(variable.shape) < 2 and not is_sparse, is_sparse, is_decayed)
+
+    def shaped(self, values: np.ndarray, dtype: Any) -> np.ndarray:
+        return values.astype(dtype).reshape(-1 if self.is_vector else values.shape)
+
+
+def _rule_alone(optimizer: Any, rate: Any) -> Any:
+    """The same optimizer, with no state."""
     if is_tf_train(optimizer):
         other = copy.copy(optimizer)
         vars(other).update({"_slots": {}, "_non_slot_dict": {}, _rate_attribute(optimizer): rate})
         vars(other).update((name, {}) for name in vars(optimizer) if name.endswith("_dependency_names"))
         vars(other).update((name, []) for name in vars(optimizer) if name.endswith("_checkpoint_dependencies"))
         return other
-    config = {name: value for name, value in _config(optimizer).items() if name not in without}
+    config = {name: value for name, value in _config(optimizer).items() if name not in _NOT_THE_RULE}
     other = type(optimizer).from_config(dict(config, learning_rate=rate))
     # A subclass may keep settings that its config leaves out.
-    for name, value in vars(optimizer).items():
-        if isinstance(value, float) and not name.startswith("_") and name not in without:
+    for name, value in vars(optimizer).items() if not is_stock(type(optimizer)) else ():
+        is_names = isinstance(value, (list, tuple)) and value and all(isinstance(each, str) for each in value)
+        if is_names or (isinstance(value, float) and name not in _NOT_THE_RULE + _RATE_NAMES):
             vars(other)[name] = value
     return other
 
 
-def unused_copy(optimizer: Any) -> Any:
-    """The same optimizer with no state, so that the user's own is left as it was. They share their rate."""
-    source = rate_source(optimizer)
-    other = _unused_copy(optimizer, source if callable(source) or is_tf_train(optimizer) else 0.1)
-    if _is_legacy(optimizer):
-        other._hyper["learning_rate"] = source
-    elif not is_tf_train(optimizer):
-        vars(other).update({name: value for name, value in vars(optimizer).items() if name.startswith("_exclude_")})
-        vars(other)["_learning_rate"] = source
-    return other
-
-
-def stand_in_moves(optimizer: Any, decayed: bool, rates: Sequence[float], around: Description) -> np.ndarray:
+def stub_moves(
+    optimizer: Any, weight: StubWeight, rates: Sequence[float], around: Description, renewed: bool = False
+) -> np.ndarray:
     """In float64, which resolves the smallest decay; an optimizer of the user's own may insist on float32."""
-    in_graph = is_tf_train(optimizer) or not tf.executing_eagerly()
-    moves = _graph_moves if in_graph else _eager_moves
+    in_graph = not tf.executing_eagerly() or is_tf_train(optimizer)
+
+    def moves(dtype: Any) -> np.ndarray:
+        with (_graph_stub if in_graph else _eager_stub)(optimizer, weight, dtype, renewed) as update:
+            return respond(lambda *given: update(*given).reshape(stub()[0].shape), rates, around).astype(dtype)
+
     try:
-        return moves(optimizer, decayed, np.float64, rates, around)
+        return moves(np.float64)
     except (TypeError, ValueError, tf.errors.OpError):
-        return moves(optimizer, decayed, np.float32, rates, around).astype(np.float32)
+        return moves(np.float32)
 
 
-def _rule_alone(optimizer: Any, rate: Any) -> Any:
-    return _unused_copy(optimizer, rate, (*_NOT_THE_RULE, "use_ema", "decay"))
+def _as_given(gradient: Any, weight: StubWeight) -> Any:
+    if not weight.is_sparse:
+        return gradient
+    rows = tf.cast(tf1.where(tf.reduce_any(tf.not_equal(gradient, 0), 1))[:, 0], tf.int32)
+    return tf.IndexedSlices(tf.gather(gradient, rows), rows, tf.shape(gradient))
 
 
-def _eager_moves(optimizer: Any, decayed: bool, dtype: Any, rates: Sequence[float], around: Description) -> np.ndarray:
-    other = _rule_alone(optimizer, rates[0])
-    variable = tf.Variable(stand_in()[0].astype(dtype), name="kernel")
-    if not decayed:
-        other.exclude_from_weight_decay(var_list=[variable])
+@contextlib.contextmanager
+def _eager_stub(optimizer: Any, weight: StubWeight, dtype: Any, renewed: bool) -> Iterator[Update]:
+    make = sys.modules["keras"].Variable if is_keras_3(optimizer) else tf.Variable
+    name = weight.name.rpartition("/")[2] if is_keras_3(optimizer) else weight.name
+    variable = make(weight.shaped(stub()[0], dtype), dtype=np.dtype(dtype).name, name=name)
+    made: List[Any] = []
 
     def update(weights: np.ndarray, gradient: np.ndarray, rate: float) -> np.ndarray:
-        variable.assign(weights.astype(dtype))
-        other.learning_rate = rate
-        other.apply_gradients([(tf.constant(gradient.astype(dtype)), variable)])
+        if renewed or not made:
+            made.append(_rule_alone(optimizer, rate))
+            if not weight.is_decayed:
+                made[-1].exclude_from_weight_decay(var_list=[variable])
+        variable.assign(weight.shaped(weights, dtype))
+        made[-1].learning_rate = rate
+        made[-1].apply_gradients([(_as_given(tf.constant(weight.shaped(gradient, dtype)), weight), variable)])
         return variable.numpy()
 
-    return respond(update, rates, around)
+    yield update
 
 
-def _graph_moves(optimizer: Any, decayed: bool, dtype: Any, rates: Sequence[float], around: Description) -> np.ndarray:
+@contextlib.contextmanager
+def _graph_stub(optimizer: Any, weight: StubWeight, dtype: Any, renewed: bool) -> Iterator[Update]:
     config = None if is_tf_train(optimizer) else _config(optimizer)  # its variables belong to the graph now open
     with tf.Graph().as_default(), tf1.Session() as session:
         rate_input = tf1.placeholder(dtype, [])
         # Keras's optimizers refuse TensorFlow 1's default kind of variable.
-        variable = tf1.Variable(stand_in()[0].astype(dtype), use_resource=None if config is None else True)
+        resource = None if config is None else True
+        variable = tf1.Variable(weight.shaped(stub()[0], dtype), name=weight.name, use_resource=resource)
         gradient_input = tf1.placeholder(dtype, variable.shape)
         if config is None:
             other = _rule_alone(optimizer, rate_input)
         else:
-            config = {name: value for name, value in config.items() if name not in (*_NOT_THE_RULE, "decay")}
+            config = {name: value for name, value in config.items() if name not in _NOT_THE_RULE}
             other = type(optimizer).from_config(dict(config, learning_rate=lambda: rate_input))
-        train = other.apply_gradients([(gradient_input, variable)])
-        session.run(tf1.global_variables_initializer())
+        counting = {} if is_stock(type(optimizer)) or config else {"global_step": tf1.train.create_global_step()}
+        train = other.apply_gradients([(_as_given(gradient_input, weight), variable)], **counting)
+        initialise = tf1.global_variables_initializer()
+        session.run(initialise)
 
         def update(weights: np.ndarray, gradient: np.ndarray, rate: float) -> np.ndarray:
-            session.run(variable.initializer, {variable.initializer.inputs[1]: weights})
-            session.run(train, {gradient_input: gradient, rate_input: rate})
+            session.run([initialise] * renewed)
+            session.run(variable.initializer, {variable.initializer.inputs[1]: weight.shaped(weights, dtype)})
+            session.run(train, {gradient_input: weight.shaped(gradient, dtype), rate_input: rate})
             return session.run(variable)
 
-        return respond(update, rates, around)
+        yield update

@@ -21,7 +21,7 @@ STAGES = [
     "portproof.checks.init.check.check",
     "portproof.checks.preprocessing.check.check",
     "portproof.checks.state.check.check",
-    "portproof.checks.updates.check",
+    "portproof.checks.updates.check.check",
     "portproof.ledger.ledger.distance",
 ]
 

@@ -8,15 +8,12 @@ from pathlib import Path
 import pytest
 from updates.updates_kit import Pair, keras_reference, port
 
-TF1 = "tf.compat.v1.train"
-
 
 @pytest.mark.parametrize(
     ("reference", "default", "cause", "named", "warning"),
     [
         ("keras.optimizers.Adam(0.01)", "Adam", "optimizer", "eps=1e-7", "before the bias correction"),
         ("keras.optimizers.RMSprop(0.01)", "RMSprop", "optimizer", "alpha=0.9", "under the root"),
-        (f"{TF1}.RMSPropOptimizer(0.01)", "RMSprop", "optimizer", "alpha=0.9", "mean square at 1"),
         ("keras.optimizers.Adagrad(0.01)", "Adagrad", "optimizer", "initial_accumulator_value=0.1", None),
         ("keras.optimizers.AdamW(0.01, epsilon=1e-8)", "AdamW", "weight-decay", "decay of 0.004", "bias correction"),
         ("keras.optimizers.Adadelta(0.01)", "Adadelta", "optimizer", "rho=0.95, eps=1e-7", None),
@@ -29,15 +26,19 @@ def test_the_default_is_named_and_the_fix_agrees(
     tmp_path: Path, reference: str, default: str, cause: str, named: str, warning: str | None
 ) -> None:
     call = f"optim.{default}(params, lr=0.01)"
-    pair = Pair(tmp_path, keras_reference(reference, package="tf_keras" if TF1 in reference else "keras"), port(call))
+    pair = Pair(
+        tmp_path,
+        keras_reference(
+            reference,
+        ),
+        port(call),
+    )
     finding = pair.compare().only_error(cause, located=False)
     assert named in finding.message
     assert finding.where[0].source.strip() == f"optimizer = {call}"
 
     fixed = pair.compare((call, re.findall(r"torch\.optim.*\)", finding.fix)[0]))
     fixed.passes()
-    if warning and "bias correction" in warning:
-        assert "Only small gradients" in fixed.warnings[0]
     assert [bool(warning and warning in text and "%" in text) for text in fixed.warnings] == [True] * bool(warning)
 
 
@@ -48,7 +49,10 @@ def test_legacy_rmsprop_is_pytorchs(tmp_path: Path) -> None:
     result = pair.compare()
     result.passes()
     assert not result.warnings
-    assert "clip_grad_value_(params, 0.1)" in pair.compare(("grad_value_", "grad_norm_")).only_error("clipping").fix
+    assert (
+        "clip_grad_value_(model.parameters(), 0.1)"
+        in pair.compare(("grad_value_", "grad_norm_")).only_error("clipping").fix
+    )
 
 
 def test_an_l2_term_and_the_equivalent_decay_are_a_note(tmp_path: Path) -> None:
@@ -109,7 +113,7 @@ def test_an_unknown_optimizer_is_compared_by_its_moves(tmp_path: Path) -> None:
     assert "Lion" in pair.compare(("0.01, 0.9", "0.01, 0.5")).only_error("optimizer").message
 
 
-def test_without_both_optimizers_the_check_is_skipped(tmp_path: Path) -> None:
+def test_an_optimizer_on_one_side_only_is_no_pass(tmp_path: Path) -> None:
     report = Pair(tmp_path, keras_reference("None"), port("optim.SGD(params, lr=0.1)")).compare().report
-    assert report.checks["updates"] == "skipped"
-    assert "The reference has no optimizer" in report.to_dict()["reasons"]["updates"]
+    assert (report.verdict, report.checks["updates"]) == ("error", "incomplete")
+    assert "the reference has none" in report.to_dict()["reasons"]["updates"]

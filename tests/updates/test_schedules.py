@@ -19,9 +19,9 @@ def pair_for(folder: Path, schedule: str, scheduler: str = "None") -> Pair:
 @pytest.mark.parametrize(
     ("schedule", "kind"),
     [
-        ("schedules.ExponentialDecay(0.1, 1000, 0.9)", "ExponentialLR"),
-        ("schedules.ExponentialDecay(0.1, 700, 0.5, staircase=True)", "StepLR"),
-        (PIECEWISE, "MultiStepLR"),
+        ("schedules.ExponentialDecay(0.1, 1000, 0.9)", "0.9 ** (step / 1000)"),
+        ("schedules.ExponentialDecay(0.1, 700, 0.5, staircase=True)", "0.5 ** (step // 700)"),
+        pytest.param(PIECEWISE, "[30001, 100001]", marks=pytest.mark.slow),
         ("schedules.CosineDecay(0.0, 5000, alpha=0.1, warmup_target=0.1, warmup_steps=300)", "math.cos"),
         pytest.param("schedules.PolynomialDecay(0.1, 2000, 0.001, power=2.0)", "** 2", marks=pytest.mark.slow),
         pytest.param("schedules.InverseTimeDecay(0.1, 100, 0.5)", "1 / (1 +", marks=pytest.mark.slow),
@@ -31,11 +31,12 @@ def test_a_missing_schedule_is_named_and_the_fix_agrees(tmp_path: Path, schedule
     pair = pair_for(tmp_path, schedule)
     fix = pair.compare().only_error("schedule", located=False).fix
     assert kind in fix
-    fixed = pair.compare(("= None", "= " + re.findall(r"lr_scheduler\.(.*)\.$", fix)[0]))
+    fixed = pair.compare(("= None", "= " + re.findall(r"lr_scheduler\.(.*)`", fix)[0]))
     fixed.passes()
     assert not fixed.warnings
 
 
+@pytest.mark.slow
 def test_a_drop_at_step_100000(tmp_path: Path) -> None:
     pair = pair_for(tmp_path, PIECEWISE, "MultiStepLR(optimizer, [30001, 100001])")
     assert "at step 100,001" in pair.compare((", 100001", "")).only_error("schedule").message
@@ -68,9 +69,7 @@ def test_a_scheduler_stepped_once_an_epoch_and_a_rate_set_by_hand(tmp_path: Path
         "if scheduler: scheduler.step()",
         f"{count}\n    optimizer.param_groups[0]['lr'] = 0.1 / 2 ** (model.count // 20)",
     )
-    result = pair.compare(by_hand)
-    result.passes()
-    assert "only up to step 63" in str(result.report)
+    pair.compare(by_hand).passes()
     pair.compare(by_hand, ("// 20", "// 40")).only_error("schedule")
 
 

@@ -28,7 +28,7 @@ def plain(tmp_path_factory: pytest.TempPathFactory) -> Pair:
 def test_a_correct_port_passes_with_both_curves(pair: Pair) -> None:
     result = pair.compare()
     result.passes()
-    assert all("inside the velocity" in text and "first steps" in text for text in result.warnings)
+    assert all("inside the velocity" in text and "first 5 updates" in text for text in result.warnings)
     curves = result.report.to_dict()["curves"]["error"]
     assert len(curves["port"]) == 6
     assert curves["port"] == pytest.approx(curves["reference"], rel=0.02)

@@ -36,7 +36,7 @@ _STAGES = (
     ("checks.state.check", ("state",), (), "Checking for state"),
     ("checks.data.check", ("data",), ("loop",), "Comparing batches"),
     ("checks.loop.check", ("loop",), ("updates",), "Comparing the loops"),
-    ("checks.updates", ("updates",), (), "Comparing optimizers and first steps"),
+    ("checks.updates.check", ("updates",), (), "Comparing optimizers and first steps"),
 )
 _RESTS_ON = {
     **dict.fromkeys((*MODEL_CHECKS, "losses", "state"), MODEL_CHECKS),

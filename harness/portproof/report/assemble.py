@@ -103,6 +103,7 @@ def _merged(outcomes: Iterable[Outcome], ledger: Ledger) -> Outcome:
         whole.loads += outcome.loads
         whole.samples += outcome.samples
         whole.curves |= outcome.curves
+        whole.rates |= outcome.rates
         whole.coverage |= outcome.coverage
         whole.next_layer = whole.next_layer or outcome.next_layer
     return whole
@@ -141,6 +142,7 @@ def _report(
         layers=tuple(whole.layers),
         losses=tuple(whole.losses),
         curves=whole.curves,
+        rates=whole.rates,
         loads=tuple(replace(event, where=_readable(event.where, folder)) for event in whole.loads),
         samples=tuple(whole.samples),
         strict=strict,

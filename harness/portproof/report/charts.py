@@ -90,6 +90,25 @@ def curves(sides: Mapping[str, Sequence[float | None]]) -> Chart:
     return Chart(_count_ticks(steps), y_ticks, {side: _path(points) for side, points in marks.items()}, marks)
 
 
+def rates(table: Mapping[str, Sequence[float]]) -> Chart:
+    """Both sides' learning rates against the step, from zero up."""
+    last, sides = max(table["steps"][-1], 1), ("reference", "port")
+    top = max((rate for side in sides for rate in table[side] if is_finite(rate)), default=0.0) or 1.0
+
+    def height(rate: float) -> float:
+        return round(100 - 92 * max(rate, 0) / top, 2)
+
+    points = {
+        side: [each for each in zip(table["steps"], table[side], strict=True) if is_finite(each[1])] for side in sides
+    }
+    lines = {
+        side: _path(Mark(0, round(100 * at / last, 2), height(rate)) for at, rate in points[side]) for side in sides
+    }
+    apart = next(s for power in range(10) for base in (1, 2, 5) if last / (s := base * 10**power) <= 5)
+    x_ticks = [Tick(100 * step / last, f"{step:,}") for step in range(0, int(0.97 * last) + 1, apart)]
+    return Chart(x_ticks, [Tick(height(rate), f"{rate:.3g}") for rate in (top, top / 2, 0)], lines, {})
+
+
 def histogram_paths(histograms: Histograms) -> dict[str, str]:
     """Outlines in a box of (bins, 100). Heights are square roots, or a ReLU's zeros would flatten the rest."""
     tallest = math.sqrt(max([1, *histograms.reference, *histograms.port]))

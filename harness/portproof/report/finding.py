@@ -144,6 +144,7 @@ class Outcome:
     layers: list[LayerRow] = field(default_factory=list)
     losses: list[LossRow] = field(default_factory=list)
     curves: dict[str, dict[str, list[float]]] = field(default_factory=dict)  # term -> side -> values
+    rates: dict[str, dict[str, list[float]]] = field(default_factory=dict)  # group -> "steps" or a side -> values
     loads: list[LoadEvent] = field(default_factory=list)
     samples: list[SampleView] = field(default_factory=list)
     coverage: dict[str, int] = field(default_factory=dict)

@@ -40,6 +40,7 @@ class Report:
     layers: tuple[LayerRow, ...] = ()
     losses: tuple[LossRow, ...] = ()
     curves: Mapping[str, Mapping[str, Sequence[float | None]]] = field(default_factory=dict)
+    rates: Mapping[str, Mapping[str, Sequence[float]]] = field(default_factory=dict)  # see Outcome
     loads: tuple[LoadEvent, ...] = ()
     samples: tuple[SampleView, ...] = ()
     tolerance: Mapping[str, float] = field(default_factory=dict)  # the checks that port.toml loosened

@@ -2,160 +2,130 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Mapping
 
-import numpy as np
-import torch
-
-from portproof.checks.updates.lines import one_of, setting_lines
-from portproof.checks.updates.sides import Sides, number
-from portproof.observe.hooks import hook_lines
+from portproof.checks.updates import coverage, gradient
+from portproof.checks.updates.lines import one_of, setting_lines, without_loop, wrong_numbers
+from portproof.checks.updates.sides import Sides, number, side_by_side
+from portproof.ledger.distance import distance
+from portproof.observe.events.order import order_findings
 from portproof.report.finding import Finding
 from portproof.report.text import some_of
-from portproof_shared.training_probes import LOUD_GRADIENT, Description, sampled
+from portproof.source.edits import Edit, Insert, Move, Remove, Replace
+from portproof_shared.training_probes import Description
 
-_TOLERANCE = 2e-3
+SUBJECT = "clipping"
+_LIMIT = 2e-3
 
 
-def clipping_findings(sides: Sides, misplaced: Finding | None) -> list[Finding]:
-    """`misplaced` is the watcher's finding that the port clips when there is nothing to clip."""
-    pairs = list(sides.updated_pairs())
-    ours = {name: sides.port.weights[name]["clip"] for name, _ in pairs}
+def check(sides: Sides) -> list[Finding]:
+    owed, pairs = sides.owe(SUBJECT), list(sides.updated_pairs())
+    ours = {name: sides.treated.weights[name]["clip"] for name, _ in pairs}
     theirs = {other: sides.reference.weights[other]["clip"] for _, other in pairs}
-    port_sets, reference_sets = _sets(ours), _sets(theirs)
-    # In the reference's names, the weights that each of the port's norms is taken over.
-    covered = {key: {other for name in names for other in sides.pairs[name]} for key, names in port_sets.items()}
-
-    @functools.cache
-    def is_same_set(port_set: int, reference_set: int) -> bool:
-        return {other for other in covered[port_set] if other in theirs} == set(reference_sets[reference_set])
-
-    wrong, split = [], []
-    for name, other in pairs:
-        port, reference = ours[name], theirs[other]
-        if port is None or reference is None:
-            differs = port is not reference
-        elif "other" in (port["kind"], reference["kind"]):
-            differs = not sides.is_second(name) and _gap(sides, name) > 5 * _TOLERANCE
-        else:
-            # For a single number, a limit on its norm is a limit on its value.
-            same_kind = port["kind"] == reference["kind"] or sides.port.patterns[name].size == 1
-            differs = not same_kind or not math.isclose(port["limit"], reference["limit"], rel_tol=_TOLERANCE)
-            if not differs and port["kind"] == reference["kind"] == "norm":
-                members, others = port_sets[port["set"]], reference_sets[reference["set"]]
-                if len(members) == len(others) == 1:
-                    split += [name] * (sides.port.patterns[name].size != _size(sides, other))
-                else:
-                    differs = not is_same_set(port["set"], reference["set"])
-        if differs:
-            wrong.append((name, other))
-    if wrong:
-        name, other = wrong[0]
-        does = _words(ours[name], port_sets), _words(theirs[other], reference_sets)
-        return [_finding(sides, wrong, does, _fix(theirs[other], reference_sets), misplaced)]
-    if not split:
+    port, reference = sides.treated.samples["clipped"], sides.stored("clipped")
+    pairs = [(name, other) for name, other in pairs if name in reference]
+    if not pairs:
+        owed.leave("No weight of the port's could be held to the reference's element by element.")
         return []
+    if owed.compare(*side_by_side(port, reference, 0.0), _LIMIT):
+        return []
+    pairs = [(name, other) for name, other in pairs if distance(port[name], reference[name]) > _LIMIT]
+    wrong = [(name, other) for name, other in pairs if not _is_same(ours[name], theirs[other], sides)]
+    if wrong:
+        return [_finding(sides, wrong, ours, theirs).explaining(owed)]
+    names = [name for name, _ in pairs]
+    if _count(sides.reference.weights, theirs[pairs[0][1]]) > 1:
+        # One joint norm with one limit, over other weights: what differs is which weights learn.
+        causes = sides.comparison.differing("architecture", "weights", "gradients")
+        owed.follows |= causes | ({sides.owe(coverage.LEARNING).key} & sides.comparison.differing("updates"))
+        if owed.follows:
+            return []
+        return [_finding(sides, pairs, ours, theirs).explaining(owed)]
     message = (
-        f"Both sides clip each tensor's norm, but the port keeps {some_of(split)} fused or split otherwise than the "
-        "reference, so the norms are taken over other cells. This matters only in steps that reach the limit."
+        f"Both sides clip each tensor's norm, but the port keeps {some_of(names)} fused or split otherwise than the "
+        "reference, so the norms are taken over other elements. This matters only in steps that reach the limit."
     )
     fix = "To match exactly, clip the same pieces: each chunk of a fused gradient, or split ones together."
-    return [sides.finding("framework", split, message, fix, "warning", where=sides.port.writes.gradients)]
+    return [sides.finding("framework", names, message, fix, "warning", where=sides.watch.gradients).explaining(owed)]
 
 
-def _size(sides: Sides, other: str) -> int:
-    return math.prod(sides.comparison.reference.weights[other].shape)
+def weigh_hooks(sides: Sides) -> None:
+    """A hook on the weights changes their gradients, but so may the reference's optimizer."""
+    hooks = [each for each in sides.comparison.findings if "weight_hooks" in each.evidence]
+    parts = [sides.owe(SUBJECT), sides.owe(gradient.SUBJECT)] if hooks else []
+    if hooks and all(each.agrees or each.differs for each in parts):
+        parts[0].stands_for(key for each in hooks for key in each.explains)
 
 
-def _sets(clips: Mapping[str, Description | None]) -> dict[int, list[str]]:
-    sets: dict[int, list[str]] = {}
-    for name, clip in clips.items():
-        if clip and clip["kind"] == "norm":
-            sets.setdefault(clip["set"], []).append(name)
-    return sets
+def _count(weights: Mapping[str, Description], clip: Description | None) -> int:
+    """How many tensors are under this norm."""
+    if not clip or clip["kind"] != "norm":
+        return 0
+    return sum((each["clip"] or {}).get("set") == clip["set"] for each in weights.values())
 
 
-def _stored(sides: Sides, other: str) -> list[float]:
-    clip = sides.reference.weights.get(other, {}).get("clip")
-    return clip["cells"] if clip else (LOUD_GRADIENT * sampled(sides.reference_pattern(other), 32)).tolist()
+def _is_same(port: Description | None, reference: Description | None, sides: Sides) -> bool:
+    """Whether both clip norms in one way, whatever the tensors under them."""
+    if not port or not reference or not port["kind"] == reference["kind"] == "norm":
+        return False
+    is_joint = _count(sides.treated.weights, port) > 1, _count(sides.reference.weights, reference) > 1
+    return is_joint[0] == is_joint[1] and math.isclose(port["limit"], reference["limit"], rel_tol=_LIMIT)
 
 
-def _gap(sides: Sides, name: str) -> float:
-    arrived = sides.port.arrived[LOUD_GRADIENT].get(name)
-    arrived = LOUD_GRADIENT * sides.port.patterns[name] if arrived is None else arrived
-    return sides.stored_gap(name, arrived, lambda other: _stored(sides, other))
-
-
-def _words(clip: Description | None, sets: Mapping[int, list[str]]) -> str:
+def _words(clip: Description | None, count: int) -> str:
     if clip is None:
         return "does not clip"
     if clip["kind"] == "other":
         return "changes large gradients in a way of its own"
     if clip["kind"] == "value":
         return f"clips each value to ±{number(clip['limit'])}"
-    count = len(sets[clip["set"]])
     over = "each tensor's norm" if count == 1 else f"the joint norm of {count} tensors"
     return f"clips {over} to {number(clip['limit'])}"
 
 
-def _fix(clip: Description | None, sets: Mapping[int, list[str]]) -> tuple[str, str, float]:
-    """The advice, and the kind and limit with which to try it."""
-    when = "Between backward() and optimizer.step(), "
-    if clip is None:
-        return "Remove the clipping.", "none", 0.0
-    if clip["kind"] == "other":
-        return when + "treat the gradients as the reference's step does.", "other", 0.0
+def _code(clip: Description, count: int) -> str:
     limit = number(clip["limit"])
-    if clip["kind"] == "value":
-        return f"{when}call nn.utils.clip_grad_value_(params, {limit}).", "value", clip["limit"]
-    if len(sets[clip["set"]]) == 1:
-        return f"{when}run `for p in params: nn.utils.clip_grad_norm_(p, {limit})`.", "each", clip["limit"]
-    return f"{when}call nn.utils.clip_grad_norm_(params, {limit}).", "joint", clip["limit"]
-
-
-def _tried(sides: Sides, name: str, kind: str, limit: float) -> float | None:
-    """The difference that is left in one gradient once PyTorch's own function has clipped it as advised."""
-    if kind == "other":
-        return None
-    names = [name]
-    if kind == "joint":
-        clips = {ours: sides.reference.weights[theirs]["clip"] or {} for ours, theirs in sides.updated_pairs()}
-        names += [ours for ours, clip in clips.items() if ours != name and clip.get("set") == clips[name]["set"]]
-    parameters = [torch.as_tensor(sides.port.patterns[ours]) for ours in names]
-    for parameter in parameters:
-        parameter.grad = LOUD_GRADIENT * parameter
-    if kind != "none":
-        (torch.nn.utils.clip_grad_value_ if kind == "value" else torch.nn.utils.clip_grad_norm_)(parameters, limit)
-    return sides.stored_gap(name, np.asarray(parameters[0].grad), lambda theirs: _stored(sides, theirs))
+    if clip["kind"] == "norm" and count == 1:
+        return f"for parameter in model.parameters():\n    nn.utils.clip_grad_norm_(parameter, {limit})"
+    return f"nn.utils.clip_grad_{clip['kind']}_(model.parameters(), {limit})"
 
 
 def _finding(
     sides: Sides,
     wrong: list[tuple[str, str]],
-    does: tuple[str, str],
-    fix: tuple[str, str, float],
-    misplaced: Finding | None,
+    ours: Mapping[str, Description | None],
+    theirs: Mapping[str, Description | None],
 ) -> Finding:
-    names = [name for name, _ in wrong]
-    whole = [pair for pair in wrong if sides.port.patterns[pair[0]].size == _size(sides, pair[1])]
-    name, _ = (whole or wrong)[0]
+    watch, names = sides.watch, [name for name, _ in wrong]
+    # Of a single number, a limit on the norm is a limit on the value.
+    name, other = max(wrong, key=lambda pair: min(sides.port.patterns[pair[0]].size, 2))
+    port, reference = ours[name], theirs[other]
+    count = _count(sides.reference.weights, reference)
+    does = _words(port, _count(sides.treated.weights, port)), _words(reference, count)
     message = f"The port {does[0]}; the reference {does[1]}."
     if does[0] == does[1]:
-        message = f"Both sides clip, but not alike, at {some_of(names)}."
-    limit = (sides.port.weights[name]["clip"] or {}).get("limit", 0.0)
-    calls = [place for clip in sides.port.log.clips for place in clip.places[:2]] + sides.port.writes.gradients
-    calls += hook_lines(sides.comparison.port.tensor(name))
-    lines = setting_lines(list(dict.fromkeys(calls)), (), one_of([limit] * (not one_of([fix[2]])(limit))))
-    return sides.finding(
-        "clipping",
-        names,
-        f"{misplaced.message} The reference {does[1]}." if misplaced else message,
-        fix[0],
-        where=(*lines, *sides.step_lines()),
-        port_does=does[0],
-        reference_does=does[1],
-        error=_gap(sides, name),
-        error_after_fix=_tried(sides, name, *fix[1:]),
-    )
+        message = f"Both sides clip, but not in the same way, at {some_of(names)}."
+    misplaced = [each for each in order_findings(watch.log, sides.port.names, "updates") if each.cause == "clipping"]
+    message = f"{misplaced[0].message} The reference {does[1]}." if misplaced else message
+
+    code = _code(reference, count) if reference and "limit" in reference else ""
+    fix = "Treat the gradients as the reference's step does." if reference else "Remove the clipping."
+    if code:
+        fix = f"Between backward() and optimizer.step(), run `{' '.join(code.split())}`."
+    clips = list(dict.fromkeys(place for clip in watch.log.clips for place in clip.places[:1]))
+    calls = list(dict.fromkeys([*clips, *watch.gradients, *sides.hook_lines(name)]))
+    limits = [(clip or {}).get("limit", 0.0) for clip in (port, reference)]
+    is_wrong = one_of(limits[:1] * (not one_of(limits[1:])(limits[0])), _LIMIT)
+    finding = sides.finding(
+        "clipping", names, message, fix,
+        where=(*setting_lines(calls, (), is_wrong), *sides.step_lines()),
+        port_does=does[0], reference_does=does[1], error=sides.owe(SUBJECT).entry.error,
+    )  # fmt: skip
+    if port and reference and port["kind"] == reference["kind"]:
+        finding = finding.proposing(*(Replace(at, number(limits[1])) for at in wrong_numbers(calls, is_wrong)))
+    for update in sides.watch.updates[:1]:
+        finding = finding.proposing(*(Move(call, update) for call in clips * bool(misplaced)))
+        removed: list[Edit] = [Remove(without_loop(call)) for call in clips]
+        finding = finding.proposing(*removed, *[Insert(update, code)] * bool(code))
+    return finding

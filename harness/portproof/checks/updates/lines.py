@@ -3,94 +3,105 @@
 from __future__ import annotations
 
 import ast
-import functools
-import linecache
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from portproof.ir.place import Place
+from portproof.source.reading import File, read
+
+
+def wrong_numbers(calls: Sequence[Place], is_wrong: Callable[[float], bool]) -> list[Place]:
+    """The numbers that feed these calls and look wrong, nearest first."""
+    found = [(call.file, node) for call in _own(calls) for node in _feeding(call) if isinstance(node, ast.Constant)]
+    numbers = [(file, node) for file, node in found if type(node.value) in (int, float)]
+    return list(dict.fromkeys(read(file).place(node) for file, node in numbers if is_wrong(node.value)))  # type: ignore[arg-type]
 
 
 def setting_lines(calls: Sequence[Place], words: Iterable[str], is_wrong: Callable[[float], bool]) -> tuple[Place, ...]:
     """Lines that feed these calls: first those with a wrong number, then the call, then those that name the setting."""
-    words = set(words)
-    calls = [place for place in calls if not place.library][:3]
-    wrong, named = [], []
-    for call in calls:
-        nodes = list(_feeding(call))
-        lines = [Place(call.file, node.lineno) for node in nodes if _word(node) in words]
-        found = [Place(call.file, node.lineno) for node in nodes if _is_number(node) and is_wrong(node.value)]
-        wrong += sorted(found, key=lambda place: place not in lines)
-        named += lines
-    wrong = list(dict.fromkeys(wrong))
+    words, calls = set(words), _own(calls)
+    named = [Place(call.file, node.lineno) for call in calls for node in _feeding(call) if _word(node) in words]
+    lines = dict.fromkeys(Place(place.file, place.line) for place in wrong_numbers(calls, is_wrong))
+    wrong = sorted(lines, key=lambda place: place not in named)
     return tuple(dict.fromkeys((*wrong[:2], *calls[:1], *named, *calls[1:], *wrong[2:])))
 
 
-def one_of(numbers: Iterable[float]) -> Callable[[float], bool]:
+def one_of(numbers: Iterable[float], tolerance: float = 1e-4) -> Callable[[float], bool]:
     numbers = [number for number in numbers if number]
-    return lambda value: any(math.isclose(value, number, rel_tol=1e-4) for number in numbers)
-
-
-def _is_number(node: Any) -> bool:
-    return isinstance(node, ast.Constant) and type(node.value) in (int, float)
-
-
-def _word(node: Any) -> Any:
-    return node.arg if isinstance(node, ast.keyword) else node.value if isinstance(node, ast.Constant) else None
+    return lambda value: any(math.isclose(value, number, rel_tol=tolerance) for number in numbers)
 
 
 def receiver_lines(call: Place) -> list[Place]:
-    """The lines that set the variable whose method is called on this line, such as the `loss` of loss.backward()."""
-    statement, definitions = _statement(call)
-    names = [owner.id for owner in _receivers(statement) if isinstance(owner, ast.Name)] if statement else []
-    lines = [node.lineno for name in names for node in definitions.get(name, ()) if node.lineno < call.line]
+    """The line that set the variable whose method is called on this line, such as the `loss` of loss.backward()."""
+    file = read(call.file)
+    node = file.at(call)
+    if node is None:
+        return []
+    inside = [each for owner in _receivers(file.statement(node)) for each in ast.walk(owner)]
+    definitions = _definitions(file, node)
+    found = [each for name in inside if isinstance(name, ast.Name) for each in definitions.get(name.id, ())]
+    lines = [each.lineno for each in found if each.lineno < call.line and file.function(each) is file.function(node)]
     return [Place(call.file, max(lines))] if lines else []
 
 
-def _receivers(statement: ast.stmt) -> list[ast.expr]:
+def without_loop(call: Place) -> Place:
+    """The statement at a place, or the loops and `with` blocks that hold nothing else."""
+    file = read(call.file)
+    node = file.at(call)
+    if node is None:
+        return call
+    statement: ast.AST = file.statement(node)
+    while isinstance(block := file.parents[statement], ast.For | ast.With) and block.body == [statement]:
+        statement = block
+    return file.place(statement)
+
+
+def calls_of(path: str, names: Iterable[str]) -> list[Place]:
+    """Where a file calls one of these classes or functions."""
+    file, names = read(path), set(names)
+    calls = [node for node in ast.walk(file.tree) if isinstance(node, ast.Call)]
+    return [file.place(node) for node in calls if getattr(node.func, "attr", getattr(node.func, "id", "")) in names]
+
+
+def _own(calls: Sequence[Place]) -> list[Place]:
+    return [place for place in calls if not place.library][:3]
+
+
+def _word(node: Any) -> Any:
+    return node.arg if isinstance(node, ast.keyword) else node.value
+
+
+def _receivers(statement: ast.AST) -> list[ast.expr]:
     calls = [node.func for node in ast.walk(statement) if isinstance(node, ast.Call)]
     return [function.value for function in calls if isinstance(function, ast.Attribute)]
 
 
-def _statement(call: Place) -> tuple[ast.stmt | None, dict[str, list[ast.stmt]]]:
-    """The statement on this line, and what defines each name that it can see."""
-    linecache.checkcache(call.file)
-    return _statement_in("".join(linecache.getlines(call.file)), call.line)
-
-
-@functools.lru_cache(maxsize=32)
-def _statement_in(source: str, line: int) -> tuple[ast.stmt | None, dict[str, list[ast.stmt]]]:
-    try:
-        module = ast.parse(source)
-    except (SyntaxError, ValueError):
-        return None, {}
-    around = [
-        node
-        for node in ast.walk(module)
-        if isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or 0)
-    ]
-    scopes = [node for node in around if isinstance(node, ast.FunctionDef)]
+def _definitions(file: File, node: ast.AST) -> dict[str, list[ast.stmt]]:
+    """What defines each name that this node can see."""
+    scope = file.function(node)
     definitions: dict[str, list[ast.stmt]] = {}
-    for node in (*module.body, *(inner for scope in scopes[-1:] for inner in ast.walk(scope))):
-        if isinstance(node, ast.FunctionDef) and node not in scopes:
-            definitions.setdefault(node.name, []).append(node)
-        elif isinstance(node, ast.Assign):
-            for name in (item for target in node.targets for item in ast.walk(target) if isinstance(item, ast.Name)):
-                definitions.setdefault(name.id, []).append(node)
-    return around[-1] if around else None, definitions
+    for each in (*file.tree.body, *(ast.walk(scope) if scope else ())):
+        if isinstance(each, ast.FunctionDef) and each is not scope:
+            definitions.setdefault(each.name, []).append(each)
+        elif isinstance(each, ast.Assign):
+            for name in (item for target in each.targets for item in ast.walk(target) if isinstance(item, ast.Name)):
+                if isinstance(name.ctx, ast.Store):
+                    definitions.setdefault(name.id, []).append(each)
+    return definitions
 
 
 def _feeding(call: Place) -> Iterator[Any]:
-    """The nodes of the statement on this line, then of whatever defines the names in it, and so on."""
-    first, known = _statement(call)
-    definitions = dict(known)
-    queue = [first] if first else []
+    """The constants and keywords of the statement on this line, then of whatever defines the names in it, and so on."""
+    file = read(call.file)
+    first = file.at(call)
+    definitions = _definitions(file, first) if first else {}
+    queue = [file.statement(first)] if first else []
     for statement in queue:
         # `model` in model.parameters() leads to the network's numbers, and a scheduler's optimizer to its settings.
         receivers = _receivers(statement)
         for node in ast.walk(statement):
-            if isinstance(node, ast.Name) and node not in receivers and not node.id.startswith("opt"):
+            if isinstance(node, ast.Name) and node not in receivers and not node.id.startswith(("opt", "model")):
                 queue += definitions.pop(node.id, ())
             elif isinstance(node, ast.keyword | ast.Constant):
                 yield node

@@ -9,10 +9,13 @@ from typing import Any
 
 import torch
 
+from portproof.checks.updates.sides import Sides
 from portproof.ir.place import Place
 from portproof.observe.events.tensors import storage_of, tensors_in, unwatched
 from portproof.observe.record.dispatch import QuickDispatchMode
 from portproof.observe.record.places import user_places
+from portproof.report.finding import Finding
+from portproof_shared.trainer import Trial
 
 # These put an infinity where they are told to, as a mask does; only what it then causes is a mistake.
 _FILLS = ("fill", "full", "where", "scalar_tensor", "lift", "pad")
@@ -75,3 +78,20 @@ class NonFiniteMode(QuickDispatchMode):
 def _bad(tensor: torch.Tensor) -> bool:
     with unwatched():
         return tensor.is_floating_point() and not bool(tensor.isfinite().all())
+
+
+def non_finite(sides: Sides) -> Finding:
+    """For a port whose first steps stop being finite, while the reference's don't."""
+    port, mode = sides.port, NonFiniteMode()
+    port.restart()
+    for step in range(sides.comparison.settings.train.steps * port.length):
+        with mode:
+            port.call(step, Trial())
+        if source := mode.source(port.program.model.parameters()):
+            what = f"the gradient of {source.operation}" if source.backward else source.operation
+            gives = "NaN" if source.is_nan else "an infinity"
+            message = f"In training step {step + 1}, {what} gives {gives}. The reference stays finite."
+            fix = f"Keep the input of {source.operation} in its safe range: clamp it, or add an epsilon."
+            return sides.finding("non-finite", (), message, fix, where=source.places)
+    message = "The port's first steps stop being finite; the reference's don't."
+    return sides.finding("non-finite", (), message, "", confirmed=False, where=sides.step_lines())

@@ -2,24 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 
-from portproof_shared.training_probes import respond, stand_in
+from portproof_shared.training_probes import NOTHING_AROUND, respond, rounded, stub
 
 Family = Literal["SGD", "Adam", "RMSprop", "Adagrad", "Adadelta", "Adamax", "NAdam"]
 
 # Keras raises its betas to a power in float32, which alone moves an update by up to 3e-4.
 TOLERANCE = 1e-3
-NOTHING_AROUND = {"scale": 1.0, "coupled": 0.0, "decay": 0.0}
+# Each setting under the names that the libraries give it. tf.train's RMSProp calls rho "decay".
+_NAMES = {
+    "momentum": ("beta_1", "beta1", "b1", "momentum"),
+    "rho": ("beta_2", "beta2", "b2", "rho", "alpha", "decay"),
+    "eps": ("epsilon", "eps"),
+    "dampening": ("dampening",),
+    "lr_decay": ("lr_decay",),
+    "momentum_decay": ("momentum_decay",),
+    "accumulator": ("initial_accumulator_value",),
+}
+# What each family has. An optimizer's own setting is tried, or else these. Where the moves can't tell two apart, the
+# first, which is PyTorch's, stands.
+_SWITCH = (False, True)
+_FIELDS: dict[Family, dict[str, tuple[Any, ...]]] = {
+    "SGD": {"momentum": (0.0, 0.9), "dampening": (0.0,), "nesterov": _SWITCH, "rate_in_velocity": _SWITCH},
+    "Adam": {
+        "momentum": (0.9,), "rho": (0.999,), "eps": (1e-8, 1e-7), "amsgrad": _SWITCH,
+        "eps_at": ("torch", "uncorrected", "root"), "corrects_bias": (True, False),
+    },
+    "RMSprop": {
+        "momentum": (0.0,), "rho": (0.9, 0.99), "eps": (1e-8, 1e-7), "centered": _SWITCH, "eps_at": ("torch", "root"),
+        "rate_in_velocity": _SWITCH, "accumulator": (0.0, 1.0),
+    },
+    "Adagrad": {"eps": (0.0,), "accumulator": (0.0, 0.1), "lr_decay": (0.0,), "eps_at": ("torch", "root")},
+    "Adadelta": {"rho": (0.95,), "eps": (1e-7,)},
+    "Adamax": {"momentum": (0.9,), "rho": (0.999,), "eps": (1e-7,), "eps_at": ("torch", "sum")},
+    "NAdam": {"momentum": (0.9,), "rho": (0.999,), "eps": (1e-7,), "momentum_decay": (0.004, 1.0)},
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
 class Rule:
-    """The defaults of the two forms, `eps_at` and `rate_in_velocity`, are PyTorch's."""
+    """The last four fields are forms for which PyTorch has no setting, and default to its own."""
 
     family: Family
     gain: float = 1.0  # a factor on the learning rate
@@ -37,6 +66,8 @@ class Rule:
     decay: float = 0.0  # this multiple of rate x weight is taken off the weight
     eps_at: Literal["torch", "root", "uncorrected", "sum"] = "torch"
     rate_in_velocity: bool = False
+    corrects_bias: bool = True
+    skips_rows: bool = False  # where there is no gradient, nothing moves
 
 
 class Stepper:
@@ -57,6 +88,7 @@ class Stepper:
         if rule.l2:
             gradient = gradient + rule.l2 * weights
         move = getattr(self, "_" + rule.family.lower())(gradient, rate * rule.gain)
+        move = np.where(gradient == 0, 0.0, move) if rule.skips_rows else move
         return weights - (move + rate * rule.decay * weights if rule.decay else move)
 
     def _sgd(self, gradient: np.ndarray, rate: float) -> np.ndarray:
@@ -81,7 +113,8 @@ class Stepper:
         rule = self.rule
         self._remember(gradient, rule.momentum)
         self.largest = np.maximum(self.largest, self.squares) if rule.amsgrad else self.squares
-        return rate / (1 - rule.momentum**self.count) * self.mean / self._root(self.largest, 1 - rule.rho**self.count)
+        first, second = (1 - each**self.count if rule.corrects_bias else 1 for each in (rule.momentum, rule.rho))
+        return rate / first * self.mean / self._root(self.largest, second)
 
     def _nadam(self, gradient: np.ndarray, rate: float) -> np.ndarray:
         rule = self.rule
@@ -116,22 +149,78 @@ class Stepper:
 
 
 def moves_of(rule: Rule, rates: Sequence[float]) -> np.ndarray:
-    """What the rule does to the stand-in."""
+    """What the rule does to the stub."""
     with np.errstate(all="ignore"):
         return respond(Stepper(rule).update, rates, NOTHING_AROUND)
 
 
-def gaps(a: np.ndarray, b: np.ndarray, precision: float = 1e-15) -> np.ndarray:
-    """The relative difference of two sets of moves at each of the stand-in's cells, less the weights' rounding.
+def normalised(a: np.ndarray, b: np.ndarray, precision: float = 1e-15) -> tuple[np.ndarray, np.ndarray]:
+    """Two sets of moves, each element's in units of their own size, or of the weights' rounding if that is larger.
 
-    It is the worst of three periods, since the small moves of a lull would be lost beside those of a burst.
+    The size is taken over a few steps at a time, since the small moves of a lull would be lost beside a burst's.
     """
-    a, b = (moves.reshape(3, -1, *moves.shape[1:]) for moves in (a, b))
-    rounding = precision * np.abs(stand_in()[0]) * a.shape[1] ** 0.5
-    difference = np.maximum(np.linalg.norm(a - b, axis=1) - rounding, 0)
-    size = np.maximum(np.linalg.norm(a, axis=1), np.linalg.norm(b, axis=1))
-    return np.nan_to_num(difference / np.maximum(size, 1e-300), nan=1.0).max(axis=0)
+    sizes = np.empty(a.shape)
+    for period in np.s_[:8], np.s_[8:16], np.s_[16:]:
+        sizes[period] = np.sqrt(np.maximum(*(np.mean(np.nan_to_num(each[period]) ** 2.0, axis=0) for each in (a, b))))
+    sizes = np.maximum(sizes, precision * np.abs(stub()[0][: a.shape[1]]) / TOLERANCE + 1e-150)
+    return a / sizes, b / sizes
+
+
+def gaps(a: np.ndarray, b: np.ndarray, precision: float = 1e-15) -> np.ndarray:
+    """The largest relative difference at each of the stub's elements."""
+    return np.nan_to_num(np.abs(np.subtract(*normalised(a, b, precision))), nan=1.0).max(axis=0) / 2
 
 
 def distance(a: Rule, b: Rule, rates: Sequence[float]) -> float:
     return 0.0 if a == b else float(gaps(moves_of(a, rates), moves_of(b, rates)).max())
+
+
+@dataclass(frozen=True, eq=False)
+class Response:
+    """What a real optimizer did to the stub."""
+
+    kind: str  # its class
+    settings: Mapping[str, float]
+    around: Mapping[str, float]
+    rates: Sequence[float]
+    moves: np.ndarray
+
+    @property
+    def precision(self) -> float:
+        return 2 * float(np.finfo(self.moves.dtype).eps)
+
+    def gap(self, moves: np.ndarray) -> float:
+        return float(gaps(self.moves, moves, self.precision).max())
+
+    @functools.cached_property
+    def rule(self) -> Rule | None:
+        """The settings only suggest rules. One is accepted if it reproduces the moves."""
+        for rule in self._suggestions():
+            # The decay is tried only once the rest fits, on the weights that are zero.
+            if gaps(self.moves[:24, :3], moves_of(rule, self.rates)[:24, :3]).max() < TOLERANCE:
+                for (l2, decay), skips_rows in itertools.product(self._decays(rule), _SWITCH):
+                    whole = replace(rule, l2=l2, decay=decay, skips_rows=skips_rows)
+                    if self.gap(moves_of(whole, self.rates)) < TOLERANCE:
+                        return whole
+        return None
+
+    def _suggestions(self) -> Iterator[Rule]:
+        stated = {
+            field: (next(rounded(self.settings[name], 7) for name in names if name in self.settings),)
+            for field, names in _NAMES.items()
+            if any(name in self.settings for name in names)
+        }
+        for family in sorted(_FIELDS, key=lambda family: -len(family) * (family.lower() in self.kind.lower())):
+            fields = {field: stated.get(field, usual) for field, usual in _FIELDS[family].items()}
+            for values in itertools.product(*fields.values()):
+                rule = Rule(family, **dict(zip(fields, values, strict=True)))
+                if max(rule.momentum, rule.rho) < 1:
+                    yield rule
+
+    def _decays(self, rule: Rule) -> list[tuple[float, float]]:
+        """A decay that no setting states shows in the first move of a weight whose gradient is all but zero."""
+        coupled, decay = self.around["coupled"], self.around["decay"]
+        rest = self.moves[0, 3, 0] - moves_of(rule, self.rates)[0, 3, 0]
+        seen = rounded(-rest / self.rates[0] / stub()[0][3, 0], 4)
+        own = rounded(self.settings.get("weight_decay", 0.0), 7)
+        return [(coupled + own, decay), (coupled, decay + own), (0.0, seen), (seen, 0.0)]

@@ -1,23 +1,23 @@
-"""The PyTorch scheduler that gives a table of rates. Each guess is written as source, then built and read."""
+"""The LambdaLR that gives a table of rates. Each guess is written as source, then built and read."""
 
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch.optim import lr_scheduler
 
-from portproof.checks.updates.clock import read_schedulers
 from portproof.checks.updates.sides import number
 from portproof.checks.updates.training import Schedule
 
 
 @dataclass(frozen=True)
 class Match:
-    text: str
+    rate: str
+    factor: str  # a lambda's source
     error: float
 
 
@@ -29,23 +29,30 @@ def agreement(reference: np.ndarray, port: np.ndarray) -> np.ndarray:
 def matching_scheduler(schedule: Schedule) -> Match | None:
     steps, rates = np.array(schedule.steps), np.array(schedule.rates)
     peak = float(rates.max())
-    if not schedule.changes:
-        return Match(f"lr={number(peak)} and no scheduler", 0.0)
     with np.errstate(all="ignore"):
         guesses = list(_guesses(steps, rates / peak, [mark for mark in schedule.marks if mark > 0]))
     for source in guesses:
-        if "nan" in source or "inf" in source:
-            continue
-        optimizer = torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))], lr=peak)
         try:
-            # The source is ours and holds only numbers. Running it tests the very text that the user is given.
-            scheduler = eval(source, {**vars(lr_scheduler), "optimizer": optimizer, "math": math})
-        except ArithmeticError:
+            got = np.array(_rates(peak, source, schedule))
+        except (ArithmeticError, NameError, TypeError):  # a constant that came out as nan, or a negative root
             continue
-        got = np.array(read_schedulers([scheduler], schedule.steps)[0]).ravel()
-        if len(got) == len(rates) and agreement(rates, got).all():
-            return Match(f"lr={number(peak)} and lr_scheduler.{source}", float(np.abs(got - rates).max() / peak))
+        if agreement(rates, got).all():
+            return Match(number(peak), source, float(np.abs(got - rates).max() / peak))
     return None
+
+
+def _rates(peak: float, source: str, schedule: Schedule) -> list[float]:
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))], lr=float(number(peak)))
+    # The source is ours and holds only numbers. Running it tests the very text that the user is given.
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, eval(source, {"math": math}))
+    rates = []
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for step in schedule.steps:
+            scheduler.last_epoch = step - 1
+            scheduler.step()
+            rates.append(float(scheduler.get_last_lr()[0]))
+    return rates
 
 
 def _guesses(steps: np.ndarray, shares: np.ndarray, marks: list[float]) -> Iterator[str]:
@@ -54,17 +61,12 @@ def _guesses(steps: np.ndarray, shares: np.ndarray, marks: list[float]) -> Itera
     warm, first = int(steps[top]), float(shares[0])
     later, tail = steps[top:] - warm, shares[top:]
     drops = np.flatnonzero(np.diff(tail) < 0) + 1
-    if not warm and drops.size:
-        start, gamma = int(later[drops[0]]), number(tail[drops[0]])
-        yield f"StepLR(optimizer, step_size={start}, gamma={gamma})" if start > 1 else _exponential(later, tail)
-        if drops.size <= 16:
-            yield f"MultiStepLR(optimizer, milestones={later[drops].tolist()}, gamma={gamma})"
     step = f"(step - {warm})" if warm else "step"
     ramp = f"step / {warm}" if not first else f"{number(first)} + {number(1 - first)} * step / {warm}"
     if math.isclose(first * (warm + 1), 1, rel_tol=1e-4):
         ramp = f"(step + 1) / {warm + 1}"
     for decay in _decays(later, tail, drops, marks, step, warm):
-        yield f"LambdaLR(optimizer, lambda step: {f'{ramp} if step < {warm} else ' if warm else ''}{decay})"
+        yield f"lambda step: {ramp} if step < {warm} else {decay}" if warm else f"lambda step: {decay}"
 
 
 def _midway(later: np.ndarray, tail: np.ndarray) -> tuple[int, float]:
@@ -73,23 +75,18 @@ def _midway(later: np.ndarray, tail: np.ndarray) -> tuple[int, float]:
     return int(later[at]), float(tail[at])
 
 
-def _exponential(later: np.ndarray, tail: np.ndarray) -> str:
-    count, share = _midway(later, tail)
-    return f"ExponentialLR(optimizer, gamma={number(share)} ** (1 / {count}))"
-
-
 def _decays(
     later: np.ndarray, tail: np.ndarray, drops: np.ndarray, marks: list[float], step: str, warm: int
 ) -> Iterator[str]:
     if not drops.size:
         yield "1.0"
         return
+    yield f"{number(tail[drops[0]])} ** ({step} // {later[drops[0]]})"
     if drops.size <= 16:
         levels = [float(number(level)) for level in (1.0, *tail[drops])]
         yield f"{levels}[sum(step >= start for start in {(later[drops] + warm).tolist()})]"
     count, share = _midway(later, tail)
-    yield f"{number(share)} ** ({step} / {count})"
-    yield f"{number(tail[drops[0]])} ** ({step} // {later[drops[0]]})"
+    yield from (f"{number(share ** (span / count))} ** ({step} / {span:.0f})" for span in (*marks, count) if span >= 1)
     yield f"1 / (1 + {number((1 / share - 1) / count)} * {step})"
     yield f"({warm} / step) ** 0.5"
     yield f"({warm + 1} / (step + 1)) ** 0.5"

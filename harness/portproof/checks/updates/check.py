@@ -1,0 +1,141 @@
+"""What `updates` owes, and the order in which it is measured."""
+
+from __future__ import annotations
+
+import linecache
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from portproof.checks.references import TorchReference
+from portproof.checks.updates import (
+    averages,
+    clipping,
+    constraints,
+    coverage,
+    gradient,
+    rule_findings,
+    schedules,
+    whole,
+)
+from portproof.checks.updates.sides import CHECK, Sides
+from portproof.checks.updates.trainer import TorchTrainer, optimizers_of
+from portproof.checks.updates.training import Training, batch_of, measure_reference, read_training
+from portproof.errors import UserError
+from portproof.observe.record.program import Program
+from portproof.report.finding import Outcome
+from portproof_shared.memory import Room
+from portproof_shared.training_probes import Arrays, pattern
+
+if TYPE_CHECKING:
+    from portproof.checks.comparison import Comparison
+
+_SWITCH_ON = "Return (model, optimizer) from build(), or define step(), to compare how they learn."
+# A weight with no counterpart gets a gradient too small to count in a joint norm.
+_NEGLIGIBLE = 1e-3
+_AT_THE_OPTIMIZER = (coverage.PACE, clipping.SUBJECT, constraints.SUBJECT, rule_findings.SUBJECT, schedules.SUBJECT)
+_NOT_IN_OLD_TRACES = (gradient.SUBJECT, clipping.SUBJECT, constraints.SUBJECT, averages.SUBJECT)
+_SUBJECTS = (coverage.LEARNING, coverage.CLEARING, gradient.SUBJECT, *_AT_THE_OPTIMIZER, averages.SUBJECT)
+
+
+def declare(comparison: Comparison) -> None:
+    ledger, section = comparison.ledger, _section(comparison)
+    trains = {"port": _trains(comparison.port), "reference": not section.get("absent")}
+    # Most saved Keras models are compiled, whether or not their port is meant to train.
+    is_compiled = section.get("compiled", comparison.reference.losses_source == "compiled")
+    if comparison.settings.port.inference:
+        ledger.skip(CHECK, "", "The port is for inference only.")
+    elif not trains["port"] and (is_compiled or not trains["reference"]):
+        who = "The port has no" if trains["reference"] else "Neither side has an"
+        ledger.skip(CHECK, "", f"{who} optimizer. {_SWITCH_ON}")
+    elif not all(trains.values()):
+        has, lacks = sorted(trains, key=lambda side: not trains[side])
+        ledger.leave(CHECK, f"The {has} has an optimizer, and the {lacks} has none. {_SWITCH_ON}")
+    else:
+        for subject in _SUBJECTS:
+            ledger.owe(CHECK, subject)
+
+
+def check(comparison: Comparison) -> Outcome:
+    outcome = Outcome()
+    if not any(each.is_open for each in comparison.ledger.of(CHECK)):
+        return outcome
+    linecache.checkcache()  # the files may have been edited since the last run in this process
+    Room().require_training(comparison.port.size)
+    reference = _training(comparison)
+    weights, patterns = comparison.weights("probe"), _patterns(comparison)
+    with TorchTrainer(
+        comparison.port, weights, patterns, lambda i: comparison.port_batch(batch_of(comparison, i))
+    ) as port:
+        with comparison.port.functions.running(f"The optimizer of {comparison.port.functions.label}"):
+            sides = Sides(comparison, reference, port)
+        try:
+            _measure(sides, outcome)
+        except UserError as problem:
+            comparison.ledger.leave(CHECK, str(problem))
+    return outcome
+
+
+def _measure(sides: Sides, outcome: Outcome) -> None:
+    findings, measured = outcome.findings, sides.reference.measured
+    if measured is None:
+        for subject in _NOT_IN_OLD_TRACES:
+            sides.skip(subject, "The trace is from an earlier portproof. Record it again.")
+    findings += coverage.check(sides)
+    excess = gradient.measure(sides, findings) if measured else gradient.Excess()
+    if not (sides.reference.weights and sides.port.optimizers):
+        whole.without_optimizer(sides, excess, _AT_THE_OPTIMIZER)
+    elif not any(True for _ in sides.group_pairs()):
+        for subject in _AT_THE_OPTIMIZER:
+            sides.owe(subject).leave(
+                "No weight that the port's step updates is paired with one that the reference's does."
+            )
+    else:
+        findings += coverage.pace(sides)
+        findings += clipping.check(sides) + constraints.check(sides) if measured else []
+        factors = schedules.check(sides, outcome)
+        findings += rule_findings.check(sides, factors, excess)
+    if measured:
+        findings += gradient.judge(sides, excess) + averages.check(sides)
+        whole.check(sides, outcome, excess)
+        clipping.weigh_hooks(sides)
+
+
+def _trains(program: Program) -> bool:
+    return program.optimizer is not None or bool(optimizers_of(program)) or program.functions.has("step")
+
+
+def _section(comparison: Comparison) -> Mapping[str, Any]:
+    reference = comparison.reference
+    if isinstance(reference, TorchReference):
+        return {"absent": not _trains(reference.program)}
+    return reference.trace.section("training") or {"failure": "The trace was recorded without this check."}
+
+
+def _training(comparison: Comparison) -> Training:
+    reference, section = comparison.reference, _section(comparison)
+    if "failure" in section:
+        raise UserError(section["failure"])
+    if isinstance(reference, TorchReference):
+        return measure_reference(comparison, reference.program)
+    return read_training(reference.trace, section, {name: weight.shape for name, weight in reference.weights.items()})
+
+
+def _patterns(comparison: Comparison) -> Arrays:
+    """The reference's made-up values in the port's layout, so that both sides' results can be compared by element."""
+    mapping, weights = comparison.mapping, comparison.reference.weights
+    patterns = {}
+    for name, weight in comparison.port.weights.items():
+        if not weight.trainable:
+            continue
+        values = np.zeros(1)
+        if mapping.of_port(name):
+            values = mapping.value(name, lambda other: torch.as_tensor(pattern(other, weights[other].shape))).numpy()
+            if any(link.offset for link in mapping.of_port(name)):
+                values = values - mapping.value(name, lambda other: torch.zeros(weights[other].shape)).numpy()
+        if not values.all():
+            values = np.where(values == 0, _NEGLIGIBLE * pattern(name, weight.shape), values).reshape(weight.shape)
+        patterns[name] = np.asarray(values, dtype=np.float32, order="C")
+    return patterns
