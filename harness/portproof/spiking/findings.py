@@ -13,12 +13,15 @@ from pathlib import Path
 
 from torch import nn
 
+from portproof.checks.init.edits import offering, own_call
 from portproof.ir.lines import interleaved, places_of
 from portproof.ir.node import Node
 from portproof.ir.place import Place
 from portproof.observe.record.program import Program
 from portproof.report.finding import Finding
 from portproof.report.text import some_of
+from portproof.source.edits import Edit, Move, SetArgument
+from portproof.spiking import edits
 from portproof.spiking.folding import Folded, Site
 from portproof.spiking.response import Flaw
 from portproof.spiking.terms import Clock, Unfoldable
@@ -53,7 +56,9 @@ def of_neurons(
             max(flaws[site].error for site in sites),
             flaw.error_after_fix,
         )
-        yield finding, sites
+        built = {own_call(port.constructed(module)) for module in modules}
+        settings: list[Edit] = [SetArgument(at, *each) for at in built if at for each in flaw.settings]
+        yield offering(finding, [settings, *([Move(at, at, outside=1)] for at in flaw.where[:2])]), sites
 
 
 def _lines_like(neuron: nn.Module, words: str) -> list[Place]:
@@ -90,7 +95,7 @@ def of_counting(folded: Folded, steps: int, confirmed: bool) -> Iterator[Finding
         if added := [node for node, times in folded.miscounted.items() if (times > 1) == is_too_often]:
             names = tuple(dict.fromkeys(node.origin.layer for node in added if node.origin.layer))
             how = f"is added at every step, so it counts {steps} times" if is_too_often else f"counts 1/{steps} as much"
-            yield Finding(
+            finding = Finding(
                 "bias",
                 "error",
                 "architecture",
@@ -100,11 +105,12 @@ def of_counting(folded: Folded, steps: int, confirmed: bool) -> Iterator[Finding
                 names,
                 where=interleaved([places_of(node, "call") for node in added]),
             )
+            yield offering(finding, edits.bias_once(added, steps) if is_too_often else ())
 
 
 def _scrambled_steps(reduction: Node, assembled: Node, confirmed: bool) -> Finding:
-    reshapes = itertools.takewhile(lambda node: node.op == "reshape", _upstream(reduction.inputs[0]))
-    return Finding(
+    reshapes = list(itertools.takewhile(lambda node: node.op == "reshape", _upstream(reduction.inputs[0])))
+    finding = Finding(
         "layout",
         "error",
         "forward",
@@ -115,6 +121,7 @@ def _scrambled_steps(reduction: Node, assembled: Node, confirmed: bool) -> Findi
         confirmed,
         where=interleaved([places_of(node, "call") for node in (*reshapes, reduction, assembled)]),
     )
+    return offering(finding, edits.time_first(reduction, next(iter(reshapes), None)))
 
 
 def _upstream(node: Node) -> Iterator[Node]:
@@ -124,7 +131,7 @@ def _upstream(node: Node) -> Iterator[Node]:
 
 
 def steps_left_out(problem: Unfoldable, port: Program) -> Finding:
-    return Finding(
+    finding = Finding(
         "wiring",
         "error",
         "forward",
@@ -133,6 +140,7 @@ def steps_left_out(problem: Unfoldable, port: Program) -> Finding:
         confirmed=True,
         where=interleaved([*(places_of(node, "call") for node in problem.outputs), [_forward_place(port)]]),
     )
+    return offering(finding, edits.every_step(problem.outputs))
 
 
 def _forward_place(port: Program) -> Place:

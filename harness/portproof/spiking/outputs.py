@@ -11,15 +11,18 @@ import torch
 
 from portproof.checks.comparison import Comparison
 from portproof.checks.forward import outputs
+from portproof.checks.forward.check import RECORD_AGAIN
+from portproof.checks.judging import WEIGHTS
 from portproof.checks.real import FLOOR, in_port_layout
 from portproof.checks.references import tensors
+from portproof.errors import UserError
 from portproof.ir.node import Node
 from portproof.ir.reference import Observation, WeightSet
 from portproof.ir.replay import Replay
 from portproof.ledger.distance import distance
 from portproof.ledger.ledger import Obligation
 from portproof.mapping.inputs import paired_paths
-from portproof.report.finding import MODEL_CHECKS, Outcome
+from portproof.report.finding import MODEL_CHECKS, Outcome, Severity
 from portproof.report.text import some_of
 from portproof.spiking import findings, layers
 from portproof.spiking.activations import Weights
@@ -35,7 +38,8 @@ _ALLOW = "Run more steps, or state the error that you allow as `[tolerance] forw
 
 def _observed(comparison: Comparison, which: WeightSet = "built") -> Observation:
     observed = comparison.reference.observed("eval", which)
-    assert observed is not None  # every trace has the evaluation pass on both sets
+    if observed is None:
+        raise UserError(f"Spiking neurons are compared on the reference's {WEIGHTS[which]}. {RECORD_AGAIN}")
     return observed
 
 
@@ -145,5 +149,5 @@ class RealOutputs:
             finding = findings.on_the_whole(
                 said, fix if stays else _ALLOW, "activation", self.error, self.comparison.port
             )
-            severity = "error" if stays or self.tolerance or not is_small else "warning"
+            severity: Severity = "error" if stays or self.tolerance or not is_small else "warning"
             outcome.findings.append(replace(finding, severity=severity, confirmed=stays).explaining(*wrong))

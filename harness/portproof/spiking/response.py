@@ -68,7 +68,8 @@ class Flaw:
     words: str = "$^"  # patterns for the lines of the neuron's class to blame, one a line
     is_inherent: bool = True  # false if a fault upstream could bring it about
     is_approximation: bool = False  # the neurons work as such neurons do, and only come close
-    where: tuple[Place, ...] = ()
+    where: tuple[Place, ...] = ()  # of a reset that is in the wrong place
+    settings: tuple[tuple[str, str], ...] = ()  # of SpikingJelly's constructor, that mend it
 
 
 class Responses:
@@ -277,6 +278,7 @@ class Responses:
                     error,
                     confirmed=True,
                     words=r"1(\.0*)? - |where|masked_fill|reset",
+                    settings=(("v_reset", "None"),),
                 )
         return None
 

@@ -11,6 +11,7 @@ import torch
 
 from portproof.checks.init import fresh, loading, values
 from portproof.checks.init.distribution import Sample, gap
+from portproof.checks.init.initialisers import matching_call
 from portproof.checks.init.setup import Setup, layer_of, layers_of
 from portproof.checks.init.starts import Start, other_starts
 from portproof.checks.init.timeline import timeline
@@ -60,7 +61,7 @@ class _Check:
     def run(self) -> Outcome:
         self._list_unpaired()
         wrong = [name for name in self.pretrained if not self._is_as_loaded(name)]
-        self._observed(_WRITTEN, fresh.uninitialised(self.setup))
+        self._observed(_WRITTEN, fresh.uninitialised(self.setup, self._matching_call))
         unwritten = self._blamed()
         events, left = self._lost_in_loading([name for name in wrong if name not in unwritten])
         self._observed(_KEPT, events)
@@ -120,6 +121,10 @@ class _Check:
     def _expected(self, name: str, which: WeightSet = "built") -> torch.Tensor:
         expected = self.mapping.value(name, lambda key: torch.as_tensor(self.comparison.reference.value(key, which)))
         return torch.zeros_like(expected) if self._is_second(name) else expected
+
+    def _matching_call(self, name: str) -> str:
+        expected = self._expected(name, "initial")
+        return matching_call(Sample.of(expected), tuple(expected.shape))
 
     def _is_second(self, name: str) -> bool:
         return all(link.role == "second" for link in self.mapping.of_port(name))

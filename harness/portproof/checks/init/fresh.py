@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 
 import torch
 
+from portproof.checks.init import edits
 from portproof.checks.init.setup import Setup, layers_of
 from portproof.observe.events.lines import parting
 from portproof.observe.events.tensors import storage_of, unwatched
@@ -42,7 +43,7 @@ def init_cloned(setup: Setup, groups: list[tuple[str, ...]]) -> Finding:
     first, second = (setup.history(name)[-1:] for name in groups[0][:2])
     places = second[0].places if second else ()
     copied = bool(second) and second[0].action in ("copy.deepcopy", "clone", "copy_", "load_state_dict")
-    return Finding(
+    finding = Finding(
         "init-cloned",
         "error",
         "init",
@@ -56,9 +57,11 @@ def init_cloned(setup: Setup, groups: list[tuple[str, ...]]) -> Finding:
         where=(*places[:1], *(parting(places, first[0].places) if first else ()), *places[1:]),
         port_does=f"{groups[0][1]} equals {groups[0][0]}",
     )
+    return edits.offering(finding, edits.own_samples(places) if copied else ())
 
 
-def uninitialised(setup: Setup) -> list[Finding]:
+def uninitialised(setup: Setup, call_for: Callable[[str], str] | None = None) -> list[Finding]:
+    """`call_for` gives the call that initialises a tensor as the reference does, with {} for the tensor."""
     names = tuple(
         name
         for name, tensor in setup.tensors.items()
@@ -66,15 +69,15 @@ def uninitialised(setup: Setup) -> list[Finding]:
     )
     if not names:
         return []
-    return [
-        Finding(
-            "uninitialised",
-            "error",
-            "init",
-            f"Nothing writes to {counted(len(names), 'parameter')}: the values are whatever the memory held before.",
-            fix="Fill it with one of nn.init's functions, or make it with torch.zeros or torch.randn.",
-            confirmed=True,
-            port=names,
-            where=setup.history(names[0])[-1].places,
-        )
-    ]
+    finding = Finding(
+        "uninitialised",
+        "error",
+        "init",
+        f"Nothing writes to {counted(len(names), 'parameter')}: the values are whatever the memory held before.",
+        fix="Fill it with one of nn.init's functions, or make it with torch.zeros or torch.randn.",
+        confirmed=True,
+        port=names,
+        where=setup.history(names[0])[-1].places,
+    )
+    made = {setup.history(name)[0].places[:1]: call_for(name).format("$it") for name in names} if call_for else {}
+    return [edits.offering(finding, edits.wrapped(made.items()))]

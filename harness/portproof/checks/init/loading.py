@@ -6,6 +6,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
+import torch
+
+from portproof.checks.init import edits
 from portproof.checks.init.setup import Setup, layers_of
 from portproof.ir.place import Place
 from portproof.observe.events.build import Entry, StateLoad
@@ -22,6 +25,7 @@ class Overwrite:
     names: tuple[str, ...]
     load: Write
     initialiser: Write
+    tensors: tuple[torch.Tensor, ...]
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Skip:
     where: tuple[Place, ...]
     offered: dict[str, str]  # tensor -> the checkpoint's key that was evidently meant for it
     nothing_landed: bool
+    load: StateLoad | None = None
 
 
 def overwrites(setup: Setup, among: Collection[str]) -> list[Overwrite]:
@@ -43,7 +48,8 @@ def overwrites(setup: Setup, among: Collection[str]) -> list[Overwrite]:
             load = next((history[index] for index in reversed(loads) if history[index].replaces), history[loads[0]])
             initialiser = history[loads[-1] + 1]
             groups[parting(initialiser.places, load.places)].append((name, load, initialiser))
-    return [Overwrite(tuple(name for name, _, _ in group), *group[0][1:]) for group in groups.values()]
+    found = [(tuple(name for name, _, _ in group), *group[0][1:]) for group in groups.values()]
+    return [Overwrite(*each, tuple(setup.tensors[name] for name in each[0])) for each in found]
 
 
 def is_new_head(setup: Setup, overwrite: Overwrite) -> bool:
@@ -59,7 +65,7 @@ def is_new_head(setup: Setup, overwrite: Overwrite) -> bool:
 def init_after_load(lost: list[Overwrite]) -> Finding:
     names = tuple(name for overwrite in lost for name in overwrite.names)
     load, initialiser = lost[0].load, lost[0].initialiser
-    return Finding(
+    finding = Finding(
         "init-after-load",
         "error",
         "init",
@@ -75,6 +81,8 @@ def init_after_load(lost: list[Overwrite]) -> Finding:
         ),
         port_does=f"{load.action}, then {initialiser.action}",
     )
+    each = (edits.load_last(overwrite.load, overwrite.initialiser, overwrite.tensors) for overwrite in lost)
+    return edits.offering(finding, ([edit for part in parts for edit in part] for parts in zip(*each, strict=False)))
 
 
 def skips(setup: Setup) -> Iterator[Skip]:
@@ -109,7 +117,7 @@ def _skipped_by(setup: Setup, load: StateLoad, missed: dict[str, str], unread: l
         if name not in offered and (keys := spare[tuple(setup.tensors[name].shape)]):
             offered[name] = keys.pop()
     where = (*load.places[:1], *(argument_lines(load.places[0]) if load.places else ()), *load.places[1:])
-    return Skip(tuple(missed.values()), where, offered, load.landed == 0)
+    return Skip(tuple(missed.values()), where, offered, load.landed == 0, load)
 
 
 def _namesakes(setup: Setup, names: Mapping[str, str], entries: list[Entry]) -> dict[str, str]:
@@ -143,7 +151,7 @@ def evidently_skipped(setup: Setup, skip: Skip) -> tuple[str, ...]:
 def load_skipped(skip: Skip, names: tuple[str, ...]) -> Finding:
     example = next((name for name in names if name in skip.offered), None)
     outcome = "The load fills nothing" if skip.nothing_landed else "The load passes over some weights"
-    return Finding(
+    finding = Finding(
         "load-skipped",
         "error",
         "init",
@@ -155,3 +163,8 @@ def load_skipped(skip: Skip, names: tuple[str, ...]) -> Finding:
         where=skip.where,
         port_does=f"the checkpoint's key is {skip.offered[example]}" if example else f"no key for {some_of(names)}",
     )
+    if (load := skip.load) is None:
+        return finding
+    wanted = [key for key in load.missed if any(name == key or name.endswith(f".{key}") for name in names)]
+    spare = [entry.key for entry in load.unexpected]
+    return edits.offering(finding, edits.renamed_keys(load.places, wanted or load.missed, spare))

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import nn
 
+from portproof.checks.init import edits
 from portproof.checks.init.distribution import Sample, gap, histograms
 from portproof.checks.init.initialisers import described, matching_call, result_of
 from portproof.checks.init.setup import Setup, layers_of
@@ -15,6 +17,7 @@ from portproof.observe.record.program import Program
 from portproof.observe.spelling import spelt
 from portproof.report.finding import Finding
 from portproof.report.text import counted
+from portproof.source.models import once_built
 
 _GROUPS, _LAYERS = 3, 4  # that a fix spells out
 Calls = Mapping[str, Mapping[str, str]]  # by a layer's path and a tensor's name in it: the call that initialises it
@@ -67,7 +70,7 @@ def _finding(
         return "; ".join(f"{each.role}: {described(getattr(each, side), shapes[each.name])}" for each in examples)
 
     code = _code(list(dict.fromkeys(start.path for start in wrong)), calls, layers, port.model)
-    return Finding(
+    finding = Finding(
         "init-distribution",
         "warning",
         "init",
@@ -81,6 +84,10 @@ def _finding(
         reference_does=does("reference"),
         evidence={"histograms": histograms(first.reference, first.port)} if pictures else {},
     )
+    written = {write.places[:1]: start for start in wrong for write in setup.history(start.name)[-1:] if initialised}
+    in_place = edits.wrapped((places, calls[each.path][each.role].format("$0")) for places, each in written.items())
+    afterwards = once_built(port.constructed(first.name), re.sub(r"\bmodel(?=[.\[,)])", "{model}", "\n".join(code)))
+    return edits.offering(finding, [*in_place, afterwards])
 
 
 def _code(wrong: Sequence[str], calls: Calls, layers: Mapping[str, nn.Module], model: nn.Module) -> list[str]:
