@@ -11,6 +11,7 @@ DRAWS = {
         ("truncated", "TruncatedNormal StatelessTruncatedNormal StatelessTruncatedNormalV2"),
         ("integer", "RandomUniformInt StatelessRandomUniformInt StatelessRandomUniformIntV2"),
         ("shuffle", "RandomShuffle StatelessShuffle"),
+        ("gamma", "RandomGamma StatelessRandomGammaV2 StatelessRandomGammaV3"),
         ("category", "Multinomial StatelessMultinomial"),
     )
     for name in names.split()

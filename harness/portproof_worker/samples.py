@@ -1,4 +1,4 @@
-"""The uniform sample from which a random integer, shuffle or category would follow.
+"""The uniform sample from which a random integer, shuffle, category or gamma would follow.
 
 The port's are made from a uniform sample in the same way, so the two sides can share it, and a wrong range still shows.
 """
@@ -6,12 +6,14 @@ The port's are made from a uniform sample in the same way, so the two sides can 
 from typing import Any, Callable, Dict, List, Sequence
 
 import numpy as np
+import tensorflow as tf
 
 
 def settings_of(kind: str, inputs: Sequence[Any]) -> List[Any]:
     """Of a random operation's inputs, all but the seeds, which don't matter where samples are shared."""
     inputs = list(inputs)
-    return inputs[:1] + inputs[-2:] if kind == "integer" else inputs[: 2 if kind == "category" else 1]
+    last = {"integer": inputs[-2:], "gamma": inputs[-1:], "category": inputs[1:2]}
+    return inputs[:1] + last.get(kind, [])
 
 
 def _behind_integers(result: np.ndarray, shape: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
@@ -35,9 +37,17 @@ def _behind_categories(result: np.ndarray, logits: np.ndarray, count: np.ndarray
     return (shares.cumsum(1) - shares / 2)[np.arange(len(result))[:, None], result.clip(0, shares.shape[1] - 1)]
 
 
-# Each takes the result, and the operation's settings.
+def inputs_of_tap(kind: str, operation: Any) -> List[Any]:
+    """NumPy has no incomplete gamma function, so TensorFlow computes that one."""
+    if kind != "gamma":
+        return settings_of(kind, operation.inputs)
+    return [tf.math.igamma(tf.cast(list(operation.inputs)[-1], tf.float64), tf.cast(operation.outputs[0], tf.float64))]
+
+
+# Each takes the result, and the inputs of its tap.
 UNIFORM_BEHIND: Dict[str, Callable[..., np.ndarray]] = {
     "integer": _behind_integers,
     "shuffle": _behind_shuffle,
     "category": _behind_categories,
+    "gamma": lambda result, quantile: quantile,
 }

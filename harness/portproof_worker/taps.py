@@ -13,7 +13,7 @@ import tensorflow as tf
 from tensorflow.python.ops import control_flow_util
 
 from portproof_shared.operations import DRAWS, KNOWN
-from portproof_worker.samples import UNIFORM_BEHIND, settings_of
+from portproof_worker.samples import UNIFORM_BEHIND, inputs_of_tap
 from portproof_worker.versions import tf1
 
 Tap = NamedTuple("Tap", [("note", Dict[str, Any]), ("done", Any)])
@@ -23,7 +23,6 @@ _log: Dict[str, List[Dict[int, np.ndarray]]] = collections.defaultdict(list)
 _serial = itertools.count()
 _by_graph: Any = weakref.WeakKeyDictionary()
 _under_way: List[Any] = []
-_AS_MADE = " as made"
 _NEVER = ("Placeholder", "VarHandleOp", "VariableV2", "VarIsInitializedOp", "StatelessRandomGet", "Ref")
 
 
@@ -50,16 +49,15 @@ def add(operation: Any) -> Tap:
     positions = [tensor.value_index for tensor in tensors]
     kind = DRAWS.get(operation.type, "")
     behind = UNIFORM_BEHIND.get(kind)
-    tensors += settings_of(kind, operation.inputs) if behind else []
 
     def keep(*values: np.ndarray) -> bool:
-        _log[key + _AS_MADE * bool(behind)].append({at: np.array(value) for at, value in zip(positions, values)})
-        if behind:
-            _log[key].append({0: np.array(behind(*map(np.asarray, values)), np.float32)})
+        results = [np.array(behind(*map(np.asarray, values)), np.float32)] if behind else values
+        _log[key].append({position: np.array(value) for position, value in zip(positions, results)})
         return True
 
     _under_way.append(operation)
     try:
+        tensors += inputs_of_tap(kind, operation) if behind else []
         done = getattr(tf, "numpy_function", tf1.py_func)(keep, tensors, tf.bool)
     finally:
         _under_way.pop()
@@ -80,8 +78,3 @@ def drain() -> Dict[str, List[Dict[int, np.ndarray]]]:
     taken = dict(_log)
     _log.clear()
     return taken
-
-
-def as_made(log: Dict[str, Any]) -> Dict[str, Any]:
-    """With each random operation's own result, in place of the uniform sample behind it."""
-    return {key: log.get(key + _AS_MADE, results) for key, results in log.items()}

@@ -86,6 +86,14 @@ def test_random_whole_numbers_follow_from_the_stored_uniform_sample(use):
     assert 0 < samples.min() < samples.max() < 1
 
 
+def test_a_gamma_follows_from_the_stored_uniform_sample_and_has_tensorflows_gradient():
+    def use(g):
+        alpha = g.x(3, low=0.2, high=5)
+        return [tf.random.gamma([4], alpha, 2.0), tf.random.stateless_gamma([2, 3], [1, 2], alpha)]
+
+    assert_faithful(recorded(use, 0), limit=1e-3)
+
+
 def broken_gradient(g):
     @tf.custom_gradient
     def rounded(x):

@@ -43,6 +43,11 @@ RANDOM = {
         lambda model, x: model(0.7 * x + 0.3 * x[torch.randperm(8)]),
         lambda model, x: model(0.7 * x + 0.3 * x[torch.randint(8, (8,))]),
     ),
+    "a beta from two gammas": (
+        lambda model, x: model(x * (first := tf.random.gamma([8, 1], 0.4)) / (first + tf.random.gamma([8, 1], 0.7))),
+        lambda model, x: model(x * torch.distributions.Beta(0.4, 0.7).sample((8, 1))),
+        lambda model, x: model(x * torch.distributions.Beta(0.4, 0.4).sample((8, 1))),
+    ),
     "sampled actions": (
         lambda model, x: tf.gather(model(x), tf.random.categorical(model(x), 3), batch_dims=1),
         lambda model, x: model(x).gather(1, torch.multinomial(model(x).softmax(1), 3, replacement=True)),
@@ -52,7 +57,7 @@ RANDOM = {
 
 
 @pytest.mark.parametrize("name", RANDOM)
-def test_random_whole_numbers_are_shared(name):
+def test_random_integers_and_gammas_are_shared(name):
     theirs, right, wrong = RANDOM[name]
     report = compare(theirs, right)
     assert report.verdict == "pass", str(report)
@@ -84,6 +89,16 @@ ON_A_WEIGHT = {
         ),
         lambda w, x: F.embedding_bag((x * x + 1).long() % 11 + 1, w, mode="mean"),
         lambda w, x: F.embedding_bag((x * x + 1).long() % 11 + 1, w, mode="sum"),
+    ),
+    "an operation with no rule": (
+        lambda w, x: x @ tf.math.zeta(3.0, w * w + 1),
+        lambda w, x: x @ torch.special.zeta(3.0, w * w + 1),
+        lambda w, x: x @ torch.special.zeta(2.0, w * w + 1),
+    ),
+    "rows picked at random": (
+        lambda w, x: x[:, :6] * tf.gather(w, tf.random.uniform([4], 0, 12, tf.int32)),
+        lambda w, x: x[:, :6] * F.embedding(torch.randint(12, (4,)), w),
+        lambda w, x: x[:, :6] * F.embedding(torch.randint(6, (4,)), w),
     ),
     "spectral norm": (
         lambda w, x: x @ (w / tf.linalg.svd(w, compute_uv=False)[0]),

@@ -17,6 +17,7 @@ Kind = Literal[
     "recurrent", "loss", "custom", "other",
 ]  # fmt: skip
 LEAVES = frozenset({"input", "weight", "draw", "constant", "opaque"})
+_TO_COMPLEX = frozenset({"_fft_r2c", "_fft_c2c", "short_time", "complex", "polar", "view_as_complex"})
 
 
 @dataclass(frozen=True)
@@ -171,7 +172,8 @@ class Graph:
             elif node.kind not in ("input", "opaque", "recurrent") and all(item in made_of for item in node.inputs):
                 weighted = [any(leaf.kind == "weight" for leaf in made_of[item]) for item in node.inputs]
                 # A layer applied to zeros or to noise is a layer like any other.
-                if node.kind not in ("matmul", "convolution") or sum(weighted) != 1:
+                is_sampled = node.op == "embedding" and bool(made_of[node.inputs[-1]])
+                if not (node.kind in ("matmul", "convolution") or is_sampled) or sum(weighted) != 1:
                     made_of[node] = frozenset().union(*(made_of[item] for item in node.inputs))
         return made_of
 
@@ -179,11 +181,14 @@ class Graph:
     def masks(self) -> frozenset[Node]:
         """The nodes that carry positions, labels or truth values, whatever their type."""
         found: set[Node] = set()
+        spectra: set[Node] = set()  # complex numbers are no floats either, but their magnitudes are
         for node in self.nodes:
+            if not node.is_float and (node.op in _TO_COMPLEX or not spectra.isdisjoint(node.inputs)):
+                spectra.add(node)
             if node in self.static:
                 continue
             varying = [item for item in node.inputs if self.static.get(item) != frozenset()]
-            if not node.is_float or (varying and all(item in found for item in varying)):
+            if not node.is_float or (varying and all(item in found and item not in spectra for item in varying)):
                 found.add(node)
         return frozenset(found)
 

@@ -93,7 +93,8 @@ class FixedRandomness(QuickDispatchMode):
         if name.startswith("randint"):
             low = arguments.get("low", 0)
             return result.copy_((low + fixed_sample("share", rows) * (arguments["high"] - low)).floor())
-        if form[0] in ("uniform", "normal"):
+        # The reference's categories and gammas are not fixed.
+        if form[0] in ("uniform", "normal") and name not in ("multinomial", "_standard_gamma", "_sample_dirichlet"):
             return result.copy_(form[1](fixed_sample(form[0], rows).expand(result.shape)))
         self.free.add(name)
         return result

@@ -206,12 +206,16 @@ def _branch(operation: Operation, selector: Any) -> Mapping[str, str]:
 
 
 def _sampled(call: Call, sample: Callable[[str, Sequence[int]], torch.Tensor]) -> torch.Tensor:
-    """Whole numbers are made from a uniform sample, as the port's are, so that the two sides can share it."""
+    """Whole numbers and gammas are made from a uniform sample, as the port's are, so that both can share it."""
     kind = DRAWS[call.operation.type]
     if kind == "integer":
         return draws.integers(sample("uniform", call.ints(0)), call.operand(-2), call.operand(-1))
     if kind == "shuffle":
         return call.tensor()[sample("uniform", call.tensor().shape[:1]).argsort()]
+    if kind == "gamma":  # the older operation appends alpha's shape to the one that it is given
+        alpha = call.tensor(-1)
+        shape = [*call.ints(0), *(alpha.shape if call.operation.type == "RandomGamma" else ())]
+        return draws.gamma_quantile(sample("uniform", shape), alpha)  # type: ignore[no-any-return]
     if kind == "category":
         logits = call.tensor()
         return draws.categories(sample("uniform", (len(logits), call.integer(1))), logits.softmax(-1))

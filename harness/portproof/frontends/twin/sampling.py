@@ -51,9 +51,9 @@ def crop_and_resize(
 ) -> torch.Tensor:
     """`boxes` has (top, left, bottom, right) from 0 to 1, and `images` the image that each is cut from."""
 
-    def positions(boxes: torch.Tensor) -> list[torch.Tensor]:
+    def positions(boxes: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         rows, columns = (_along(boxes[:, at], boxes[:, at + 2], size[at], x.shape[2 + at]) for at in (0, 1))
-        return [rows[:, :, None], columns[:, None, :]]
+        return rows[:, :, None], columns[:, None, :]
 
     rows, columns = positions(boxes.detach().float())
     inside = (rows >= 0) & (rows <= x.shape[2] - 1) & (columns >= 0) & (columns <= x.shape[3] - 1)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from portproof.observe.record.dispatch import QuickDispatchMode, named_arguments
+from portproof.observe.record.marks import primitive
 
 Shaping = Callable[[torch.Tensor], torch.Tensor]
 
@@ -35,6 +36,10 @@ def plain_form(function: Any, arguments: Mapping[str, Any]) -> tuple[str, Shapin
         return "uniform", lambda draw: draw.argsort()
     if op == "multinomial" and (arguments["replacement"] or arguments["num_samples"] == 1):
         return "uniform", lambda draw: categories(draw, arguments["self"])
+    if op == "_standard_gamma":
+        return "uniform", lambda draw: gamma_quantile(draw, arguments["self"])
+    if op == "_sample_dirichlet":
+        return "uniform", lambda draw: (gammas := gamma_quantile(draw, arguments["self"])) / gammas.sum(-1, True)
     if torch.Tag.nondeterministic_seeded in function.tags and "attention" not in op and "rnn" not in op:
         return op, lambda draw: draw
     return None
@@ -50,6 +55,27 @@ def categories(uniform: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     """Each category has its share of the range from 0 to 1, along the last axis of `weights`."""
     ends = weights.detach().cumsum(-1).unsqueeze(-2)
     return (uniform.unsqueeze(-1) * ends[..., -1:] >= ends[..., :-1]).sum(-1)
+
+
+@primitive
+def gamma_quantile(uniform: torch.Tensor, alpha: torch.Tensor) -> torch.Tensor:
+    """By halving the range of its logarithm. It moves with `alpha` as a reparametrised sample does."""
+    wanted, shape = uniform.detach().double(), alpha.detach().double().expand(uniform.shape)
+    log = torch.full_like(wanted, -40.0)
+    for step in range(5, -45, -1):
+        log += 2.0**step * torch.where(torch.special.gammainc(shape, log.exp()) < wanted, 1, -1)
+    value = log.exp().clamp(min=torch.finfo(torch.float32).tiny)
+    slope = torch._standard_gamma_grad(shape, value) if alpha.requires_grad else 0 * value
+    return (value + slope * (alpha - alpha.detach())).to(uniform.dtype)
+
+
+def parts_of(function: Any, result: torch.Tensor) -> list[torch.Tensor]:
+    """One for each sample that an operation takes. To TensorFlow, a beta distribution is two gammas."""
+    return list(result.unbind(-1)) if "dirichlet" in function._schema.name and result.shape[-1] == 2 else [result]
+
+
+def joined(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+    return parts[0] if len(parts) == 1 else torch.stack(list(parts), -1)
 
 
 def sample(kind: str, shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
@@ -73,8 +99,12 @@ class SharedDraws(QuickDispatchMode):
         result = func(*args, **(kwargs or {}))
         form = plain_form(func, named_arguments(func, args, kwargs))
         if form is not None:
-            draw = self._draws.get(self._count)
-            self._count += 1
-            if draw is not None and draw.numel() == result.numel():
-                result.copy_(form[1](draw.reshape(result.shape).to(result.device)))
+            parts = parts_of(func, result)
+            given = [self._draws.get(self._count + offset) for offset in range(len(parts))]
+            self._count += len(parts)
+            found = [
+                draw.reshape(parts[0].shape) for draw in given if draw is not None and draw.numel() == parts[0].numel()
+            ]
+            if len(found) == len(parts):
+                result.copy_(form[1](joined(found).to(result.device)))
         return result

@@ -100,10 +100,11 @@ class Recorder:
             return self.builder.run(function, arguments, lambda: function(*args, **kwargs))
         result = function(*args, **kwargs)
         is_whole = form[0] == "uniform" and not result.is_floating_point()
-        draw = torch.full(result.shape, 0.5, device=result.device) if is_whole else result.clone()
-        node = self.draw(str(next(self._draws)), form[0], draw)
+        whole = torch.full(result.shape, 0.5, device=result.device) if is_whole else result
+        parts = [part.clone() for part in draws.parts_of(function, whole)]
+        node, *_ = [self.draw(str(next(self._draws)), form[0], part) for part in parts]
         with _Operations(self):
-            shaped = form[1](draw)
+            shaped = form[1](draws.joined(parts))
             shaped = shaped.to(result.dtype) if is_whole and shaped.dtype != result.dtype else shaped
         bind = self.builder.bindings.write if written_arguments(function) else self.builder.bindings.bind
         bind(result, self.builder.bindings.node(shaped) or node)

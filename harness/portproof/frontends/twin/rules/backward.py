@@ -94,7 +94,8 @@ def kernel_gradient(call: Call) -> torch.Tensor:
     groups = x.shape[1] if call.operation.type.startswith("Depthwise") else x.shape[1] // sizes[-2]
     x = x.unflatten(1, (groups, -1)).transpose(0, 2).flatten(1, 2)
     found = convolve(replace(shape, stride=shape.dilation, dilation=shape.stride), x, upstream.transpose(0, 1))
-    found = found[(..., *map(slice, sizes[:-2]))]
+    for axis, size in enumerate(sizes[:-2], 2):
+        found = found.narrow(axis, 0, size)
     return found.permute(*range(2, found.ndim), 0, 1).reshape(sizes)
 
 
