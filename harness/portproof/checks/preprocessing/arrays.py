@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from portproof.checks.preprocessing.agreement import Agreement, relative_error
-from portproof.checks.preprocessing.difference import Difference, by, listed
+from portproof.checks.preprocessing.difference import Difference, Floor, by, listed
 
 MAX_SHIFT = 8
 
@@ -22,6 +24,10 @@ class Edit:
     message: str
     fix: str
     apply: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+    floor: Floor | None = None
+
+
+Trial = tuple[list[Edit], tuple[np.ndarray, np.ndarray]]
 
 
 def explain_arrays(port: np.ndarray, reference: np.ndarray, agreement: Agreement, name: str) -> list[Difference]:
@@ -31,13 +37,8 @@ def explain_arrays(port: np.ndarray, reference: np.ndarray, agreement: Agreement
         message = f"For {name}, the port's preprocess() returns values that are not finite."
         return [Difference("non-finite", message, "Guard the division or logarithm as the reference does.", True)]
     finite = np.isfinite(port).all() and np.isfinite(reference).all()
-    for edits, after in _trials(port, reference) if finite else ():
-        if agreement.holds(*after):
-            fallen = relative_error(*after)
-            return [
-                Difference(edit.cause, f"For {name}, {edit.message}", edit.fix, True, "", "", error, fallen)
-                for edit in edits
-            ]
+    if finite and (found := _first_that_holds(_trials(port, reference), agreement, name, error)):
+        return found
     if port.shape != reference.shape:
         message = f"For {name}, the port gives {by(port.shape)} and the reference {by(reference.shape)}."
     else:
@@ -50,7 +51,27 @@ def explain_arrays(port: np.ndarray, reference: np.ndarray, agreement: Agreement
     return [Difference("unexplained", message, "Compare the two functions step by step on this file.", error=error)]
 
 
-def _trials(port: np.ndarray, reference: np.ndarray) -> Iterator[tuple[list[Edit], tuple[np.ndarray, np.ndarray]]]:
+def explain_values(port: np.ndarray, reference: np.ndarray, agreement: Agreement, name: str) -> list[Difference]:
+    """One change of values that makes the port's array the reference's, if there is one."""
+    changes = _value_changes(port, reference) if np.isfinite(port).all() and np.isfinite(reference).all() else ()
+    trials = (([change], change.apply(port, reference)) for change in changes)
+    return _first_that_holds(trials, agreement, name, relative_error(port, reference))
+
+
+def _first_that_holds(
+    trials: Iterator[Trial], agreement: Agreement, name: str, error: float | None
+) -> list[Difference]:
+    for edits, after in trials:
+        if agreement.holds(*after):
+            errors = error, relative_error(*after)
+            return [
+                Difference(each.cause, f"For {name}, {each.message}", each.fix, True, "", "", *errors, floor=each.floor)
+                for each in edits
+            ]
+    return []
+
+
+def _trials(port: np.ndarray, reference: np.ndarray) -> Iterator[Trial]:
     moved = [([move], move.apply(port, reference)) for move in _moves(port, reference)]
     moved = [(edits, pair) for edits, pair in moved if pair[0].shape == pair[1].shape and np.ptp(pair[1] * 1.0) > 0]
     yield from moved
@@ -152,6 +173,35 @@ def _value_changes(port: np.ndarray, reference: np.ndarray) -> Iterator[Edit]:
         if ours.min() > 0 or (ours.min() == 0 and function is not np.log):
             message = f"the reference's values are {name} of the port's."
             yield edit(message, f"Apply {name} to the port's result.", function(ours))
+    yield from _log_floors(ours, theirs)
+
+
+def _log_floors(ours: np.ndarray, theirs: np.ndarray) -> Iterator[Edit]:
+    """Logarithms of one quantity, kept from zero in different ways: by an offset, or by a least value."""
+    for base in (math.e, 10, 10**0.1, 10**0.05, 2):  # the third and fourth are decibels
+        if max(np.abs(ours).max(), np.abs(theirs).max()) * math.log(base) > 80:
+            continue
+        port, reference = base**ours, base**theirs
+        # What a floor hides can't be had back, so those elements only have to be among the quietest on both sides.
+        floored = [(side == side.min()) & ((side == side.min()).sum() > 1) for side in (port, reference)]
+        free = ~(floored[0] | floored[1])
+        if free.sum() < max(16, free.size // 8):
+            continue
+        quiet = port[free] <= np.quantile(port[free], 0.1)
+        offset = float(f"{np.median((reference - port)[free][quiet]):.3g}")
+        offset *= abs(offset) > 1e-3 * np.median(port[free][quiet])
+        moved, least = port + offset, float(f"{reference.min():.3g}")
+        is_hidden = (floored[0] & (reference <= port.min() + max(offset, 0) * 1.01)) | (
+            floored[1] & (moved <= least * 1.01 + 1e-3 * abs(offset))
+        )
+        mended = np.where(is_hidden, theirs, np.log(np.maximum(moved, 1e-300)) / math.log(base))
+        said = [f"has {abs(offset):g} {'less' if offset > 0 else 'more'} under its logarithm"] * bool(offset)
+        said += [f"goes down to the logarithm of {port.min():.3g}, and the reference to that of {least:g}"]
+        fix = "Keep the logarithm's argument from zero as the reference does: "
+        fix += f"add {offset:g} to it, and " * bool(offset)
+        fix += f"let it be no less than {least:g}." if floored[1].any() else "give it no floor above the reference's."
+        pair = functools.partial(lambda mended, _, theirs: (mended, theirs), mended)
+        yield Edit("value-range", f"the port {'; it '.join(said)}.", fix, pair, Floor(offset, least))
 
 
 def _spread(values: np.ndarray) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 
 from portproof.checks.preprocessing.agreement import Agreement, relative_error, rms
 from portproof.checks.preprocessing.arrays import explain_arrays
+from portproof.checks.preprocessing.audio import explain_front_end
 from portproof.checks.preprocessing.augmentation import compare_distributions
 from portproof.checks.preprocessing.colour import ColourMap, compare_colours, read_colours, recoloured
 from portproof.checks.preprocessing.difference import Difference, by
@@ -52,6 +53,7 @@ class Surveys:
     samples: list[str]
     port_on: Callable[[np.ndarray], np.ndarray]  # runs the real port on a file of these pixels
     tolerance: float
+    run: Run  # and on a file
 
     def shared(self, name: str) -> bool:
         return name in self.port.outputs and name in self.reference.outputs
@@ -85,7 +87,7 @@ def surveyed(port: Run, reference: Survey, plan: Plan, samples: list[str], toler
         with as_file(pixels) as path:
             return port(path)
 
-    return Surveys(survey(port, samples, plan), reference, plan, samples, port_on, tolerance)
+    return Surveys(survey(port, samples, plan), reference, plan, samples, port_on, tolerance, port)
 
 
 def _picture(side: Survey, size: Size, kind: str) -> np.ndarray | None:
@@ -195,7 +197,11 @@ def _compare_files(surveys: Surveys, diagnosis: Diagnosis, names: list[str], tie
             diagnosis.add(_decoder(surveys, shown, port, reference, agreement.level))
         elif not agreement.holds(port, reference):
             turned = _exif_rotation(surveys, name, agreement) if name in surveys.samples else []
-            diagnosis.add(turned or explain_arrays(port, reference, agreement, shown))
+            is_audio = name in surveys.samples and not surveys.plan.sizes
+            framed = (
+                explain_front_end(functools.partial(surveys.run, name), reference, agreement, shown) if is_audio else []
+            )
+            diagnosis.add(turned or framed or explain_arrays(port, reference, agreement, shown))
             return
 
 

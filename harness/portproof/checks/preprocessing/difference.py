@@ -5,7 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from portproof.ir.place import Place
 from portproof.report.finding import Severity
+from portproof.source.edits import Edit
+
+
+@dataclass(frozen=True)
+class Floor:
+    """How the reference keeps the argument of a logarithm from zero."""
+
+    offset: float  # to add to the port's argument
+    least: float
 
 
 @dataclass(frozen=True)
@@ -23,6 +33,9 @@ class Difference:
     severity: Severity = "error"
     statistics: tuple[str, ...] = ()  # the mean and the deviation for Normalize, as code
     endings: tuple[str, ...] = ()  # code that may put the port's result, $it, right
+    places: tuple[Place, ...] = ()  # where it is known to be
+    edits: tuple[Edit, ...] = ()  # that were seen to mend it
+    floor: Floor | None = None
 
 
 def listed(values: Iterable[float]) -> str:

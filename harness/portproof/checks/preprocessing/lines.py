@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from portproof.checks.preprocessing import audio
 from portproof.checks.preprocessing.difference import Difference
 from portproof.ir.place import Place
 from portproof.observe.record.places import place_of
@@ -205,13 +206,17 @@ def _constructions(transform: object) -> list[Place]:
 
 
 def as_finding(difference: Difference, check: str, steps: list[Step], function: Place) -> Finding:
-    where = blamed_lines(difference.cause, steps, function)
-    said = {key: value for key, value in vars(difference).items() if key not in ("statistics", "endings")}
+    where = tuple(dict.fromkeys([*difference.places, *blamed_lines(difference.cause, steps, function)]))
+    said = {key: value for key, value in vars(difference).items() if key in Finding.__dataclass_fields__}
     return Finding(check=check, where=where, candidates=tuple(_candidates(difference, where, function)), **said)
 
 
 def _candidates(difference: Difference, where: Sequence[Place], function: Place) -> Iterator[Candidate]:
     """A normalisation's settings, and as a last resort one more step on what preprocess() returns."""
+    if difference.edits:
+        yield Candidate(difference.edits)
+    if difference.floor:
+        yield from (Candidate((edit,)) for edit in audio.log_edits(difference.floor, where))
     for place in where if difference.statistics else ():
         if at := reading.call(place, "Normalize", "normalize"):
             first = int(reading.called(reading.syntax(at)) == "normalize")

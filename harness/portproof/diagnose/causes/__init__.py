@@ -9,13 +9,17 @@ from portproof.diagnose.causes import (
     axis,
     bias,
     dropout,
+    folded_batch,
+    frames,
     kernel,
     layer_order,
     layers,
     layout,
     loss_arguments,
     loss_broadcast,
+    loss_focal,
     loss_formula,
+    loss_length,
     loss_logits,
     mask,
     mode,
@@ -26,6 +30,7 @@ from portproof.diagnose.causes import (
     pooling,
     recurrent,
     resize,
+    sampling,
     scale,
     stride,
     table,
@@ -43,11 +48,13 @@ Explainer = Callable[[Difference], Diagnosis | None]
 
 PROPOSERS: tuple[Proposer, ...] = (
     non_finite.propose,
+    frames.propose,
     padding.propose,
     stride.propose,
     pooling.propose,
     norm_epsilon.propose,
     resize.propose,
+    sampling.propose,
     norm_statistic.propose,
     wiring.propose,
     recurrent.propose_both_ends,
@@ -57,11 +64,18 @@ PROPOSERS: tuple[Proposer, ...] = (
     axis.propose_per_sample,
     layout.propose,
     layout.propose_shuffle,
+    folded_batch.propose,
     layer_order.propose,
     wiring.propose_outputs,
     scale.propose,
 )
-LOSS_PROPOSERS: tuple[Proposer, ...] = (loss_logits.propose, loss_broadcast.propose, loss_arguments.propose, *PROPOSERS)
+LOSS_PROPOSERS: tuple[Proposer, ...] = (
+    loss_logits.propose,
+    loss_broadcast.propose,
+    loss_arguments.propose,
+    loss_length.propose,
+    *PROPOSERS,
+)
 
 # These need no values, so they also serve where the two results have different sizes.
 BY_WEIGHTS: tuple[Explainer, ...] = (wiring.explain_reused, bias.explain_apart, layers.explain, bias.explain)
@@ -74,11 +88,19 @@ _ANYWHERE: tuple[Explainer, ...] = (
     mode.explain,
     kernel.explain_normalised,
     scale.explain,
-    mask.explain,
 )
-LOSS_EXPLAINERS: tuple[Explainer, ...] = (*_ANYWHERE, loss_logits.explain, loss_arguments.explain, loss_formula.explain)
+LOSS_EXPLAINERS: tuple[Explainer, ...] = (
+    *_ANYWHERE,
+    loss_length.explain,
+    loss_focal.explain,
+    mask.explain,
+    loss_logits.explain,
+    loss_arguments.explain,
+    loss_formula.explain,
+)
 EXPLAINERS: tuple[Explainer, ...] = (
     *_ANYWHERE,
+    mask.explain,
     padding.explain,
     wiring.explain_moves,
     layout.explain,

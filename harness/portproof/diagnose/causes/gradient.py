@@ -11,6 +11,7 @@ import torch
 
 from portproof.checks.losses.backward import Backward, Mismatch
 from portproof.diagnose import ways
+from portproof.diagnose.causes import soft_labels
 from portproof.diagnose.grafting import Site, described, replacing
 from portproof.ir.code import as_code, in_words, spelling
 from portproof.ir.node import Node, ancestry
@@ -161,6 +162,8 @@ def _grafted(backward: Backward, layers: list[Node], patches: Patches) -> Iterat
 
 
 def _worded(ours: list[Node], theirs: list[Node], layer: Node, reader: Node, sweep: Sweep) -> Diagnosis:
+    if (found := soft_labels.explain(ours, theirs)) is not None:
+        return found
     cuts, describe = sweep.cuts, functools.partial(described, sweep.alignment.reference)
     custom = [node for node in ours if node.kind == "custom"]
     flat = [node for node in ours if node.op in _FLAT and node.inputs[0].is_float]

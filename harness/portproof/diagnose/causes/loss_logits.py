@@ -64,7 +64,7 @@ def propose(segment: Segment) -> Iterator[Diagnosis]:
                     problem,
                     f"Call {code} on them first.",
                     *does,
-                    (node,),
+                    (node, *[scores] * (not scores.origin.in_model and scores.index >= 0)),
                     first_of_loss(segment),
                     patches,
                     True,

@@ -142,7 +142,7 @@ def _applying(segment: Segment, part: Part, nodes: list[Node]) -> list[Node]:
 
 def _is_mask(segment: Segment, part: Part, node: Node) -> bool:
     graph = part.side.graph
-    if node in graph.masks:
+    if node in graph.masks and not segment.value(node).is_complex():
         # As in where(x > 0, ...), a test of an activation is part of a formula.
         sources = ancestry([node], lambda item: item not in graph.masks)[1]
         return all(item in graph.static or item.kind == "input" for item in sources)

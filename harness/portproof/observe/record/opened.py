@@ -1,4 +1,4 @@
-"""PyTorch functions that hide a layer's parts in one operation, recorded as those parts."""
+"""PyTorch functions that hide a layer's parts in one operation, recorded as those parts; and one that is kept whole."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from portproof.observe.record import recurrent
+from portproof.observe.record import recurrent, stft
 
 
 def run_opened(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -44,4 +44,4 @@ def _embedding_bag(input: torch.Tensor, weight: torch.Tensor, **options: Any) ->
     return (rows * real).sum(1) / (1 if mode == "sum" else real.sum(1).clamp(min=1))
 
 
-_OPENED: dict[Any, Callable[..., Any]] = {F.glu: _glu, F.embedding_bag: _embedding_bag}
+_OPENED: dict[Any, Callable[..., Any]] = {F.glu: _glu, F.embedding_bag: _embedding_bag, torch.stft: stft.as_one_node}
