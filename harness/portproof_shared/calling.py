@@ -50,7 +50,7 @@ class Functions:
                 raise
             except (Exception, SystemExit) as error:
                 folder, printed = self.surroundings.folder, self.surroundings.printed()
-                raise UserError(blame.describe(error, what, folder, printed)) from error
+                raise UserError(blame.describe(error, what, folder, printed, self.label)) from error
 
     def call(
         self, name: str, fixed: Optional[Mapping[str, Any]] = None, batch: Optional[Mapping[str, Any]] = None

@@ -2,6 +2,7 @@ import pytest
 from report.sample_reports import awkward_report, finding, full_report, layers, report_of
 
 from portproof.ir.place import Place
+from portproof.project.options import Options
 from portproof.report.assemble import failed
 from portproof.report.terminal import plain_text, show
 
@@ -82,3 +83,36 @@ def test_users_text_adds_no_annotation(monkeypatch, capsys):
     commands = [line for line in capsys.readouterr().out.splitlines() if line.lstrip().startswith("::")]
     assert len(commands) == 3  # two findings, and one incomplete check
     assert commands[-1].endswith("::100%25%0A::error::x")
+
+
+def test_what_was_not_compared_stands_between_the_verdict_and_the_errors():
+    lines = str(report_of(finding(), skipped={"state": "Define reset()."})).splitlines()
+    assert lines[1:4] == ["  not compared  state: Define reset().", "", "error[padding]: It differs."]
+
+
+def test_a_warning_is_one_line_unless_it_is_asked_for_or_fails():
+    warning = finding("init-distribution", "warning", "init", message="It starts elsewhere. " * 9, fix="Use Glorot.")
+    assert str(report_of(warning)).count("It starts") == 2 and "Use Glorot." not in str(report_of(warning))
+    assert "Use Glorot." in plain_text(report_of(warning), verbose=True)
+    assert "Use Glorot." in str(report_of(warning, options=Options(strict=True)))
+
+
+def test_code_is_never_wrapped():
+    code = f"x = torch.cat([{', '.join('abcdefghijklmnopqrstuvwxyz')}], dim=1)"
+    printed = plain_text(report_of(finding(fix=f"Write `{code}`, or:\n{code}"), incomplete={"state": f"Add:\n{code}"}))
+    assert printed.count(code) == 3
+
+
+def test_paths_are_from_the_working_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    where = (Place(str(tmp_path / "src" / "net.py"), 3), Place(str(tmp_path / "ports" / "port.py"), 1))
+    printed = str(report_of(finding(where=where), folder=tmp_path / "ports"))
+    assert "--> src/net.py:3" in printed and "--> ports/port.py:1" in printed
+
+
+def test_the_step_summary_holds_the_findings_past_githubs_ten_annotations(tmp_path, monkeypatch):
+    monkeypatch.setenv("GITHUB_ACTIONS", "true")
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(summary := tmp_path / "summary"))
+    summary.write_text("earlier\n")
+    show([report_of(*(finding(message=f"Mistake {number}.") for number in range(12)))])
+    assert summary.read_text().startswith("earlier\n") and summary.read_text().count("Mistake") == 12

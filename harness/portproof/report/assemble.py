@@ -15,6 +15,7 @@ from portproof.report.accept import accepted_reason, partly_accepted, unused_acc
 from portproof.report.finding import CHECKS, Outcome, Severity
 from portproof.report.reconcile import reconciled
 from portproof.report.report import Report, Side
+from portproof_shared.ownership import short_name
 
 if TYPE_CHECKING:
     from portproof.project.options import Options
@@ -164,6 +165,7 @@ def _readable(places: Iterable[Place], folder: Path | None) -> tuple[Place, ...]
         path = Path(place.file)
         if folder and path.is_absolute():
             path = next((p.relative_to(folder) for p in (path, path.resolve()) if p.is_relative_to(folder)), path)
+            path = Path(short_name(str(path), str(folder)))
         source = place.source or linecache.getline(place.file, place.line).rstrip()
         unique.setdefault((path.as_posix(), place.line), replace(place, file=path.as_posix(), source=source))
     return tuple(unique.values())

@@ -43,6 +43,7 @@ def make_job(project: Project, options: Options) -> dict[str, Any]:
             "reference.depends": list(settings.reference.depends),
             "samples": list(settings.samples),
             "train.watch": settings.train.watch,
+            "reference.path": list(project.reference.roots),
             "reference.args": list(project.reference.words),
             "--seed": options.seed,
         },
