@@ -11,6 +11,7 @@ READY := .venv/ready-$(firstword $(shell cksum requirements.txt))
 OLDEST := .envs/oldest/ready-$(firstword $(shell cksum requirements-oldest.txt))
 # These import nothing that requirements-oldest.txt lacks.
 CORE_TESTS := tests/cli tests/project tests/losses tests/init tests/state tests/watch tests/audit/test_running.py \
+	tests/twin tests/convert \
 	$(addprefix tests/forward/,test_layers.py test_causes.py test_verdicts.py) \
 	$(addprefix tests/updates/,test_steps.py test_optimizers.py test_schedules.py)
 # One thread a job: the jobs fill the cores already.
@@ -33,7 +34,7 @@ test: $(READY) browser actionlint
 test-all: $(READY) browser actionlint tf1 test-oldest
 	PORTPROOF_REQUIRE_TF1=1 $(PYTEST) $(ARGS)
 
-## A core set of tests, on the oldest PyTorch and TensorFlow 2 that pyproject.toml allows.
+## A core set of tests, on the oldest PyTorch, TensorFlow 2 and ONNX that pyproject.toml allows.
 test-oldest: $(OLDEST)
 	OMP_NUM_THREADS=1 .envs/oldest/bin/python -m pytest -q -m 'not slow' $(CORE_TESTS) $(ARGS)
 
