@@ -28,12 +28,14 @@ from portproof.mapping.structure import Structure
 from portproof.mapping.units import Unit, Use
 
 _LINEAR = frozenset({"add", "sub", "rsub", "neg", "mul", "div", "sum", "mean"})
-_PROJECTIONS = 2
+_SHIFTS = ("shift", "mean")
+_PROJECTIONS, _GUESSES = 2, 4
 _TOLERANCE = 1e-4
 # Unmapped weights all take one value, which every index map leaves alone. So a region need not be linear in them.
 _UNIFORM = 0.7
 _DEPTH, _ENDS = 6, 24  # how far from a weight a region may end, and how many ends are tried
-_TRIALS, _WORK = 200, 5e7  # pairs of ends for one unit, and the elements that they may compute in all
+_TRIALS, _FEWEST_TRIALS = 160, 16  # pairs of ends for one unit; half as many each time that it is solved again
+_WORK = 5e7  # the elements that those may compute in all
 
 Gradients = dict[Node, torch.Tensor]  # by weight: (elements, projections)
 
@@ -42,6 +44,9 @@ Gradients = dict[Node, torch.Tensor]  # by weight: (elements, projections)
 class Solution:
     option: Option
     agrees: bool  # the two regions give the same values too, not only the same gradients
+
+
+Memory = dict[Unit, dict[object, list[Solution]]]
 
 
 @dataclass(frozen=True)
@@ -81,74 +86,104 @@ class Solver:
         cuts: Mapping[Node, Cut],
         hints: Sequence[Layout],
         known: Callable[[Node], torch.Tensor | None],
-        given: Mapping[Node, torch.Tensor] | None = None,
+        memory: Memory,
     ) -> None:
         """`known` gives any node of the reference, and the port's leaves and nodes up to the unit to be solved."""
         self._alignment, self._mapping, self._hints = alignment, alignment.mapping, hints
-        self._cuts, self._known = cuts, known
-        replay = Replay(known)
-        replay.values.update(given or {})
-        self._value = replay.value
+        self._cuts, self._known, self._memory = cuts, known, memory
+        self._replay = Replay(known)
+        self._value = self._replay.value
         self._backward = functools.cache(self._differentiate)
         self._their_gradients = functools.cache(lambda region: self._backward(region)(_projections(region.end)))
 
     def with_solutions(self, unit: Unit, by_shape: list[Option], holds: Node | None) -> list[Option]:
         """The options for a unit, which reads the reference's `holds`. Where shapes give a plain answer, it stands."""
-        pairer, fitting = self._alignment.pairer, [option for option in by_shape if option.fits]
-        readers = self._alignment.reference.reading.get(behind_moves(holds), ()) if holds else None
-        is_plain = fitting and _is_plain(unit, fitting[0]) and (readers is None or fitting[0].references[0] in readers)
-        if is_plain or unit in pairer.partners or not self._open(unit):
+        alignment, fitting = self._alignment, [option for option in by_shape if option.fits]
+        readers = alignment.reference.reading.get(behind_moves(holds), ()) if holds else None
+        is_plain = fitting and _is_plain(alignment.port, unit, fitting[0])
+        if is_plain and (readers is None or fitting[0].references[0] in readers):
             return by_shape
-        solutions = self._solve(unit, pairer.candidates(unit)) or ([] if holds else self._behind_a_fault(unit))
+        if unit in alignment.pairer.partners or not self._open(unit):
+            return by_shape
+        solutions = self._remembered(unit, holds)
         sure, unsure = ([each.option for each in solutions if each.agrees == agrees] for agrees in (True, False))
         return [*sure, *(option for option in fitting if not option.is_linked)] or unsure or by_shape
 
-    def _behind_a_fault(self, unit: Unit) -> list[Solution]:
-        """A part of a stack has no shape to be paired by. If its input is wrong already, solve on the right one."""
+    def for_the_rest(self, unit: Unit) -> list[Option]:
+        """For what a unit's partner has no place for, such as a bias that the reference adds later."""
+        port, partners = self._alignment.port, self._alignment.pairer.partners.get(unit, ())
+        is_open = any(port.is_trainable(use.cells.leaf) for use in self._open(unit))
+        if not is_open or not partners or not all(option.fits for option in partners) or port.norm_after(unit):
+            return []
+        return [replace(each.option, covers_port=False) for each in self._remembered(unit, None) if each.option.way()]
 
-        def is_stacked(each: Unit) -> bool:
-            return any(len(use.elements) < use.cells.leaf.size for use in each.uses)
+    def _remembered(self, unit: Unit, holds: Node | None) -> list[Solution]:
+        """Trials of other pairings pass the same unit again and again, most often with nothing changed for it."""
+        partners = {link.reference.leaf.name for use in self._open(unit) for link in self._mapping.of(use.cells.leaf)}
+        candidates = [
+            other
+            for other in self._alignment.pairer.candidates(unit)
+            if self._open(other) or any(leaf.name in partners for leaf in other.weights)
+        ]
+        links = (link for each in (unit, *candidates) for leaf in each.weights for link in self._mapping.of(leaf))
+        key = holds, len(self._cuts), frozenset((link.port.key, link.reference.key) for link in links)
+        known = self._memory.setdefault(unit, {})
+        if key not in known:
+            trials = max(_TRIALS >> len(known), _FEWEST_TRIALS)
+            known[key] = self._solve(unit, candidates, trials) or self._behind_a_fault(unit, candidates)
+        return known[key]
 
-        for other in self._alignment.pairer.candidates(unit):
+    def _behind_a_fault(self, unit: Unit, candidates: list[Unit]) -> list[Solution]:
+        """Some weights have no shape to be paired by. If their input is wrong already, solve on the right one."""
+
+        def is_unusual(each: Unit) -> bool:
+            is_split = len({(use.node, use.role) for use in each.uses}) < len(each.uses)
+            return is_split or _has_many_axes(each) or any(len(use.elements) < use.cells.leaf.size for use in each.uses)
+
+        for other in candidates[:_GUESSES] if any(use.role not in _SHIFTS for use in self._open(unit)) else ():
             ours, theirs = unit.operand, other.operand
-            is_likely = self._open(other) and (is_stacked(unit) or is_stacked(other))
+            is_likely = (is_unusual(unit) or is_unusual(other)) and self._open(other)
             if not (is_likely and ours and theirs and ours.is_float and ours.size == theirs.size):
                 continue
             for layout in layouts.likely(theirs.shape, ours.shape, self._hints)[:2]:
-                given = {ours: layout.apply(self._value(theirs), ours.shape)}
-                if found := Solver(self._alignment, self._cuts, self._hints, self._known, given)._solve(unit, [other]):
+                solver = Solver(self._alignment, self._cuts, self._hints, self._known, self._memory)
+                solver._replay.values[ours] = layout.apply(self._value(theirs), ours.shape)
+                if found := solver._solve(unit, [other], _FEWEST_TRIALS):
                     return found
         return []
 
-    def for_the_rest(self, unit: Unit) -> list[Option]:
-        """For what a unit's partner has no place for, such as a bias that the reference adds later."""
-        partners = self._alignment.pairer.partners.get(unit, ())
-        is_paired = partners and all(option.fits and not option.is_solved for option in partners)
-        if not is_paired or self._alignment.port.norm_after(unit):
-            return []
-        if not any(self._alignment.port.is_trainable(use.cells.leaf) for use in self._open(unit)):
-            return []
-        found = [each.option for each in self._solve(unit, self._alignment.pairer.candidates(unit)) if each.agrees]
-        return [replace(option, covers_port=False) for option in found if option.way()]
+    def _is_in_place(self, unit: Unit, match: _Match) -> bool:
+        """Whether two biases are added to the results of two layers that are partners."""
+        port, reference = self._alignment.port, self._alignment.reference
+        owner = self._owner(match.theirs)
+        return (owner.kind == "linear" or all(use.role in _SHIFTS for use in owner.uses)) and any(
+            match.ours.site in _ends(port, source) and match.theirs.site in _ends(reference, other)
+            for source in (unit, *port.upstream[unit])
+            for option in self._alignment.pairer.partners.get(source, ())
+            for other in option.references
+        )
+
+    def _owner(self, use: Use) -> Unit:
+        return next(unit for unit in self._alignment.reference.using[use.cells.leaf.name] if use in unit.uses)
 
     def _open(self, unit: Unit) -> list[Use]:
         return [use for use in unit.uses if self._mapping.lacks(use.cells)]
 
-    def _solve(self, unit: Unit, candidates: list[Unit]) -> list[Solution]:
+    def _solve(self, unit: Unit, candidates: list[Unit], trials: int) -> list[Solution]:
         """The distinct ways to map a unit's weights, the best supported first."""
         found: dict[frozenset[object], tuple[tuple[bool, int, int], Solution]] = {}
         work = 0.0
-        for ours, theirs, layout in itertools.islice(self._trials(unit, candidates), _TRIALS):
+        for ours, theirs, layout in itertools.islice(self._trials(unit, candidates), trials):
             if (work := work + ours.work + theirs.work) > _WORK:
                 break
             try:
-                matches = self._matches(ours, theirs, layout)
+                matches = self._matches(unit, ours, theirs, layout)
                 own = [match for match in matches if match.ours in unit.uses]
                 agrees = bool(own) and self._agrees(ours, theirs, layout, matches)
             except (ReplayError, RuntimeError):
                 continue  # an earlier fault changed a shape, or an operation has no gradient
-            # Every bias of one size has the same gradient, so only values can vouch for one.
-            if agrees or any(match.ours.role not in ("shift", "mean") for match in own):
+            # Every bias of one size has the same gradient, so its values or its place must vouch for it.
+            if agrees or any(match.ours.role not in _SHIFTS or self._is_in_place(unit, match) for match in own):
                 key = frozenset(_identity(match.link) for match in own)
                 rank = (agrees, len(own), ours.end.index if agrees else 0)
                 option = self._option(own, unit.end is ours.end and agrees, theirs.end)
@@ -165,9 +200,11 @@ class Solver:
         held = {cut.reference for cut in self._cuts.values()}
         their_region = functools.cache(lambda end: _Region(reference, end, held.__contains__))
         our_ends = _ends(port, unit)
-        for end in dict.fromkeys(end for other in candidates for end in _ends(reference, other)):
+        # The nearest ends of every candidate first, so that a short budget leaves none of them out.
+        by_distance = itertools.zip_longest(*(_ends(reference, other) for other in candidates))
+        for end in dict.fromkeys(end for row in by_distance for end in row if end):
             for ours in (each for each in our_ends if each.size == end.size and their_region(end).uses):
-                for layout in layouts.likely(end.shape, ours.shape, self._hints)[:4]:
+                for layout in layouts.likely(end.shape, ours.shape, self._hints)[:3]:
                     yield our_region(ours), their_region(end), layout
 
     def _differentiate(self, region: _Region) -> Callable[[torch.Tensor], Gradients]:
@@ -189,12 +226,14 @@ class Solver:
 
         return gradients
 
-    def _matches(self, ours: _Region, theirs: _Region, layout: Layout) -> list[_Match]:
+    def _matches(self, unit: Unit, ours: _Region, theirs: _Region, layout: Layout) -> list[_Match]:
         projections = torch.stack([layout.apply(each, ours.end.shape) for each in _projections(theirs.end)])
         gradients = self._backward(ours)(projections) | self._their_gradients(theirs)
         taken = {leaf: self._mapping.linked(leaf).flatten().clone() for leaf in gradients}
         found = []
-        for use, other in itertools.product(ours.uses, theirs.uses):
+        for use, other in itertools.product(sorted(ours.uses, key=lambda use: use not in unit.uses), theirs.uses):
+            if use not in unit.uses and not any(match.ours in unit.uses for match in found):
+                break  # the other units' weights matter only to the values of a region that this one has a place in
             for link in self._links(use, other, gradients):
                 sides = [(taken[cells.leaf], cells.listed()) for cells in (link.port, link.reference)]
                 is_new = not any(bool(mask[positions].any()) for mask, positions in sides)
@@ -208,9 +247,11 @@ class Solver:
     def _links(self, ours: Use, theirs: Use, gradients: Gradients) -> Iterator[Link]:
         port, reference = self._alignment.port, self._alignment.reference
         left, right = ours.cells.leaf, theirs.cells.leaf
+        blocks = functools.cache(lambda: (_blocks(port, ours), _blocks(reference, theirs)))
         for rows in equal_rows(gradients[left][ours.elements], gradients[right][theirs.elements], _TOLERANCE):
             here, there = ours.elements[rows[0]], theirs.elements[rows[1]]
-            for own, other in strided_views(_blocks(port, ours), here, _blocks(reference, theirs), there):
+            may_overlap = "move" not in (ours.site.kind, theirs.site.kind)  # the rows of a table are never all read
+            for own, other in strided_views(blocks()[0], here, blocks()[1], there, may_overlap):
                 if relative_error(gradients[left][own.listed()], gradients[right][other.listed()]) <= _TOLERANCE:
                     yield Link(own, other, offset=theirs.offset - ours.offset)
 
@@ -223,6 +264,7 @@ class Solver:
         return match.ours.site.kind != "move" and any(
             cells.positions.numel() < cells.leaf.size
             and len(side.reads_of[cells.leaf]) == 1
+            and not self._mapping.of(cells.leaf)
             and sum(cells.leaf in (each.link.port.leaf, each.link.reference.leaf) for each in found) == 1
             for side, cells in sides
         )
@@ -237,26 +279,36 @@ class Solver:
 
     def _option(self, matches: list[_Match], is_whole: bool, end: Node) -> Option:
         links = [match.link for match in matches if match.is_new]
-        using = self._alignment.reference.using
-        units = (unit for each in matches for unit in using[each.theirs.cells.leaf.name] if each.theirs in unit.uses)
-        others = tuple(dict.fromkeys(units))
+        others = tuple(dict.fromkeys(self._owner(each.theirs) for each in matches))
         is_anchor = is_whole and [other.end for other in others] == [end]
         roles = {each.theirs.role for each in matches}
         claims = "kernel" in roles or all(other.kind != "linear" for other in others)
         return Option(others[0], way=lambda: links, covers_port=is_anchor, family=others, is_solved=True, claims=claims)
 
 
-def _is_plain(unit: Unit, option: Option) -> bool:
+def _is_plain(port: Structure, unit: Unit, option: Option) -> bool:
     if option.is_linked or option.is_baked:
         return option.is_baked
     if any(sum(cells.is_view for cells in each.kernel) > 1 for each in (unit, option.reference)):
         return False  # a kernel that is a sum of weights, such as a mean and its noise
-    if unit.kind == "linear":  # a kernel with three axes or more can be read as a matrix in several ways
-        return unit.site.kind != "matmul" or sum(length > 1 for length in unit.kernel[0].leaf.shape) < 3
+    if unit.kind == "linear":
+        return not _has_many_axes(unit) and not _is_a_share(port, unit)
     ours, theirs = (
         {(use.role, len(use.elements), use.cells.leaf.size) for use in each.uses} for each in (unit, option.reference)
     )
     return ours == theirs
+
+
+def _has_many_axes(unit: Unit) -> bool:
+    """A kernel with three axes or more can be read as a matrix in several ways."""
+    return unit.site.kind == "matmul" and any(sum(n > 1 for n in cells.leaf.shape) > 2 for cells in unit.kernel)
+
+
+def _is_a_share(side: Structure, unit: Unit) -> bool:
+    """Bare products of one tensor that are joined at once are one layer, which the reference may split elsewhere."""
+    beside = side.reading.get(behind_moves(unit.operand), []) if unit.operand and not unit.bias else []
+    joins = [{node for node in _ends(side, each) if node.op == "cat"} for each in (unit, *beside) if len(beside) > 1]
+    return sum(not joins[0].isdisjoint(each) for each in joins[1:]) > 1
 
 
 def _is_linear(side: Structure, node: Node) -> bool:

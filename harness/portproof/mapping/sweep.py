@@ -22,7 +22,7 @@ from portproof.mapping.matching import ROUNDING, Cut, Matcher, closest
 from portproof.mapping.pairing import Option
 from portproof.mapping.probe import Probe
 from portproof.mapping.segment import NEAR_MISS, Segment
-from portproof.mapping.solving import Solver
+from portproof.mapping.solving import Memory, Solver
 from portproof.mapping.ties import Choice, Ties, unconfirmed, untried
 from portproof.mapping.units import Unit
 
@@ -88,6 +88,7 @@ class Sweep:
         self._broken: set[Node] = set()
         self._hints: list[Layout] = []
         self._ties = Ties()
+        self._solved: Memory = {}
         self._ending: dict[Node, Unit] = {unit.end: unit for unit in alignment.port.units}
         self._fixes: dict[Node, int] = {}
         self._given_up: set[Node] = set()
@@ -285,14 +286,14 @@ class Sweep:
             choices.add(choice)
             return option
 
-        solver = Solver(alignment, self.cuts, self._hints, self._known)
+        solver = Solver(alignment, self.cuts, self._hints, self._known, self._solved)
         for piece in range(len(unit.pieces)):
             holds = self._held_by(unit)
             options = alignment.pairer.options(unit, piece, linker, holds)
             options = options if piece else solver.with_solutions(unit, options, holds)
             if options and ((option := choose(piece, options)).covers_port or option.is_solved):
                 break
-        if rest := Solver(alignment, self.cuts, self._hints, self._known).for_the_rest(unit):
+        if rest := Solver(alignment, self.cuts, self._hints, self._known, self._solved).for_the_rest(unit):
             choose(len(unit.pieces), rest)
         return choices
 
@@ -438,3 +439,4 @@ class Sweep:
         start = min((self._position[node] for node in touched if node in self._position), default=len(self._steps))
         self._undo(start)
         self.alignment.patches.update(patches)
+        self._solved.clear()
