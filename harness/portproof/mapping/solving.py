@@ -242,7 +242,7 @@ class Solver:
                     for mask, positions in sides:
                         mask[positions] = True
                     break
-        return [match for match in found if not self._is_other_size(match, found)]
+        return [match for match in found if len(unit.pieces) > 1 or not self._is_other_size(match, found)]
 
     def _links(self, ours: Use, theirs: Use, gradients: Gradients) -> Iterator[Link]:
         port, reference = self._alignment.port, self._alignment.reference
@@ -261,12 +261,17 @@ class Solver:
         The other parts of a table may be read much later, so tables are judged once all is paired.
         """
         sides = ((self._alignment.port, match.link.port), (self._alignment.reference, match.link.reference))
-        return match.ours.site.kind != "move" and any(
-            cells.positions.numel() < cells.leaf.size
-            and len(side.reads_of[cells.leaf]) == 1
-            and not self._mapping.of(cells.leaf)
-            and sum(cells.leaf in (each.link.port.leaf, each.link.reference.leaf) for each in found) == 1
-            for side, cells in sides
+        is_fused = len(self._owner(match.theirs).pieces) > 1
+        return (
+            match.ours.site.kind != "move"
+            and not is_fused
+            and any(
+                cells.positions.numel() < cells.leaf.size
+                and len(side.reads_of[cells.leaf]) == 1
+                and not self._mapping.of(cells.leaf)
+                and sum(cells.leaf in (each.link.port.leaf, each.link.reference.leaf) for each in found) == 1
+                for side, cells in sides
+            )
         )
 
     def _agrees(self, ours: _Region, theirs: _Region, layout: Layout, matches: list[_Match]) -> bool:

@@ -293,8 +293,10 @@ class Sweep:
             options = options if piece else solver.with_solutions(unit, options, holds)
             if options and ((option := choose(piece, options)).covers_port or option.is_solved):
                 break
-        if rest := Solver(alignment, self.cuts, self._hints, self._known, self._solved).for_the_rest(unit):
-            choose(len(unit.pieces), rest)
+        for piece in range(len(unit.pieces), 2 * len(unit.pieces) + 1):
+            if not (rest := Solver(alignment, self.cuts, self._hints, self._known, self._solved).for_the_rest(unit)):
+                break
+            choose(piece, rest)
         return choices
 
     def _known(self, node: Node) -> torch.Tensor | None:

@@ -44,7 +44,7 @@ class Ties:
         return option, choice
 
     def forget(self, unit: Unit) -> None:
-        for piece in range(len(unit.pieces) + 1):
+        for piece in range(2 * len(unit.pieces) + 1):
             self._tied.pop((unit, piece), None)
 
     def open_for(self, doubtful: Collection[Choice]) -> list[Choice]:

@@ -85,7 +85,8 @@ class Program:
         path, _, last = name.rpartition(".")
         module = self.model
         for part in filter(None, path.split(".")):
-            module = getattr(module, part)
+            # Not getattr: a submodule may have the name of a method, as in self.parameters = nn.ParameterList(...).
+            module = module._modules[part]  # type: ignore[assignment]
         found = module._buffers[last] if last in module._buffers else None  # noqa: SIM401 (TorchScript has no get)
         return self._tensors[name] if found is None else found
 
