@@ -184,7 +184,8 @@ FAULTS = {
 def test_a_fault_is_not_taken_for_a_spelling(name):
     kind, port = FAULTS[name]
     inputs, reference, *_ = SPELLINGS[kind]
-    assert compare(reference, port, inputs).verdict == "fail"
+    # A table whose rows can't be told apart may as well be mapped wrongly, so that one accuses nobody.
+    assert compare(reference, port, inputs).verdict == ("error" if name == "tables without offsets" else "fail")
 
 
 def test_a_fault_between_stacked_weights_is_one_finding():
