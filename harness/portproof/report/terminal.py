@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -106,7 +105,7 @@ def _report(report: Report, verbose: bool, width: int) -> Blocks:
     yield from _not_compared(report, verbose, width)
     in_full = [finding for finding in report.findings if verbose or finding.fails(report.strict)]
     folded = [finding for finding in report.findings if finding not in in_full]
-    sections = [*(_finding(finding, width, verbose) for finding in in_full), _folded(folded, width)]
+    sections = [*(_finding(finding, width, verbose) for finding in in_full), _folded(folded)]
     sections += [_layers(report.layers, verbose, width), _spikes(report), _losses(report)]
     if verbose:
         sections += [_curves(report), _loads(report)]
@@ -147,11 +146,10 @@ def _not_compared(report: Report, verbose: bool, width: int) -> Blocks:
         yield text(f"{'':16}and {rest} more, which --verbose shows", "dim")
 
 
-def _folded(findings: Sequence[Finding], width: int) -> Blocks:
+def _folded(findings: Sequence[Finding]) -> Blocks:
     for finding in findings:
         line = _heading(finding).append("".join(f" {place_text(p)}" for p in wording.shown_places(finding)[:1]) + ": ")
-        message = textwrap.shorten(as_text(finding.message), max(width - len(line), 20), placeholder=" ...")
-        yield Verbatim().append(line).append(message)
+        yield Verbatim().append(line).append(as_line(finding.message))
 
 
 def _next(report: Report, has_folded: bool, width: int) -> Blocks:
