@@ -63,7 +63,7 @@ class Repair:
 class Prover:
     def __init__(self, run: Callable[[], Attempt], seconds: float, show: Callable[[str], None]) -> None:
         self._run, self.show = run, show
-        self._limit = 60 + 20 * seconds  # an edit may make a loop endless
+        self._limit = 60 + 5 * seconds  # an edit may make a loop endless
         self._attempts: dict[object, Attempt | None] = {}
 
     def confirmed(self, first: Attempt, draft: Draft) -> Report:
