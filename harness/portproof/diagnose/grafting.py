@@ -140,6 +140,8 @@ class Difference:
         reader, ours = self.site.reader or self.site.node, self.ours
         is_squashed = ours.having("softmax", "sigmoid") and not self.segment.end.origin.in_model
         only_moves_in_model = ours.dynamic and not ours.steps and all(node.origin.in_model for node in ours.dynamic)
+        is_only_order = not (ours.dynamic or self.theirs.steps) and self.has_same_inputs
+        only_moves_in_model = only_moves_in_model or (is_only_order and self.site.node.origin.in_model)
         feeds_loss = (not reader.origin.in_model or is_squashed) and not only_moves_in_model
         return self.segment.alignment.pass_name == "losses" and bool(feeds_loss)
 

@@ -90,7 +90,7 @@ class Transcript:
         if len(inside) > 60:
             raise Unspeakable
         uses = Counter(item for node in inside for item in _operands(node))
-        for node in (*boundary, *inside):
+        for node in (*sorted(boundary, key=lambda node: node not in self._terms), *inside):
             term = self._terms.get(node) or (self._leaf(node) if node.is_leaf else self._operation(node))
             is_simple = term.is_number or re.fullmatch(r"[\w.]+(\[[^()]*\])?", term.code)
             if not is_simple and node is not result and (uses[node] > 1 or len(term.code) > _LONGEST * 0.6):
@@ -110,13 +110,18 @@ class Transcript:
         return Term(name, term.axes)
 
     def _leaf(self, node: Node) -> Term:
-        if node.kind != "constant" or (number_in(node) is None and node.size > 8):
+        if node.kind != "constant":
             raise Unspeakable
         if (value := number_in(node)) is not None:
             return Term(repr(value), is_number=True)
         busy = tuple(axis for axis, length in enumerate(node.shape) if length > 1)
+        device = f", device={self._first.code}.device" if self._first else ""
+        if len(busy) == 1 and node.value.flatten().tolist() == list(range(node.size)):
+            return Term(f"torch.arange({node.size}{device})", busy)
+        if node.size > 8:
+            raise Unspeakable
         values = re.sub(r"[\d.e-]*\d", lambda found: literal(float(found[0])), str(node.value.squeeze().tolist()))
-        return Term(f"torch.tensor({values})", busy)
+        return Term(f"torch.tensor({values}{device})", busy)
 
     def _number(self, value: float, reader: Node) -> Term:
         """A number that the reference's line does not hold may be a size, which another batch would change."""

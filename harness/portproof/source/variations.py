@@ -200,7 +200,7 @@ def _of_call(file: File, node: ast.Call) -> Iterator[Change]:
     is_method = isinstance(node.func, ast.Attribute) and not _is_module(file, receiver)
     subject = receiver if is_method else node.args[0] if node.args else None
     arguments = [*map(file.code, node.args), *map(file.code, node.keywords)]
-    if subject is not None and not isinstance(subject, ast.Starred):
+    if subject is not None and not isinstance(file.parents[node], ast.Expr) and not isinstance(subject, ast.Starred):
         yield 0, file.code(subject)
     for position in range(min(len(node.args), 4) - 1):
         swapped = [*arguments[:position], arguments[position + 1], arguments[position], *arguments[position + 2 :]]

@@ -73,9 +73,17 @@ def explain(difference: Difference) -> Diagnosis | None:
         kinds = {node.kind for part in (ours, theirs) for node in part.steps}
         is_squashed = "softmax" in kinds and kinds <= {"softmax", "elementwise"} and ours.signature != theirs.signature
         return Diagnosis("activation", problem) if is_squashed else None
-    used, wanted = recognise(ours), recognise(theirs)
+    used, wanted, steps, site = recognise(ours), recognise(theirs), ours.steps, difference.site
+    # ReLU6 is a ReLU and a clamp, so that a ReLU in its place looks like a clamp left out.
+    for node in (site.reader, site.node) if used is NONE and wanted else ():
+        if node and node.kind == "elementwise" and len(node.inputs) == 1 and node.index >= 0:
+            beside = recognise(Part(ours.side, [node], [node.inputs[0]], node))
+            first, second = (wanted, beside) if node is site.reader else (beside, wanted)
+            if first and second and (both := _known(second.function(first.function(_GRID)))) in KNOWN:
+                used, wanted, steps = beside, both, [node]
+                break
     does = ["applies no activation" if each is NONE else str(each or "") for each in (used, wanted)]
-    found = Diagnosis("activation", problem, "", does[0], does[1], group=f"{used} {wanted}")
+    found = Diagnosis("activation", problem, "", does[0], does[1], tuple(steps), group=f"{used} {wanted}")
     if wanted is NONE:
         problem = "There is an activation in {layers} that the reference lacks."
         return replace(found, problem=problem, fix="Remove it.", extra=does[0], ways=ways.removed(ours.steps))
@@ -83,12 +91,11 @@ def explain(difference: Difference) -> Diagnosis | None:
         found = replace(found, problem="The reference's activation is missing at {layers}.", missing=does[1])
     if wanted is None:
         return found
-    site = difference.site
     if used is NONE:
         own = ways.inserted(site.node, site.reader, wanted.code, wanted.module)
     else:
-        is_one_call = len({node.origin.number for node in ours.steps}) == 1
-        own = ways.replaced(ours.steps[-1], wanted.code, wanted.module) if is_one_call else {}
+        is_one_call = len({node.origin.number for node in steps}) == 1
+        own = ways.replaced(steps[-1], wanted.code, wanted.module) if is_one_call else {}
     graft = Graft(site.node, site.reader, theirs.inputs[0], difference.layout, wanted.code)
     return replace(found, fix=f"{'Apply' if used is NONE else 'Use'} {wanted}.", ways=own, graft=graft)
 
@@ -113,8 +120,10 @@ def recognise(part: Part) -> Activation | None:
         values = replay.value(part.result)
     except ReplayError:
         return None
-    if values.shape != _GRID.shape:
-        return None
+    return _known(values) if values.shape == _GRID.shape else None
+
+
+def _known(values: torch.Tensor) -> Activation | None:
     slope, top, floor = float(values[0] / _GRID[0]), float(values[-1]), float(values[0])
     alpha, ends = round(-floor, 3), f"{number(floor)}, {number(top)}"
     fitted = (

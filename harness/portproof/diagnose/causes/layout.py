@@ -94,30 +94,35 @@ def propose_shuffle(segment: Segment) -> Iterator[Diagnosis]:
         now = segment.now(node)
         if now.op not in ("pixel_shuffle", "pixel_unshuffle"):
             continue
-        is_up = now.op == "pixel_shuffle"
-        area = now.arguments["upscale_factor" if is_up else "downscale_factor"] ** 2
-        sizes = (area, -1) if is_up else (-1, area)
-        regroup = functools.partial(lambda sizes, x: x.unflatten(1, sizes).transpose(1, 2).flatten(1, 2), sizes)
-        source = now.inputs[0]
-        patch = (
-            now.rewired({source: applied(regroup, source, source)}) if is_up else applied(regroup, node, now.changed())
-        )
-        code = f".unflatten(1, {sizes}).transpose(1, 2).flatten(1, 2)"
-        layer = f"nn.ChannelShuffle({area if is_up else now.shape[1] // area})"
-        yield Diagnosis(
-            "layout",
-            f"{now.op} orders the channels differently from the reference in {{layers}}.",
-            f"Regroup the channels {'before' if is_up else 'after'} it: x{code}.",
-            "orders depth as (channel, row, column)",
-            "orders depth as (row, column, channel)",
-            (node,),
-            tuple(other for other in reference_nodes(segment, "move") if other.op == "permute")[-1:],
-            {node: patch},
-            confirmed=True,
-            group=now.op,
-            line="call",
-            ways=ways.inserted(*((None, node) if is_up else (node, None)), "{}" + code, layer),
-        )
+        is_up, source = now.op == "pixel_shuffle", now.inputs[0]
+        regroup = functools.partial(lambda sizes, x: x.unflatten(1, sizes).transpose(1, 2).flatten(1, 2), _sizes(now))
+        patch = now.rewired({source: applied(regroup, source, source)}) if is_up else applied(regroup, node, now.changed())
+        theirs = tuple(other for other in reference_nodes(segment, "move") if other.op == "permute")[-1:]
+        yield replace(_shuffled(node), counterparts=theirs, patches={node: patch}, confirmed=True)
+
+
+def _sizes(shuffle: Node) -> tuple[int, int]:
+    """Into which the channels are split, to change places."""
+    if shuffle.op == "pixel_shuffle":
+        return shuffle.arguments["upscale_factor"] ** 2, -1
+    return -1, shuffle.arguments["downscale_factor"] ** 2
+
+
+def _shuffled(node: Node) -> Diagnosis:
+    is_up, sizes = node.op == "pixel_shuffle", _sizes(node)
+    code = f".unflatten(1, {sizes}).transpose(1, 2).flatten(1, 2)"
+    layer = f"nn.ChannelShuffle({sizes[0] if is_up else node.shape[1] // sizes[1]})"
+    return Diagnosis(
+        "layout",
+        f"{node.op} orders the channels differently from the reference in {{layers}}.",
+        f"Regroup the channels {'before' if is_up else 'after'} it, with {code}.",
+        "orders depth as (channel, row, column)",
+        "orders depth as (row, column, channel)",
+        (node,),
+        group=node.op,
+        line="call",
+        ways=ways.inserted(*((None, node) if is_up else (node, None)), "{}" + code, layer),
+    )
 
 
 def explain(difference: Difference) -> Diagnosis | None:
@@ -128,10 +133,14 @@ def explain(difference: Difference) -> Diagnosis | None:
         difference
     )
     blamed.sort(key=lambda node: node.op not in ("reshape", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle"))
-    problem = "The same values arrive in another order in {layers}."
-    return Diagnosis(
-        "layout", problem, "", ours.as_code, theirs.as_code, tuple(blamed), line="call", group=in_words(blamed)
-    )
+    if blamed and blamed[0].op in ("pixel_shuffle", "pixel_unshuffle") and not theirs.dynamic:
+        return _shuffled(blamed[0])  # it was taken for a cut point, in an order that the result may not have
+    problem, fix = "The same values arrive in another order in {layers}.", "Order them as the reference does."
+    does = ours.as_code, theirs.as_code
+    if not (ours.dynamic or theirs.dynamic):
+        does = f"orders them by {in_words(blamed)}", "orders them otherwise"
+    fix = "" if theirs.dynamic else fix
+    return Diagnosis("layout", problem, fix, *does, tuple(blamed), line="call", group=in_words(blamed))
 
 
 def _earlier_moves(difference: Difference) -> list[Node]:

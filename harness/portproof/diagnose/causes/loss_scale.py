@@ -22,13 +22,8 @@ def worded(difference: Difference, factor: torch.Tensor, offset: torch.Tensor) -
     ours, theirs = difference.ours, difference.theirs
     reductions = [node for node in reversed([*ours.inputs, *ours.steps]) if node.kind in ("reduce", "loss")]
     blamed, ratio = (*constants(ours), *reductions), 1 / float(factor.flatten()[0])
-    counted = [_divides_by_data(part) for part in (ours, theirs)]
-    if counted[0] != counted[1]:
-        does = [
-            f"divides by {'a count that depends on the data' if each else 'a size or a constant'}" for each in counted
-        ]
-        problem = f"The loss {does[0]}, where the reference {does[1]}."
-        return Diagnosis("loss-scale", problem, "", does[0], does[1], (*reductions, *blamed), line="call")
+    if (found := _other_divisor(difference)) is not None:
+        return found
     for node in reductions:
         shape, size = node.inputs[0].shape, node.inputs[0].size
         whole, sums = size // max(node.size, 1), node.op == "sum" or node.arguments.get("reduction") == _SUM
@@ -52,8 +47,24 @@ def worded(difference: Difference, factor: torch.Tensor, offset: torch.Tensor) -
     problem = f"A loss term is weighted differently: the reference has {weighted}."
     does = [constant_words(ours), constant_words(theirs)]
     return Diagnosis(
-        "loss-scale", problem, f"Use {weighted}.", does[0], does[1], blamed, confirmed=not counted[0], line="call"
+        "loss-scale", problem, f"Use {weighted}.", does[0], does[1], blamed, confirmed=not _divides_by_data(ours), line="call"
     )
+
+
+def explain(difference: Difference) -> Diagnosis | None:
+    """No one factor fits where each sample has a divisor of its own."""
+    others = [{node.op for node in part.steps if node.kind != "reduce"} - {"div", "mul"} for part in (difference.ours, difference.theirs)]
+    return _other_divisor(difference) if difference.in_loss and others[0] == others[1] else None
+
+
+def _other_divisor(difference: Difference) -> Diagnosis | None:
+    ours, counted = difference.ours, [_divides_by_data(part) for part in (difference.ours, difference.theirs)]
+    if counted[0] == counted[1]:
+        return None
+    does = [f"divides by {'a count that depends on the data' if each else 'a size or a constant'}" for each in counted]
+    problem = f"The loss {does[0]}, where the reference {does[1]}."
+    blamed = tuple(reversed(ours.having("reduce", "loss", "div")))
+    return Diagnosis("loss-scale", problem, "", does[0], does[1], blamed, line="call")
 
 
 def _reduced(node: Node, name: str) -> Ways:

@@ -25,10 +25,11 @@ _CONVOLUTION = f'''
 class SameConv{{0}}d(nn.Conv{{0}}d):
     def forward(self, x):
         """{_DOC}"""
-        axes = zip(x.shape[2:], self.kernel_size, self.stride, self.dilation)
-        {_TOTALS}
+        {{1}}
         return super().forward(F.pad(x, {_PADS}))
 '''
+_DILATED = f"axes = zip(x.shape[2:], self.kernel_size, self.stride, self.dilation)\n        {_TOTALS}"
+_PLAIN = "totals = [max(-n % s + k - s, 0) for n, k, s in zip(x.shape[2:], self.kernel_size, self.stride)][::-1]"
 _POOL = f'''
 class Same{{0}}(nn.{{0}}):
     def forward(self, x):
@@ -147,7 +148,7 @@ def mended(found: Mismatch) -> Ways:
         is_explicit = any(call.origin.call != found.counterpart.origin.call for call in theirs.pad_calls)
         fixed, same = _fixed(node, ours, theirs), _same(node, theirs) if theirs.is_same else {}
         is_stated = at is not None and isinstance(ways.given(at, "stride"), ast.Constant)
-        is_fixed = theirs.is_symmetric or (is_explicit and is_stated) or not _depends_on_size(theirs)
+        is_fixed = theirs.is_symmetric or (theirs.kind != "convolution" and max(theirs.kernel) == 2) or (is_explicit and is_stated) or not _depends_on_size(theirs)
         own = {**fixed, **same} if is_fixed else {**same, **fixed}
     # A helper that pads may serve other layers too, so first the call is left out where this layer is called.
     calls = [ways.removed([call], beside=node) for call in ours.pad_calls if call.origin.number != node.origin.number]
@@ -178,8 +179,9 @@ def _fixed(node: Node, ours: Window, theirs: Window) -> Ways:
         if theirs.is_symmetric:
             return ways.setting(node, padding=lows, **counts)
         if not is_convolution:
+            padding = {"padding": lows} if lows != "0" or any(map(any, ours.pads)) else {}
             found |= ways.named(
-                "rounding up", ways.setting(node, padding=lows, ceil_mode=True, **counts), only=ways.WHERE_USED
+                "rounding up", ways.setting(node, **padding, ceil_mode=True, **counts), only=ways.WHERE_USED
             )
     if (theirs.kind, theirs.fill) != ("average", "ignored"):
         how = {"zeros": "", "ignored": ', value=float("-inf")'}.get(theirs.fill, f', mode="{theirs.fill}"')
@@ -198,10 +200,11 @@ def _same(node: Node, theirs: Window) -> Ways:
     if theirs.fill != ("zeros" if theirs.kind == "convolution" else "ignored") and any(map(any, theirs.pads)):
         return {}
     if node.origin.stock and built:
+        totals = _DILATED if ways.given(built, "dilation") else _PLAIN
         name = (
             f"{theirs.kind.replace('average', 'avg').title()}Pool{rank}d" if theirs.kind in _POOLED else f"Conv{rank}d"
         )
-        helper = _POOL.format(name, _POOLED[theirs.kind]) if theirs.kind in _POOLED else _CONVOLUTION.format(rank)
+        helper = _POOL.format(name, _POOLED[theirs.kind]) if theirs.kind in _POOLED else _CONVOLUTION.format(rank, totals)
         found["by a subclass"] = [Define(built, helper), *unpadded, Replace(built, f"Same{name}($args)")]
     operand = ways.first_operand(call) if call and not ways.is_listed(built if node.origin.stock else None) else None
     if operand and theirs.kind != "average" and len({*theirs.kernel}) == len({*theirs.stride}) == 1:
