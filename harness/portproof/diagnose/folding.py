@@ -193,6 +193,8 @@ def _candidates(group: list[Located], transplants: Transplants | None) -> Iterat
     for edits in ways.together(*(each.ways for each in reversed(gaps.values()) if each.ways)).values():
         yield Candidate(tuple(edits))
     if transplants is not None:
+        # A guess that drops an epsilon may fit the probes; the reference's own formula fits all inputs.
+        is_formula = group[0].diagnosis.cause == "loss-formula"
         by_line = {where(each.diagnosis)[:1]: each.diagnosis for each in reversed(group) if each.diagnosis.graft}
         grafted = list(by_line.values())[-_MOST_GRAFTS:]
         words = (
@@ -200,7 +202,7 @@ def _candidates(group: list[Located], transplants: Transplants | None) -> Iterat
         )
         for edits in ways.together(*filter(None, map(transplants.ways, grafted))).values():
             length = sum(len(edit.code) for edit in edits if isinstance(edit, Insert | Replace))
-            yield Candidate(tuple(edits), words, doubt=min(length / 40, 3))
+            yield Candidate(tuple(edits), words, doubt=min(length / 40, 3) - (3 if is_formula else 0))
 
 
 def _finding(group: list[Located], check: str) -> Finding:

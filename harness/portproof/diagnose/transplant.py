@@ -18,6 +18,7 @@ from portproof.errors import UserError
 from portproof.ir.node import Node, ancestry
 from portproof.ir.place import Place
 from portproof.ir.replay import Patches, Replay, ReplayError
+from portproof.mapping.cells import behind_moves
 from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.layout import Layout
 from portproof.mapping.matching import relative_error
@@ -27,6 +28,7 @@ from portproof.source import reading
 from portproof.source.edits import Edit, Insert, Remove, Replace
 
 _CLOSE = 1e-4
+_GUARDS = ("maximum", "minimum", "clamp", "clamp_min", "clamp_max", "hardtanh", "relu")
 # An operation with arguments that the transcript does not expect costs one guess, and must not cost the report.
 _NO_CODE = (Unspeakable, ReplayError, LookupError, TypeError, ValueError)
 
@@ -198,7 +200,7 @@ class Transplants:
                     continue
                 with contextlib.suppress(ReplayError):
                     found = _matching(value(held) if isinstance(held, Node) else held.detach(), expected)
-                    if found is not None and (node.op != "detach" or not isinstance(held, Node) or held.op == "detach"):
+                    if found is not None and _keeps_guard(node, held):
                         edits.extend(name.needs)
                         matched.add(node)
                         return Term(name.code, found, name.binds)
@@ -220,6 +222,17 @@ class Transplants:
             *unused,
             Replace(at, template.format(term.code if "{0}" not in template else term.within(ATOM))),
         ]
+
+
+def _keeps_guard(theirs: Node, ours: Node | torch.Tensor) -> bool:
+    """A floor that no probe reaches changes no value, and must be written all the same."""
+    is_guard = theirs.op == "detach" or behind_moves(theirs).op in _GUARDS
+    return (
+        not is_guard
+        or theirs.op == getattr(ours, "op", "") == "detach"
+        or not isinstance(ours, Node)
+        or behind_moves(ours).op in _GUARDS
+    )
 
 
 def _orders(reference: tuple[int, ...], port: tuple[int, ...]) -> Iterator[tuple[Axes, tuple[int, ...]]]:

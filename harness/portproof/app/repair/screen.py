@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -23,6 +23,7 @@ from portproof.project.functions import Functions
 from portproof.report.finding import MODEL_CHECKS, Finding
 from portproof_shared.pictures import pattern, probe_name
 from portproof_shared.probes import sample_cells
+from portproof_shared.survey import in_mode
 
 _OUTPUTS, _GRADIENTS = 2e-5, 1e-3
 Errors = Callable[[], Iterable[float]]  # of the port in force, for each of the reference's results
@@ -50,7 +51,7 @@ def screen_for(comparison: Comparison, finding: Finding) -> Screen | None:
 def _measures(comparison: Comparison, check: str) -> Iterator[tuple[Errors, float]]:
     reference = comparison.reference
     if check == "preprocessing":
-        errors = functools.partial(_preprocessed, comparison)
+        errors = _preprocessing(comparison)
         # Decoders and resizers round to 8 bits, so the right code need not agree closely.
         yield errors, max(1e-3, 0.1 * max((each for each in errors() if each < math.inf), default=0.2))
     elif check in (*MODEL_CHECKS, "state", "losses", "gradients"):
@@ -113,17 +114,22 @@ def _error(ours: torch.Tensor, theirs: torch.Tensor, comparison: Comparison) -> 
     return best_of(ours, theirs, output_layouts(theirs.shape, ours.shape, comparison.input_axes))[0]
 
 
-def _preprocessed(comparison: Comparison) -> Iterator[float]:
-    reference, functions = comparison.reference, _loaded(comparison)
+def _preprocessing(comparison: Comparison) -> Errors:
+    """On one probe image, or on the first sample if the files are no images."""
+    reference = comparison.reference
     if isinstance(reference, TorchReference):
+        samples = [str(path) for path in comparison.project.sample_files()[:1]]
         shape = reference.batch("eval")[reference.input_names[0]].shape
-        plan, survey = sides.live_survey(reference.program.functions, [], shape)
+        plan, survey = sides.live_survey(in_mode(reference.program.functions, False), samples, shape)
     else:
-        plan, survey = sides.stored_survey(reference.trace)
-    if plan.sizes:
-        with sides.as_file(pattern("texture", plan.sizes[0], plan.grey)) as path:
-            pairs = [(sides.preprocess(functions, path), survey.outputs[probe_name("texture", plan.sizes[0])])]
-    else:
-        pairs = [(sides.preprocess(functions, path), survey.outputs[path]) for path in list(survey.outputs)[:1]]
-    for ours, theirs in pairs:
-        yield _error(torch.tensor(ours.copy()).float()[None], torch.tensor(theirs).float()[None], comparison)
+        samples = reference.trace.section("preprocessing")["samples"]
+        plan, survey = sides.stored_survey(reference.trace, False)
+    name = probe_name("texture", plan.sizes[0]) if plan.sizes else samples[0]
+
+    def errors() -> Iterator[float]:
+        with sides.as_file(pattern("texture", plan.sizes[0], plan.grey)) if plan.sizes else nullcontext(name) as path:
+            ours = sides.preprocess(in_mode(_loaded(comparison), False), path)
+        used, wanted = (torch.tensor(each.copy()).float()[None] for each in (ours, survey.outputs[name]))
+        yield _error(used, wanted, comparison)
+
+    return errors

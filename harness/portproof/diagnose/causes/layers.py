@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from portproof.diagnose import ways, windows
@@ -20,6 +20,21 @@ from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.units import Unit
 from portproof.mapping.words import kind_in_words
 from portproof.report.text import some_of
+from portproof.source.edits import Define, Edit
+
+NORM = "norm"  # any normalisation may be one that has moved
+_STORED = '''
+class Normalization(nn.Module):
+    """Keras's Normalization layer: a stored mean and variance for each channel."""
+
+    def __init__(self, *shape):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(shape))
+        self.register_buffer("variance", torch.ones(shape))
+
+    def forward(self, x):
+        return (x - self.mean) / self.variance.sqrt().clamp(min=1e-7)
+'''
 
 
 def explain(difference: Difference) -> Diagnosis | None:
@@ -45,9 +60,10 @@ def explain(difference: Difference) -> Diagnosis | None:
         return None
     unit = next((unit for unit in missing if unit.kind != "affine"), missing[0])
     found, site = only_in_reference(difference, kind_in_words(unit), _weights(unit)), difference.site
-    own = {}
+    own: dict[str, Sequence[Edit]] = {}
     for name, module in _modules(difference, unit) if not difference.ours.steps else ():
-        own |= ways.named(module, ways.first(ways.inserted(site.node, site.reader, "", module, name), 3))
+        for way, edits in ways.first(ways.inserted(site.node, site.reader, "", module, name), 3).items():
+            own[f"{module} {way}"] = [*[Define(edits[0].at, _STORED)] * (name == "normalise"), *edits]
     return replace(found, counterparts=(unit.site,), missing=_family(unit), ways=own)
 
 
@@ -63,9 +79,6 @@ def explain_weightless(difference: Difference) -> Diagnosis | None:
         difference, "normalisation" if part.is_norm else "pooling"
     )
     return replace(found, extra=found.extra and NORM, missing=found.missing and NORM) if part.is_norm else found
-
-
-NORM = "norm"  # any normalisation may be one that has moved
 
 
 def _family(unit: Unit) -> str:
@@ -112,6 +125,8 @@ def _modules(difference: Difference, unit: Unit) -> Iterator[tuple[str, str]]:
     elif unit.kind == "affine":
         width = unit.weights[0].size
         eps = "".join(f", eps={number(value)}" for _, _, value in itertools.islice(epsilons(theirs.nodes), 1))
+        if not any(map(theirs.side.is_trainable, unit.weights)) and len(unit.weights) == 2:
+            yield "normalise", f"Normalization({', '.join(map(str, [width, *[1] * (len(shape) - 2)]))})"
         if "mean" in unit.leaves.values():
             yield "norm", f"nn.BatchNorm{max(len(shape) - 2, 1)}d({width}{eps}, momentum=0.01)"
             return

@@ -6,6 +6,7 @@ import ast
 import functools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
@@ -96,7 +97,9 @@ def propose_shuffle(segment: Segment) -> Iterator[Diagnosis]:
             continue
         is_up, source = now.op == "pixel_shuffle", now.inputs[0]
         regroup = functools.partial(lambda sizes, x: x.unflatten(1, sizes).transpose(1, 2).flatten(1, 2), _sizes(now))
-        patch = now.rewired({source: applied(regroup, source, source)}) if is_up else applied(regroup, node, now.changed())
+        patch = (
+            now.rewired({source: applied(regroup, source, source)}) if is_up else applied(regroup, node, now.changed())
+        )
         theirs = tuple(other for other in reference_nodes(segment, "move") if other.op == "permute")[-1:]
         yield replace(_shuffled(node), counterparts=theirs, patches={node: patch}, confirmed=True)
 

@@ -47,13 +47,23 @@ def worded(difference: Difference, factor: torch.Tensor, offset: torch.Tensor) -
     problem = f"A loss term is weighted differently: the reference has {weighted}."
     does = [constant_words(ours), constant_words(theirs)]
     return Diagnosis(
-        "loss-scale", problem, f"Use {weighted}.", does[0], does[1], blamed, confirmed=not _divides_by_data(ours), line="call"
+        "loss-scale",
+        problem,
+        f"Use {weighted}.",
+        does[0],
+        does[1],
+        blamed,
+        confirmed=not _divides_by_data(ours),
+        line="call",
     )
 
 
 def explain(difference: Difference) -> Diagnosis | None:
     """No one factor fits where each sample has a divisor of its own."""
-    others = [{node.op for node in part.steps if node.kind != "reduce"} - {"div", "mul"} for part in (difference.ours, difference.theirs)]
+    others = [
+        {node.op for node in part.steps if node.kind != "reduce"} - {"div", "mul"}
+        for part in (difference.ours, difference.theirs)
+    ]
     return _other_divisor(difference) if difference.in_loss and others[0] == others[1] else None
 
 

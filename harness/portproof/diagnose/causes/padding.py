@@ -148,7 +148,12 @@ def mended(found: Mismatch) -> Ways:
         is_explicit = any(call.origin.call != found.counterpart.origin.call for call in theirs.pad_calls)
         fixed, same = _fixed(node, ours, theirs), _same(node, theirs) if theirs.is_same else {}
         is_stated = at is not None and isinstance(ways.given(at, "stride"), ast.Constant)
-        is_fixed = theirs.is_symmetric or (theirs.kind != "convolution" and max(theirs.kernel) == 2) or (is_explicit and is_stated) or not _depends_on_size(theirs)
+        is_fixed = (
+            theirs.is_symmetric
+            or (theirs.kind != "convolution" and max(theirs.kernel) == 2)
+            or (is_explicit and is_stated)
+            or not _depends_on_size(theirs)
+        )
         own = {**fixed, **same} if is_fixed else {**same, **fixed}
     # A helper that pads may serve other layers too, so first the call is left out where this layer is called.
     calls = [ways.removed([call], beside=node) for call in ours.pad_calls if call.origin.number != node.origin.number]
@@ -204,7 +209,9 @@ def _same(node: Node, theirs: Window) -> Ways:
         name = (
             f"{theirs.kind.replace('average', 'avg').title()}Pool{rank}d" if theirs.kind in _POOLED else f"Conv{rank}d"
         )
-        helper = _POOL.format(name, _POOLED[theirs.kind]) if theirs.kind in _POOLED else _CONVOLUTION.format(rank, totals)
+        helper = (
+            _POOL.format(name, _POOLED[theirs.kind]) if theirs.kind in _POOLED else _CONVOLUTION.format(rank, totals)
+        )
         found["by a subclass"] = [Define(built, helper), *unpadded, Replace(built, f"Same{name}($args)")]
     operand = ways.first_operand(call) if call and not ways.is_listed(built if node.origin.stock else None) else None
     if operand and theirs.kind != "average" and len({*theirs.kernel}) == len({*theirs.stride}) == 1:
