@@ -68,6 +68,12 @@ MISTAKES = {
         [("\nfor _ in", "model[4] = nn.Linear(16, 3)\nfor _ in")],
     ),
     "NaN in the data": ("classifier", "non-finite", "nan", [("loader = ", "points[3, 0] = torch.nan\nloader = ")]),
+    "NaN from NumPy": (
+        "classifier",
+        "non-finite",
+        "in loader",
+        [("loader = ", "a = points.numpy().copy(); a[3] = torch.nan; points = torch.from_numpy(a)\nloader = ")],
+    ),
     "labels shuffled apart": (
         "classifier",
         "no-progress",

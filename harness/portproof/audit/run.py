@@ -59,6 +59,7 @@ def audit(script: Script, steps: int = 20, strict: bool = False) -> Report:
             wrapped(torch.nn.Module, "train", modes.switch),
             wrapped(builtins, "open", opening),
             wrapped(io, "open", opening),
+            finite.mode,
         ):
             crash = script.run()
     start.read_arrays |= bool(unimported & sys.modules.keys())
