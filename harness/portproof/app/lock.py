@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from portproof.app.scripts import with_its_checks
 from portproof.app.session import verify
 from portproof.atomic import refuse_foreign, replacing
 from portproof.errors import UserError
@@ -54,7 +55,7 @@ def _candidates(project: Project, options: Options) -> Iterator[tuple[bytes, boo
         }
         yield lock.packed({"made_from": {"settings": job["settings"], "files": files}}, iter(())), True
         return
-    trace = start(project, options).result()
+    trace = start(project, with_its_checks(project, options)).result()
     if trace.size < 8 * SMALL and len(whole := lock.locked(trace, lock.Thrift())) <= SMALL:
         yield whole, True
     if project.settings.time is None:  # a spiking port is compared on the trained weights alone

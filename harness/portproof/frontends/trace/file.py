@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from portproof.errors import UserError
-from portproof.ledger.entry import Omission
+from portproof.frontends.trace.sketch import Sketch
 from portproof_shared.tracefile import END, FOLDER, FOOTER, FORMAT, HEADER, MAGIC
 
 _CHUNK = 1 << 22
@@ -28,8 +28,6 @@ class DamagedTrace(UserError):
 class Trace:
     """Holds its file open, so that the cache may drop it meanwhile."""
 
-    omissions: tuple[Omission, ...] = ()  # what the checks can't notice that it lacks
-
     def __init__(self, stream: BinaryIO, folder: Path, name: str = "The trace") -> None:
         self.folder = folder
         self._stream = stream
@@ -39,6 +37,7 @@ class Trace:
         self.close = weakref.finalize(self, stream.close)
         self.size = stream.seek(0, os.SEEK_END)
         self._index = self._verified_index()
+        self.sketches: dict[str, Any] = (self.section("lock") or {}).get("sketches", {})  # in place of arrays
 
     @classmethod
     def open(cls, path: Path, folder: Path) -> Trace:
@@ -63,10 +62,12 @@ class Trace:
         return {name: why for name, why in (found | sections.get("model", {}).get("failed", {})).items() if why}
 
     def has_array(self, key: str) -> bool:
-        return key in self._index["arrays"]
+        return key in self._index["arrays"] or key in self.sketches
 
     def array(self, key: str) -> np.ndarray:
         """A new array each time, which the caller may write to or hand to torch.from_numpy."""
+        if key in self.sketches:
+            return self.sketch(key).lookalike()
         entry = self._index["arrays"][key]
         array = np.empty(entry["shape"], entry["dtype"])
         if array.size:
@@ -79,7 +80,10 @@ class Trace:
 
     def known(self, key: str) -> np.ndarray:
         """As `array`, with NaN for the elements that the file does not really hold."""
-        return self.array(key)
+        return self.sketch(key).known() if key in self.sketches else self.array(key)
+
+    def sketch(self, key: str) -> Sketch:
+        return Sketch(**self.sketches[key], levels=self.array(f"levels/{key}"), samples=self.array(f"samples/{key}"))
 
     def array_keys(self) -> list[str]:
         return list(self._index["arrays"])
@@ -125,5 +129,5 @@ class Trace:
             raise self._refusal("is corrupt: its checksum does not match")
         return json.loads(self._read(offset, self.size - FOOTER.size - offset))
 
-    def _refusal(self, problem: str) -> UserError:
+    def _refusal(self, problem: str) -> DamagedTrace:
         return DamagedTrace(f"{self._name} {problem}. Make a new one with `portproof record FOLDER -o FILE`.")

@@ -45,10 +45,13 @@ def start(project: Project, options: Options, summary: bool = False, freeze: boo
     """Returns at once. With `summary` or `freeze`, the trace holds only that section."""
     job = make_job(project, options) | {"summary": summary, "freeze": freeze}
     if options.trace is not None:
+        from portproof.frontends.trace import lock
         from portproof.frontends.trace.stored import open_stored, unchecked
 
         stored = open_stored(options.trace, project, job)
-        return Pending(lambda: stored, unchecked=unchecked(stored.section("made_from"), project) + stored.omissions)
+        return Pending(
+            lambda: stored, unchecked=unchecked(stored.section("made_from"), project) + lock.omissions(stored)
+        )
     require_files(project, job)
     if project.reference.live is not None:
         from portproof.frontends.trace.live import record_live

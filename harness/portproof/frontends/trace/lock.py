@@ -39,41 +39,29 @@ class Thrift:
     random_samples: bool = False
 
 
-class Lock(Trace):
-    def __init__(self, path: Path, folder: Path, renewal: str) -> None:
-        self._renewal = renewal
-        self._name = f"The lock {path}"
-        try:
-            line, _, packed = path.read_bytes().partition(b"\n")
-        except OSError as error:
-            raise UserError(f"Can't read {path}: {error.strerror}. Write it with `{renewal}`.") from error
-        if not (start := re.match(START, line.decode("latin-1") + "\n")):
-            raise self._refusal("is not a lock file")
-        if int(start[1]) > FORMAT:
-            raise UserError(f"{self._name} has format {start[1]}, newer than this portproof reads. Upgrade portproof.")
-        try:
-            super().__init__(io.BytesIO(lzma.decompress(packed, lzma.FORMAT_XZ)), folder, self._name)
-        except lzma.LZMAError:
-            raise self._refusal("is damaged") from None
-        self.sketches: Mapping[str, Any] = self.section("lock")["sketches"]
-        if any(len(self._sketch(key).samples) for key in self.sketches):
-            reason = "The lock holds only a sample of each. Run without --locked to compare all."
-            self.omissions = (Omission("init", "every element of the loaded weights", reason),)
+def opened(path: Path, folder: Path, renewal: str) -> Trace:
+    """`renewal` is the command that writes it."""
+    name, advice = f"The lock {path}", f"Write it with `{renewal}`."
+    try:
+        line, _, content = path.read_bytes().partition(b"\n")
+    except OSError as error:
+        raise UserError(f"Can't read {path}: {error.strerror}. {advice}") from error
+    if not (start := re.match(START, line.decode("latin-1") + "\n")):
+        raise UserError(f"{path} is not a lock. Remove it. {advice}")
+    if int(start[1]) > FORMAT:
+        raise UserError(f"{name} has format {start[1]}, newer than this portproof reads. Upgrade portproof.")
+    try:
+        return Trace(io.BytesIO(lzma.decompress(content, lzma.FORMAT_XZ)), folder, name)
+    except lzma.LZMAError:
+        raise UserError(f"{name} is damaged. {advice}") from None
 
-    def has_array(self, key: str) -> bool:
-        return key in self.sketches or super().has_array(key)
 
-    def array(self, key: str) -> np.ndarray:
-        return self._sketch(key).lookalike() if key in self.sketches else super().array(key)
-
-    def known(self, key: str) -> np.ndarray:
-        return self._sketch(key).known() if key in self.sketches else super().array(key)
-
-    def _sketch(self, key: str) -> Sketch:
-        return Sketch(**self.sketches[key], levels=self.array(f"levels/{key}"), samples=self.array(f"samples/{key}"))
-
-    def _refusal(self, problem: str) -> UserError:
-        return UserError(f"{self._name} {problem}. Renew it with `{self._renewal}`.")
+def omissions(trace: Trace) -> tuple[Omission, ...]:
+    """What the checks can't notice that it lacks."""
+    if not any(len(trace.sketch(key).samples) for key in trace.sketches):
+        return ()
+    reason = "The lock holds only a sample of each. Run without --locked to compare all."
+    return (Omission("init", "every element of the loaded weights", reason),)
 
 
 def packed(sections: Mapping[str, Any], arrays: Iterator[tuple[str, np.ndarray | Sketch]]) -> bytes:

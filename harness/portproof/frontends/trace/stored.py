@@ -22,7 +22,7 @@ def open_stored(path: Path, project: Project, job: dict[str, Any]) -> Trace:
     folder, is_lock = relative(project.folder, Path.cwd()), path.name == lock.NAME
     command = ["portproof", "lock", folder] if is_lock else ["portproof", "record", folder, "-o", str(path)]
     renewal = shlex.join(command + ["--seed", str(job["seed"])] * bool(job["seed"]))
-    trace = lock.Lock(path, project.folder, renewal) if is_lock else Trace.open(path, project.folder)
+    trace = lock.opened(path, project.folder, renewal) if is_lock else Trace.open(path, project.folder)
     if change := next(changes(trace.section("made_from"), project, job), None):
         raise UserError(
             f"The {'lock' if is_lock else 'trace'} {path} is out of date: {change}. Renew it with `{renewal}`."
