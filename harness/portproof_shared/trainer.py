@@ -22,6 +22,9 @@ class Trial(NamedTuple):
     written: float = 0.0
 
 
+NEXT_STEP = Trial(1e-3)  # so faint a gradient leaves the update to the optimizer's state
+
+
 class Arrival(NamedTuple):
     """One weight's gradient as it reached an optimizer."""
 

@@ -97,7 +97,7 @@ class Checkpoint:
     def __init__(self, path: str) -> None:
         self._path = path
         self._label = os.path.basename(path)
-        self._reader = None if path.lower().endswith(KERAS_SUFFIXES) else Reader(path)
+        self.reader = None if path.lower().endswith(KERAS_SUFFIXES) else Reader(path)
         self._restored: List[str] = []
         self._missed: List[str] = []
         self._averaged: List[str] = []
@@ -110,12 +110,12 @@ class Checkpoint:
 
     def restore(self, variables: Mapping[str, Any], model: Any = None, session: Any = None) -> List[str]:
         """Returns the names of the variables that got a value. Give `session` in graph mode."""
-        if self._reader is None:
+        if self.reader is None:
             restored = self._load_keras(variables, model)
         else:
-            by_object = session is None and self._reader.object_graph() is not None
-            restored = self._by_object(self._reader, variables, model) if by_object else []
-            restored = restored or self._by_name(self._reader, variables, session)
+            by_object = session is None and self.reader.object_graph() is not None
+            restored = self._by_object(self.reader, variables, model) if by_object else []
+            restored = restored or self._by_name(self.reader, variables, session)
         self._restored += restored
         self._missed += [name for name in variables if name not in restored and "float" in str(variables[name].dtype)]
         return restored
@@ -123,7 +123,7 @@ class Checkpoint:
     def remarks(self) -> List[str]:
         """What the user should know, once all variables have been seen. Raises if nothing was restored."""
         if not self._restored:
-            held = sorted(set(self._reader.shapes) - {OBJECT_GRAPH}) if self._reader else []
+            held = sorted(set(self.reader.shapes) - {OBJECT_GRAPH}) if self.reader else []
             raise UserError(
                 "The checkpoint {} is of another model: it has none of the reference's variables ({}). "
                 "It holds {}.".format(self._label, some(self._missed), some(held))
@@ -139,7 +139,9 @@ class Checkpoint:
         if self._averaged:
             remarks.append(
                 "The checkpoint {} holds moving averages ({}) beside the raw weights. The raw weights were "
-                "restored; published results often use the averages.".format(self._label, some(self._averaged))
+                "restored; published results often use the averages, which `export --averaged` writes.".format(
+                    self._label, some(self._averaged)
+                )
             )
         return remarks
 

@@ -30,10 +30,14 @@ def record(functions: Functions, job: Dict[str, Any], writer: TraceWriter) -> No
         side = open_script(functions, job, writer) if job["reference"]["words"] else _side(functions, job)[0]
         from portproof_worker import capture
 
+        if job.get("export") == "averages":
+            importlib.import_module("portproof_worker.saved_state").use_averages(side)
         capture.record(side, job, writer)
         writer.put("remarks", _remarks(side))
         for name, value in side.checkpoint.initial.items() if side.checkpoint else ():
             writer.add_array("initial/" + name, value)
+        if job.get("export") == "optimizer":
+            importlib.import_module("portproof_worker.saved_state").record_optimizer(side, writer)
         for module, section, checks in OPTIONAL:
             if set(checks).isdisjoint(job["checks"]):
                 continue

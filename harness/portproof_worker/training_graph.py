@@ -46,7 +46,7 @@ class GraphTrainer(Trainer):
         with hooks.gradients_through(self._changed), optimizers.intercepted(self._update):
             self._train = self._train_op()
         side.start(use)
-        self.variables = use.variables()
+        self.variables, self.session = use.variables(), use.session
         self._first = use.session.run({name: each for name, each in self.variables.items() if name not in start})
 
     def _train_op(self) -> Any:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import sys
 from typing import Any, Callable, Dict, Iterator
 
 import tensorflow as tf
@@ -83,8 +84,6 @@ def gradients_through(change: Callable[[Any, Any], Any]) -> Iterator[None]:
 @contextlib.contextmanager
 def fixed_randomness() -> Iterator[None]:
     """Random operations give `fixed_sample`, and a shuffle reverses."""
-    from tensorflow.python import ops
-
     def fixed(original: Callable[..., Any], kind: str, *args: Any, **kwargs: Any) -> Any:
         own = original(*args, **kwargs)
         shape = tf.shape(own)
@@ -101,9 +100,9 @@ def fixed_randomness() -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(replaced(gen_random_ops, "random_shuffle", lambda value, *_, **__: tf.reverse(value, [0])))
-        for home in ("gen_random_ops", "gen_stateless_random_ops", "gen_stateless_random_ops_v2"):
-            module = getattr(ops, home, None)
-            for name, function in list(vars(module).items()) if module else ():
+        homes = ("ops.gen_random_ops", "ops.gen_stateless_random_ops", "ops.gen_stateless_random_ops_v2")
+        for module in {module for name, module in list(sys.modules.items()) if name.endswith(homes)}:
+            for name, function in list(vars(module).items()):
                 kind = _RANDOM.get(name.replace("stateless_", "").replace("_v2", ""))
                 if kind:
                     stack.enter_context(replaced(module, name, functools.partial(fixed, function, kind)))

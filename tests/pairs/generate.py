@@ -13,18 +13,23 @@ from pairs.training import BATCH, training
 _REFERENCE = """\
 import keras
 from keras import layers
-
+{model}
 
 def build():
     x = inputs = keras.Input({input})
     {body}
-    model = keras.Model(inputs, x)
+    model = Model(inputs, x)
     {compile}return model
 """
 _PORT = """\
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.optim import swa_utils
+
+KEPT = {{}}
 {norm}
 
 class Net(nn.Module):
@@ -98,7 +103,11 @@ def _write(d: Draft) -> dict[str, str]:
         compiling = f"model.compile(keras.optimizers.{learns.keras_optimizer}, keras.losses.{learns.keras_loss})\n    "
         toml += f"\n[targets.y]\n{learns.target}\n"
         scheduler = "" if learns.port_scheduler == "None" else f", {learns.port_scheduler}"
-        build = [f"optimizer = torch.optim.{learns.port_optimizer}", f"return model, optimizer{scheduler}"]
+        build = [
+            f"optimizer = torch.optim.{learns.port_optimizer}",
+            *learns.port_setup,
+            f"return model, optimizer{scheduler}",
+        ]
         if d.fault("head frozen", "trainable"):
             build.insert(0, "model.head.requires_grad_(False)")
         terms = f'"fit": {learns.port_loss}'
@@ -116,7 +125,8 @@ def _write(d: Draft) -> dict[str, str]:
         forward="\n        ".join(d.forward),
         build="\n    ".join(build),
     )
-    reference = _REFERENCE.format(input=keras_input, body="\n    ".join(d.reference), compile=compiling)
+    model = learns.keras_class if learns else "\nModel = keras.Model\n"
+    reference = _REFERENCE.format(model=model, input=keras_input, body="\n    ".join(d.reference), compile=compiling)
     return {"reference.py": reference, "port.py": port + functions, "port.toml": toml}
 
 

@@ -96,6 +96,8 @@ def export(
     port: Any = None,
     inputs: Any = None,
     mapping: str | os.PathLike[str] | None = None,
+    averaged: bool = False,
+    optimizer: str | os.PathLike[str] | None = None,
     force: bool = False,
     overwrite: bool = False,
     **options: Any,
@@ -106,12 +108,14 @@ def export(
     >>> assert portproof.export(keras_model, "weights.pt", port=torch_model, inputs=batch)
 
     The file is written only if the report passes, or with `force`. `mapping` names a file for the table of where
-    each tensor comes from. `options` are `seed`, `cache`, `trace`, `reference_python`, `timeout` and
+    each tensor comes from. `averaged` writes the moving averages, and `optimizer` names a file for the optimizer's
+    state_dict. `options` are `seed`, `cache`, `trace`, `reference_python`, `timeout` and
     `trust_model_code`, as for `compare`.
     """
     from portproof.app.convert import export as exporting
 
-    target = Target(Path(output), None if mapping is None else Path(mapping), force, overwrite)
+    table, state = (None if each is None else Path(each) for each in (mapping, optimizer))
+    target = Target(Path(output), table, force, overwrite, averaged, state)
     for name, kind in (("trace", Path), ("reference_python", os.fspath)):
         if options.get(name) is not None:
             options[name] = kind(options[name])

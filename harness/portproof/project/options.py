@@ -15,6 +15,7 @@ from portproof.report.finding import ANY_CHECK, CHECKS
 class Options:
     checks: tuple[str, ...] = CHECKS
     all_checks: tuple[str, ...] = CHECKS  # that a pair of this kind can have
+    export: str = ""  # "averages" or "optimizer", if `export` wants more than the weights
     left_out: str = "Not among the checks asked for with --checks."  # why the other checks are skipped
     seed: int = 0
     strict: bool = False

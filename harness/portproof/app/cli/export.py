@@ -24,6 +24,8 @@ from portproof.app.cli.shared import (
 @click.argument("things", nargs=-1, required=True, metavar="FOLDER | REFERENCE PORT")
 @click.option("-o", "--output", type=PATH, required=True, metavar="FILE", help="A .safetensors or .pt file.")
 @click.option("--mapping", type=PATH, metavar="FILE", help="Also write where each tensor comes from, as a table.")
+@click.option("--averaged", is_flag=True, help="Write the moving averages in place of the weights.")
+@click.option("--optimizer", type=PATH, metavar="FILE", help="Also write the optimizer's state_dict, as a .pt file.")
 @click.option("--force", is_flag=True, help="Write the weights even if the port diverges.")
 @click.option("--overwrite", is_flag=True, help="Replace files that exist.")
 @click.option("--json", type=PATH, metavar="FILE", help="Write the report as JSON.")
@@ -34,6 +36,8 @@ def command(
     things: tuple[str, ...],
     output: Path,
     mapping: Path | None,
+    averaged: bool,
+    optimizer: Path | None,
     force: bool,
     overwrite: bool,
     json: Path | None,
@@ -54,7 +58,7 @@ def command(
         raise click.UsageError("Name one folder, or a reference and a port.")
     if inputs and len(things) == 1:
         raise click.UsageError("--input goes with REFERENCE PORT. A folder has port.toml.")
-    outputs, target = Outputs(json=json), Target(output, mapping, force, overwrite)
+    outputs, target = Outputs(json=json), Target(output, mapping, force, overwrite, averaged, optimizer)
     outputs.check()
     try:
         target.check()

@@ -25,6 +25,10 @@ def export(project: Project, target: Target, options: Options) -> Report:
     # `require` is for the gate.
     project = replace(project, settings=project.settings.model_copy(update={"require": ()}))
     options = replace(options, checks=MODEL_CHECKS, left_out="Only the model's checks decide whether its weights fit.")
+    if wanted := "averages" if target.averaged else "optimizer" if target.optimizer else "":
+        if options.trace is not None or project.reference.framework == "torch":
+            raise UserError("--averaged and --optimizer read the TensorFlow reference itself, and take no --trace.")
+        options = replace(options, export=wanted)
     # The losses are recorded too, for the weights that only they use.
     with started(project, replace(options, checks=(*MODEL_CHECKS, "losses"))) as pending:
         from portproof.app import pipeline

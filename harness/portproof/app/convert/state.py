@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from portproof.app.convert.mapping_table import mapping_table
+from portproof.app.convert.optimizer import optimizer_state
 from portproof.atomic import replacing, write_text
 from portproof.checks.comparison import Comparison
 from portproof.checks.forward.weights import coverage
@@ -36,6 +37,8 @@ def write_proved(comparison: Comparison, report: Report, target: Target) -> Repo
     comparison.options.progress("Writing the weights")
     _pair_what_only_losses_use(comparison)
     state = _state_dict(comparison)
+    optimizer, resumes = optimizer_state(comparison) if target.optimizer else ({}, "")
+    comparison.port.restore()
     with replacing(target.weights) as draft:
         _save(state, draft)
         proof = _proof(comparison, draft, report, must_agree=bool(report) and not target.force)
@@ -43,6 +46,10 @@ def write_proved(comparison: Comparison, report: Report, target: Target) -> Repo
         shapes = {name: tuple(value.shape) for name, value in comparison.port.built.items()}
         write_text(target.mapping, mapping_table(comparison.mapping, shapes))
     remarks = [f"Wrote {counted(len(state), 'tensor')} to {target.weights}. {proof}"]
+    if target.optimizer is not None:
+        with replacing(target.optimizer) as draft:
+            _save(optimizer, draft)
+        remarks.append(f"Wrote the optimizer's state to {target.optimizer}. {resumes}")
     if not report:
         remarks.append("The port diverges from the reference, and the file was written only because it was forced.")
     if own := [name for name in comparison.port.built if not comparison.mapping.of_port(name)]:

@@ -6,9 +6,6 @@ import linecache
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-import torch
-
 from portproof.checks.references import TorchReference
 from portproof.checks.updates import (
     averages,
@@ -20,21 +17,18 @@ from portproof.checks.updates import (
     schedules,
     whole,
 )
-from portproof.checks.updates.sides import CHECK, Sides
-from portproof.checks.updates.trainer import TorchTrainer, optimizers_of
-from portproof.checks.updates.training import Training, batch_of, measure_reference, read_training
+from portproof.checks.updates.sides import CHECK, Sides, port_trainer
+from portproof.checks.updates.trainer import optimizers_of
+from portproof.checks.updates.training import Training, measure_reference, read_training
 from portproof.errors import UserError
 from portproof.observe.record.program import Program
 from portproof.report.finding import Outcome
 from portproof_shared.memory import Room
-from portproof_shared.training_probes import Arrays, pattern
 
 if TYPE_CHECKING:
     from portproof.checks.comparison import Comparison
 
 _SWITCH_ON = "Return (model, optimizer) from build(), or define step(), to compare how they learn."
-# A weight with no counterpart gets a gradient too small to count in a joint norm.
-_NEGLIGIBLE = 1e-3
 _AT_THE_OPTIMIZER = (coverage.PACE, clipping.SUBJECT, constraints.SUBJECT, rule_findings.SUBJECT, schedules.SUBJECT)
 _NOT_IN_OLD_TRACES = (gradient.SUBJECT, clipping.SUBJECT, constraints.SUBJECT, averages.SUBJECT)
 _SUBJECTS = (coverage.LEARNING, coverage.CLEARING, gradient.SUBJECT, *_AT_THE_OPTIMIZER, averages.SUBJECT)
@@ -65,10 +59,7 @@ def check(comparison: Comparison) -> Outcome:
     linecache.checkcache()  # the files may have been edited since the last run in this process
     Room().require_training(comparison.port.size)
     reference = _training(comparison)
-    weights, patterns = comparison.weights("probe"), _patterns(comparison)
-    with TorchTrainer(
-        comparison.port, weights, patterns, lambda i: comparison.port_batch(batch_of(comparison, i))
-    ) as port:
+    with port_trainer(comparison, "probe") as port:
         with comparison.port.functions.running(f"The optimizer of {comparison.port.functions.label}"):
             sides = Sides(comparison, reference, port)
         try:
@@ -121,21 +112,3 @@ def _training(comparison: Comparison) -> Training:
     if isinstance(reference, TorchReference):
         return measure_reference(comparison, reference.program)
     return read_training(reference.trace, section, {name: weight.shape for name, weight in reference.weights.items()})
-
-
-def _patterns(comparison: Comparison) -> Arrays:
-    """The reference's made-up values in the port's layout, so that both sides' results can be compared by element."""
-    mapping, weights = comparison.mapping, comparison.reference.weights
-    patterns = {}
-    for name, weight in comparison.port.weights.items():
-        if not weight.trainable:
-            continue
-        values = np.zeros(1)
-        if mapping.of_port(name):
-            values = mapping.value(name, lambda other: torch.as_tensor(pattern(other, weights[other].shape))).numpy()
-            if any(link.offset for link in mapping.of_port(name)):
-                values = values - mapping.value(name, lambda other: torch.zeros(weights[other].shape)).numpy()
-        if not values.all():
-            values = np.where(values == 0, _NEGLIGIBLE * pattern(name, weight.shape), values).reshape(weight.shape)
-        patterns[name] = np.asarray(values, dtype=np.float32, order="C")
-    return patterns

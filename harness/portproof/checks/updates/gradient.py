@@ -80,7 +80,7 @@ def measure(sides: Sides, found: Sequence[Finding]) -> Excess:
         return Excess()
     is_across = not (measured.is_of_losses and port.has_losses)
     excess = Excess(is_across=is_across, keep=measured.keep, limit=_ACROSS if is_across else _LIMIT)
-    excess.limit = max(excess.limit, 30 * torch.finfo(sides.comparison.precision).eps)
+    excess.limit = max(sides.loosened(excess.limit), 30 * torch.finfo(sides.comparison.precision).eps)
     if any(each.cause == "zero-grad" for each in found) or (
         port.length != measured.length and port.optimizers and sides.reference.weights
     ):

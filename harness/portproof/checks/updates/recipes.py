@@ -104,9 +104,9 @@ class Recipe:
     @property
     def text(self) -> str:
         if self.definition:
-            return f"Use {self.call()}, with this class:\n\n{self.definition}"
+            return f"Use `{self.call()}`, with this class:\n{self.definition}"
         shrink = f', with p.mul_(1 - group["lr"] * {number(self.decay_by_hand)}) under torch.no_grad() before each step'
-        return f"Use {self.call()}{shrink * bool(self.decay_by_hand)}."
+        return f"Use `{self.call()}`{shrink * bool(self.decay_by_hand)}."
 
     def response(self, rates: Sequence[float], coupled: float = 0.0) -> Response:
         """Of the very text that the user is given, which is ours and holds only numbers."""

@@ -13,21 +13,24 @@ import torch
 
 from portproof.checks.updates.lines import receiver_lines
 from portproof.checks.updates.trainer import TorchTrainer
-from portproof.checks.updates.training import Group, PortGroup, Training, port_groups
+from portproof.checks.updates.training import Group, PortGroup, Training, batch_of, port_groups
 from portproof.checks.updates.watch import Watch
 from portproof.ir.place import Place
+from portproof.ir.reference import WeightSet
 from portproof.ledger.entry import Key
 from portproof.ledger.ledger import Obligation
 from portproof.observe.hooks import hook_lines
 from portproof.report.finding import MODEL_CHECKS, Finding, Severity
 from portproof.report.text import some_of
 from portproof_shared import experiments
-from portproof_shared.training_probes import Arrays, positions
+from portproof_shared.training_probes import Arrays, pattern, positions
 
 if TYPE_CHECKING:
     from portproof.checks.comparison import Comparison
 
 CHECK = "updates"
+# A weight with no counterpart gets a gradient too small to count in a joint norm.
+_NEGLIGIBLE = 1e-3
 _FIXES = 3  # that one finding spells out
 
 
@@ -103,6 +106,12 @@ class Sides:
     def hook_lines(self, name: str) -> list[Place]:
         return hook_lines(self.comparison.port.tensor(name))
 
+    def loosened(self, limit: float) -> float:
+        """By the user's tolerance for this check, or for one that it rests on."""
+        return max(
+            [limit, *(each for key, each in self.comparison.settings.tolerance.items() if key != "preprocessing")]
+        )
+
     def owe(self, subject: str) -> Obligation:
         return self.comparison.ledger.owe(CHECK, subject)
 
@@ -158,6 +167,31 @@ class Sides:
     def backward_lines(self) -> tuple[Place, ...]:
         """Each call of backward(), after the line that made its loss."""
         return tuple(line for call in self.watch.backwards for line in (*receiver_lines(call), call))
+
+
+def port_trainer(comparison: Comparison, which: WeightSet) -> TorchTrainer:
+    def batch(index: int) -> dict[str, torch.Tensor]:
+        return comparison.port_batch(batch_of(comparison, index))
+
+    return TorchTrainer(comparison.port, comparison.weights(which), _patterns(comparison), batch)
+
+
+def _patterns(comparison: Comparison) -> Arrays:
+    """The reference's made-up values in the port's layout, so that both sides' results can be compared by element."""
+    mapping, weights = comparison.mapping, comparison.reference.weights
+    patterns = {}
+    for name, weight in comparison.port.weights.items():
+        if not weight.trainable:
+            continue
+        values = np.zeros(1)
+        if mapping.of_port(name):
+            values = mapping.value(name, lambda other: torch.as_tensor(pattern(other, weights[other].shape))).numpy()
+            if any(link.offset for link in mapping.of_port(name)):
+                values = values - mapping.value(name, lambda other: torch.zeros(weights[other].shape)).numpy()
+        if not values.all():
+            values = np.where(values == 0, _NEGLIGIBLE * pattern(name, weight.shape), values).reshape(weight.shape)
+        patterns[name] = np.asarray(values, dtype=np.float32, order="C")
+    return patterns
 
 
 def folded(findings: Iterable[tuple[Any, Finding]]) -> list[Finding]:

@@ -67,7 +67,7 @@ def check(sides: Sides, outcome: Outcome, excess: Excess) -> None:
         whole = side_by_side({n: pair[0] for n, pair in pairs.items()}, {n: pair[1] for n, pair in pairs.items()}, 0.0)
         if not pairs:
             owed.leave("No weight of the port's could be held to the reference's element by element.")
-        elif not owed.compare(*whole, _LIMIT):
+        elif not owed.compare(*whole, sides.loosened(_LIMIT)):
             differing.append((number, [name for name, pair in pairs.items() if distance(*pair) > _LIMIT]))
     if owed.differs and any(each.severity != "note" for each in outcome.findings):
         outcome.findings[:] = [each.explaining(owed) for each in outcome.findings]

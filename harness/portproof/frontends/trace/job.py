@@ -26,6 +26,7 @@ def make_job(project: Project, options: Options) -> dict[str, Any]:
         "targets": targets,
         "checks": list(options.checks),
         "seed": options.seed,
+        "export": options.export,
         "steps": settings.train.steps,
         "watch": settings.train.watch,
         "total_steps": settings.train.total_steps,
