@@ -12,7 +12,7 @@ import os
 import sys
 import tempfile
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
@@ -67,7 +67,13 @@ def stepwise():
     model = nn.Sequential(nn.Linear(12, 24), nn.Tanh(), nn.Linear(24, 24), nn.ReLU(), nn.Linear(24, CLASSES))
     rate = keras.optimizers.schedules.ExponentialDecay(0.2, 100, 0.5, staircase=True)
     ours = torch.optim.Adagrad(model.parameters(), 0.2, initial_accumulator_value=0.1, eps=1e-7)
-    return (12,), stack, keras.optimizers.Adagrad(rate), (model, ours, torch.optim.lr_scheduler.StepLR(ours, 100, 0.5)), None
+    return (
+        (12,),
+        stack,
+        keras.optimizers.Adagrad(rate),
+        (model, ours, torch.optim.lr_scheduler.StepLR(ours, 100, 0.5)),
+        None,
+    )
 
 
 def run(make, steps: int) -> bool:
@@ -90,7 +96,8 @@ def run(make, steps: int) -> bool:
             scheduler.step()
         return loss.item()
 
-    port = SimpleNamespace(build=lambda: make()[3], losses=losses, step=step)
+    port = ModuleType("port")
+    vars(port).update(build=lambda: make()[3], losses=losses, step=step)
     labels = {"shape": [BATCH], "dtype": "int64", "range": [0, CLASSES]}
     settings = {"inputs": {"x": {"shape": [BATCH, *shape]}}, "targets": {"y": labels}, "train": {"total_steps": steps}}
     report = portproof.compare(reference, port, settings=settings)

@@ -84,6 +84,7 @@ def gradients_through(change: Callable[[Any, Any], Any]) -> Iterator[None]:
 @contextlib.contextmanager
 def fixed_randomness() -> Iterator[None]:
     """Random operations give `fixed_sample`, and a shuffle reverses."""
+
     def fixed(original: Callable[..., Any], kind: str, *args: Any, **kwargs: Any) -> Any:
         own = original(*args, **kwargs)
         shape = tf.shape(own)

@@ -38,7 +38,9 @@ def test_the_averages_take_the_place_of_the_weights(tmp_path):
 
 
 def test_no_averages_is_an_error(tmp_path):
-    report = portproof.export(trained(keras.optimizers.SGD(), 0), tmp_path / "w.pt", port=network(), inputs=X, averaged=True)
+    report = portproof.export(
+        trained(keras.optimizers.SGD(), 0), tmp_path / "w.pt", port=network(), inputs=X, averaged=True
+    )
     assert "no moving averages" in report.problem
 
 
