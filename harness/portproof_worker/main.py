@@ -94,6 +94,8 @@ def _side(functions: Functions, job: Dict[str, Any]) -> Tuple[Any, Any]:
     from portproof_worker.opening import open_side
 
     side = open_side(functions, job)
+    if loading and "uncompiled" in loading:
+        side.no_losses = "The saved model's loss and optimizer could not be loaded: " + loading["uncompiled"]
     if loading and loading["by"] != "keras":
         side.takes_training = False  # the saved graph is that of inference
     return side, loading

@@ -124,13 +124,18 @@ def _supply_keras(functions: Functions, keras: Any, path: str, settings: Dict[st
     def build() -> Any:
         try:
             return keras.models.load_model(path, **settings)
-        except (ValueError, TypeError):  # a custom loss or an old optimizer need not keep the layers from loading
+        except (
+            ValueError,
+            TypeError,
+        ) as error:  # a custom loss or an old optimizer need not keep the layers from loading
             settings["compile"] = False
+            loading["uncompiled"] = str(error).partition("\n")[0][:200]
             return keras.models.load_model(path, **settings)
 
     functions.table["build"] = build
     package = "tensorflow.keras" if keras.__name__.startswith("tensorflow") else keras.__name__.partition(".")[0]
-    return {"by": "keras", "package": package, "settings": settings}
+    loading = {"by": "keras", "package": package, "settings": settings}
+    return loading
 
 
 def _supply_saved_model(functions: Functions, folder: str, job: Dict[str, Any]) -> Loading:

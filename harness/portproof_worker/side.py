@@ -62,7 +62,7 @@ class Side(abc.ABC):
         self.target_specs = list(job["targets"])
         self.takes_training = True
         self.losses_source = "function" if functions.has("losses") else None
-        self.no_losses = "The reference defines no losses()."
+        self.no_losses = ""  # why not, if there is more to say than that it defines none
         self.weights: Dict[str, WeightInfo] = collections.OrderedDict()
         self.recipes: Dict[str, Recipe] = {}
         self.constants = ConstantWeights()

@@ -4,7 +4,7 @@ from typing import Any, Dict, List, Mapping, Sequence
 
 import numpy as np
 
-from portproof_shared.conduct import Arrays, observe
+from portproof_shared.behaviour import Arrays, observe
 from portproof_shared.tracefile import TraceWriter
 
 
@@ -19,9 +19,9 @@ def record(side: Any, job: Mapping[str, Any], writer: TraceWriter) -> None:
 
     with side.preserved():
         side.set_weights(side.probe_weights())
-        conduct = observe(calls, side.batch())
-    for index, outputs in enumerate(conduct.history):
+        behaviour = observe(calls, side.batch())
+    for index, outputs in enumerate(behaviour.history):
         for path, array in outputs.items():
             writer.add_array("state/{}/{}".format(index, path), array)
-    paths = [list(outputs) for outputs in conduct.history]
-    writer.put("state", {"history": paths, "mixes": conduct.mixes, "takes_one": conduct.takes_one})
+    paths = [list(outputs) for outputs in behaviour.history]
+    writer.put("state", {"history": paths, "mixes": behaviour.mixes, "takes_one": behaviour.takes_one})

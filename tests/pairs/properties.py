@@ -10,7 +10,7 @@ from portproof.checks.diagnostician import Diagnostician
 # One function in each stage, from recording to the verdict.
 STAGES = [
     "portproof.checks.passes.record_program",
-    "portproof.checks.references.record_twin",
+    "portproof.frontends.twin.reference.record_twin",
     "portproof.mapping.sweep.Sweep.run",
     "portproof.mapping.mapping.WeightMapping.value",
     "portproof.ir.replay.compute",

@@ -11,7 +11,7 @@ import tensorflow as tf
 import torch
 from twin.twin_kit import Replaying, assert_faithful, record, run_twin, spec
 
-from portproof.checks.references import Recordings
+from portproof.checks.recordings import Recordings
 from portproof.errors import UserError
 from portproof.frontends.twin import rules  # noqa: F401
 from portproof.frontends.twin.registry import RULES, rule

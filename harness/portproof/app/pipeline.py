@@ -12,14 +12,15 @@ import torch
 from portproof.checks.comparison import Comparison
 from portproof.checks.forward.weights import coverage
 from portproof.checks.passes import Passes
-from portproof.checks.references import Reference, TorchReference, build_program
 from portproof.diagnose.diagnostician import ByCause
 from portproof.errors import UserError
+from portproof.frontends.pytorch import TorchReference, build_program
+from portproof.frontends.reference import Reference
 from portproof.frontends.trace.launch import Pending
 from portproof.frontends.twin.reference import TracedReference
 from portproof.project.options import Options
 from portproof.project.project import Project
-from portproof.report.assemble import assemble, by_complaint
+from portproof.report.assemble import assemble
 from portproof.report.finding import ANY_CHECK, CHECKS, MODEL_CHECKS, SCRIPT_CHECKS, Finding, Outcome
 from portproof.report.report import Report
 from portproof.spiking.passes import FoldedPasses
@@ -104,7 +105,6 @@ def report_on(comparison: Comparison) -> Report:
         options.progress(progress)
         outcome = _guarded(comparison, checks, stage.check)
         if outcome is not None:
-            outcome = outcome if hasattr(stage, "declare") else by_complaint(outcome, checks, ledger)
             comparison.findings += outcome.findings
             outcomes.append(replace(outcome, findings=[]))
     outcomes += [coverage(comparison), Outcome(_asked_for(comparison))]

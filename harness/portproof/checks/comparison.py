@@ -11,7 +11,7 @@ import torch
 
 from portproof.checks.diagnostician import Diagnostician
 from portproof.checks.passes import Passes
-from portproof.checks.references import Reference, tensors
+from portproof.frontends.reference import Reference, tensors
 from portproof.ir.reference import PassName, WeightSet
 from portproof.ledger.entry import Key
 from portproof.ledger.ledger import Ledger

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-from portproof.checks.references import Reference
 from portproof.errors import UserError
+from portproof.frontends.reference import Reference
 from portproof.ir.place import Place
 from portproof.mapping.mapping import Weights
 from portproof.observe.record.program import Program

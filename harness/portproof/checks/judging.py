@@ -13,7 +13,7 @@ import torch
 from portproof.checks.comparison import Comparison
 from portproof.checks.passes import EXTREME_TOLERANCE, AlignedPass
 from portproof.checks.real import FLOOR, RealRun, held, in_port_layout, nudged
-from portproof.checks.references import tensors
+from portproof.frontends.reference import tensors
 from portproof.ir.node import Node
 from portproof.ir.reference import Observation, PassName, WeightSet
 from portproof.ir.replay import Replay, ReplayError
@@ -88,7 +88,7 @@ def drop_undecided(comparison: Comparison, name: PassName, measured: Measured, l
         for each in alike:
             is_chaotic = each.entry.error is not None and name != "eval" and layers_agree
             if each.entry.status == "unmeasured" and (is_decided or is_chaotic):
-                comparison.ledger.skip(*each.key, reason=each.entry.reason)
+                comparison.ledger.skip(each.entry.check, each.entry.subject, each.entry.reason)
 
 
 class Judge:

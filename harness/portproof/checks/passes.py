@@ -12,8 +12,10 @@ import torch
 
 from portproof.checks import conversion
 from portproof.checks.conversion import Conversion
-from portproof.checks.references import Recordings, Reference, TorchReference, tensors
+from portproof.checks.recordings import Recordings
 from portproof.errors import UserError
+from portproof.frontends.probe_values import probe_value
+from portproof.frontends.reference import Reference, tensors
 from portproof.ir.node import Graph, Node
 from portproof.ir.reference import PassName, WeightSet
 from portproof.mapping import inputs, probe
@@ -224,7 +226,7 @@ class Passes:
             partners = (option.reference for unit in biased for option in alignment.pairer.partners.get(unit, ()))
             if key in self._silent or any(map(theirs.norm_after, partners)):
                 return torch.zeros_like(built)
-            return probe.probe_value(key, built, self.seed) if ours.weights[key].trainable else built
+            return probe_value(key, built, self.seed) if ours.weights[key].trainable else built
 
         # A replay runs in float32, so a port in half precision gets its inputs unrounded there.
         exact = {
@@ -262,7 +264,7 @@ class Passes:
         shapes = {
             key: array.shape for key, array in batch.items() if name == "losses" or key in self.reference.input_names
         }
-        is_torch = isinstance(self.reference, TorchReference)
+        is_torch = self.reference.channels_first
         options = list(inputs.candidate_axes(shapes, self.reference.target_names, self.axes, theirs.graph, is_torch))
         best: tuple[tuple[bool, int], inputs.Axes, Alignment] | None = None
         problems: list[UserError] = []

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from portproof.checks.comparison import Comparison
-from portproof.checks.references import gradient_values
+from portproof.frontends.probe_values import generator_for
+from portproof.frontends.pytorch import gradient_values
 from portproof.ir.reference import Observation, PassName, WeightSet
 from portproof.ledger.ledger import CEILING, Obligation
 from portproof.mapping import inputs
 from portproof.mapping.matching import best_of
-from portproof.mapping.probe import generator_for
 from portproof.observe.record.passes import run_pass
 from portproof_shared.lazy import Lazy
 

@@ -12,7 +12,7 @@ import torch
 from portproof.checks.comparison import Comparison
 from portproof.checks.passes import AlignedPass
 from portproof.checks.real import RealRun, held, nudged, plain
-from portproof.checks.references import tensors
+from portproof.frontends.reference import tensors
 from portproof.ir.lines import interleaved
 from portproof.ir.node import Node
 from portproof.ir.place import Place

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import torch
 
+from portproof.frontends.probe_values import generator_for
 from portproof.ir.node import Node
 from portproof.ir.replay import Replay, compute
 from portproof.mapping.matching import magnitude
@@ -18,20 +18,6 @@ from portproof.observe.record import draws
 # The root mean square of each layer's result. Epsilons show when it is quiet, and clipping when it is loud.
 NORMAL, QUIET, LOUD, WITNESS = 1.0, 0.01, 6.0, 0.45
 _POWER_OF_LEVEL = {"scale": 1, "shift": 1, "mean": 1, "variance": 2}
-
-
-def generator_for(name: str, seed: int) -> torch.Generator:
-    return torch.Generator().manual_seed(zlib.crc32(name.encode()) + seed)
-
-
-def probe_value(name: str, built: torch.Tensor, seed: int) -> torch.Tensor:
-    """A value for one of PyTorch's weights that hides nothing: no zero bias, no scale of one."""
-    noise = torch.rand(built.shape, generator=generator_for(name, seed))
-    if built.squeeze().dim() > 1 and float(built.min()) <= 0:
-        return (noise - 0.5) * math.sqrt(12 * len(built) / built.numel())
-    if built.numel() and float(built.min()) > 0:
-        return (noise + 0.5) * (built.float() if float(built.min()) > 0.1 else 1)
-    return (noise - 0.5) * 0.6
 
 
 @dataclass(frozen=True)

@@ -57,20 +57,6 @@ def assemble_audit(
     return replace(_report(name, folder, ledger, _merged([outcome], ledger), checks, strict), command="audit")
 
 
-def by_complaint(outcome: Outcome, checks: Iterable[str], ledger: Ledger) -> Outcome:
-    """For a check that does not yet fill the ledger itself."""
-    result = replace(outcome, findings=[], skipped={}, incomplete={})
-    for check in dict.fromkeys([*checks, *(each.check for each in outcome.findings), *outcome.incomplete]):
-        own = [each for each in outcome.findings if each.check == check]
-        if check in outcome.incomplete:
-            ledger.leave(check, outcome.incomplete[check])
-        if check in outcome.skipped and not own:
-            ledger.skip(check, "", outcome.skipped[check])
-        else:
-            result.observed(ledger.owe(check, "the whole check"), own)
-    return result
-
-
 def failed(name: str, message: str, side: Side | None = None) -> Report:
     """The report of a run in which nothing could be checked."""
     return Report(

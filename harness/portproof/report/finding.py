@@ -138,8 +138,6 @@ class Outcome:
     """What a check has to say and show. Nothing here decides a verdict: the ledger does."""
 
     findings: list[Finding] = field(default_factory=list)
-    skipped: dict[str, str] = field(default_factory=dict)  # check -> why, and how to switch it on
-    incomplete: dict[str, str] = field(default_factory=dict)  # check -> what was not done
     remarks: list[str] = field(default_factory=list)  # limits of this run that change no status
     layers: list[LayerRow] = field(default_factory=list)
     losses: list[LossRow] = field(default_factory=list)

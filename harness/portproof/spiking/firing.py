@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from portproof.checks.state import slots
+from portproof.observe import slots
 from portproof.observe.record.program import Batch, Program
 from portproof.spiking.folding import Site
 from portproof.spiking.neurons import Fire, intercepting, spikes_in

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from portproof.checks.state import slots
 from portproof.ir import vocabulary
+from portproof.observe import slots
 from portproof.observe.record.dispatch import QuickDispatchMode
 from portproof.observe.record.program import Batch, Program
 

@@ -14,8 +14,8 @@ from portproof.checks.forward import outputs
 from portproof.checks.forward.check import RECORD_AGAIN
 from portproof.checks.judging import WEIGHTS
 from portproof.checks.real import FLOOR, in_port_layout
-from portproof.checks.references import tensors
 from portproof.errors import UserError
+from portproof.frontends.reference import tensors
 from portproof.ir.node import Node
 from portproof.ir.reference import Observation, WeightSet
 from portproof.ir.replay import Replay

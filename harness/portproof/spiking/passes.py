@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import torch
 
 from portproof.checks.passes import Passes
-from portproof.checks.references import Recordings, Reference
+from portproof.checks.recordings import Recordings
+from portproof.frontends.reference import Reference
 from portproof.ir.node import Graph, Node
 from portproof.ir.reference import PassName
 from portproof.mapping.sweep import Explainer

@@ -11,7 +11,7 @@ import torch
 
 from portproof.app.session import verify
 from portproof.atomic import replacing
-from portproof.checks.references import tensors
+from portproof.frontends.reference import tensors
 from portproof.ledger.ledger import Ledger
 from portproof.observe.record.program import Program
 from portproof.onnx import reference, runtime

@@ -17,8 +17,8 @@ from portproof.checks.comparison import Comparison
 from portproof.checks.forward.weights import coverage
 from portproof.checks.judging import MODES, WEIGHTS
 from portproof.checks.real import in_port_layout, plain
-from portproof.checks.references import tensors
 from portproof.errors import UserError
+from portproof.frontends.reference import tensors
 from portproof.ledger.ledger import Obligation
 from portproof.mapping.inputs import paired_paths
 from portproof.observe.record.passes import run_pass

@@ -11,11 +11,12 @@ from dataclasses import dataclass
 import torch
 
 from portproof.checks.comparison import Comparison
-from portproof.checks.preprocessing import sides
-from portproof.checks.references import TorchReference, gradient_values, tensors
+from portproof.frontends.pytorch import gradient_values
+from portproof.frontends.reference import tensors
 from portproof.ir.reference import Observation, PassName, WeightSet
 from portproof.mapping.inputs import output_layouts
 from portproof.mapping.matching import best_of, relative_error
+from portproof.observe import preprocess
 from portproof.observe.record import setting
 from portproof.observe.record.passes import run_pass
 from portproof.observe.record.program import Program
@@ -117,18 +118,16 @@ def _error(ours: torch.Tensor, theirs: torch.Tensor, comparison: Comparison) -> 
 def _preprocessing(comparison: Comparison) -> Errors:
     """On one probe image, or on the first sample if the files are no images."""
     reference = comparison.reference
-    if isinstance(reference, TorchReference):
-        samples = [str(path) for path in comparison.project.sample_files()[:1]]
-        shape = reference.batch("eval")[reference.input_names[0]].shape
-        plan, survey = sides.live_survey(in_mode(reference.program.functions, False), samples, shape)
-    else:
-        samples = reference.trace.section("preprocessing")["samples"]
-        plan, survey = sides.stored_survey(reference.trace, False)
+    samples, plan, survey = reference.survey(training=False)
     name = probe_name("texture", plan.sizes[0]) if plan.sizes else samples[0]
 
     def errors() -> Iterator[float]:
-        with sides.as_file(pattern("texture", plan.sizes[0], plan.grey)) if plan.sizes else nullcontext(name) as path:
-            ours = sides.preprocess(in_mode(_loaded(comparison), False), path)
+        with (
+            preprocess.as_file(pattern("texture", plan.sizes[0], plan.grey))
+            if plan.sizes
+            else nullcontext(name) as path
+        ):
+            ours = preprocess.run(in_mode(_loaded(comparison), False), path)
         used, wanted = (torch.tensor(each.copy()).float()[None] for each in (ours, survey.outputs[name]))
         yield _error(used, wanted, comparison)
 

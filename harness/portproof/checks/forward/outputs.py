@@ -8,7 +8,7 @@ import torch
 
 from portproof.checks.judging import MODES, WEIGHTS, tolerance_of
 from portproof.checks.real import RealRun, held, in_port_layout
-from portproof.checks.references import tensors
+from portproof.frontends.reference import tensors
 from portproof.ir.reference import Observation, PassName, WeightSet
 from portproof.ledger.ledger import Ledger, Obligation
 from portproof.mapping.inputs import paired_paths

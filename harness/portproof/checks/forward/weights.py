@@ -6,8 +6,8 @@ import torch
 
 from portproof.checks.comparison import Comparison
 from portproof.checks.real import FLOOR, RealRun
+from portproof.frontends.probe_values import probe_value
 from portproof.mapping import doubt
-from portproof.mapping.probe import probe_value
 from portproof.report.finding import Outcome
 from portproof.report.text import some_of
 

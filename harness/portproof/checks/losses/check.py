@@ -13,9 +13,9 @@ from portproof.checks.judging import WEIGHTS, Judge, is_repeatable, observed_pro
 from portproof.checks.losses import gradients, one_sided, table
 from portproof.checks.passes import AlignedPass
 from portproof.checks.real import RealRun, held
-from portproof.checks.references import tensors
 from portproof.checks.stored_state import StoredState
 from portproof.errors import UserError
+from portproof.frontends.reference import tensors
 from portproof.ir.reference import WeightSet
 from portproof.ir.replay import Replay, ReplayError
 from portproof.ledger.ledger import Obligation
@@ -53,11 +53,9 @@ def _not_asked_for(comparison: Comparison) -> str:
         return "port.toml says that the port is for inference."
     if comparison.port.functions.has("losses") or source == "function":
         return ""
-    return (
-        "The reference is compiled; define losses() in port.py to compare its loss."
-        if source
-        else "Neither side defines losses()."
-    )
+    if source:
+        return "The reference is compiled; define losses() in port.py to compare its loss."
+    return f"Neither side defines losses(). {comparison.reference.absent.get('losses', '')}".strip()
 
 
 def _obstacle(comparison: Comparison) -> str:
@@ -67,7 +65,8 @@ def _obstacle(comparison: Comparison) -> str:
     if "losses" in reference.failed:
         return reference.failed["losses"]
     if reference.losses_source is None:
-        return "The port defines losses(), and the reference does not. Add it to reference.py, or compile the model."
+        why = reference.absent.get("losses", "")
+        return f"The port has a loss, and the reference none. Add losses() to it, or compile its model. {why}".strip()
     if "losses" not in reference.passes:
         return reference.absent.get("losses", "The trace holds no losses. Record it again with every check.")
     return ""

@@ -15,7 +15,7 @@ from portproof.checks.losses import frozen
 from portproof.checks.losses.backward import Backward, Mismatch
 from portproof.checks.passes import AlignedPass
 from portproof.checks.real import RealRun, Tensors, held
-from portproof.checks.references import TorchReference, tensors
+from portproof.frontends.reference import tensors
 from portproof.ir.lines import interleaved
 from portproof.ir.place import Place
 from portproof.ir.reference import Observation
@@ -256,7 +256,7 @@ def _shares(backward: Backward) -> dict[object, float]:
 def _unrecorded(run: RealRun, wrong: Mapping[str, Obligation], is_waived: bool, outcome: Outcome) -> None:
     """The real gradients differ, and no finding that fails says why. Hooks are tried: no recording sees them."""
     comparison, port, reference = run.comparison, run.comparison.port, run.comparison.reference
-    programs = [port, reference.program] if isinstance(reference, TorchReference) else [port]
+    programs = [port, *filter(None, [reference.program])]
     unpaired = [name for name in wrong if not comparison.mapping.of_reference(name)]
     names = [link.port.leaf.name for name in wrong for link in comparison.mapping.of_reference(name)[:1]]
     if is_waived:

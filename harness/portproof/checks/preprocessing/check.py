@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from portproof.checks.preprocessing import lines, sides, with_model
+from portproof.checks.preprocessing import lines, with_model
 from portproof.checks.preprocessing.colour import channel_sources
 from portproof.checks.preprocessing.diagnosis import Diagnosis, Surveys, diagnose, surveyed
 from portproof.checks.preprocessing.difference import Difference, by, listed
 from portproof.checks.preprocessing.thumbnails import sample_view
-from portproof.checks.references import TorchReference
 from portproof.errors import UserError
 from portproof.ledger.ledger import Ledger, Obligation
+from portproof.observe import preprocess
 from portproof.project.functions import Functions
 from portproof.report.finding import Finding, Outcome
 from portproof.report.text import counted
 from portproof_shared.ownership import short_name
 from portproof_shared.pictures import ODD_FILES, pattern, probe_name
-from portproof_shared.survey import Plan, Run, Survey, Unusable, chosen_samples, in_mode
+from portproof_shared.survey import Plan, Run, Survey, Unusable, in_mode
 
 if TYPE_CHECKING:
     from portproof.checks.comparison import Comparison
@@ -36,22 +36,9 @@ _RESULTS = "what preprocess() gives"
 _IN_TRAINING = "what preprocess() gives in training"
 
 
-def _reference_defines(comparison: Comparison) -> bool:
-    side = comparison.reference
-    if isinstance(side, TorchReference):
-        return side.program.functions.has("preprocess")
-    section = side.trace.section(CHECK) or {"failure": "The trace was recorded without this check."}
-    if "failure" in section:
-        raise UserError(section["failure"])
-    return bool(section["defined"])
-
-
 def declare(comparison: Comparison) -> None:
-    ledger, theirs, ours = (
-        comparison.ledger,
-        _reference_defines(comparison),
-        comparison.port.functions.has("preprocess"),
-    )
+    ledger, theirs = comparison.ledger, comparison.reference.preprocess_modes()
+    ours = comparison.port.functions.has("preprocess")
     if theirs and ours:
         ledger.owe(CHECK, _RESULTS)
         _declare_training(comparison)
@@ -63,11 +50,9 @@ def declare(comparison: Comparison) -> None:
 
 
 def _declare_training(comparison: Comparison) -> None:
-    side, ours = comparison.reference, comparison.port.functions.takes("preprocess", "training")
-    theirs = (
-        side.program.functions.takes("preprocess", "training")
-        if isinstance(side, TorchReference)
-        else "training" in side.trace.section(CHECK)
+    ours, theirs = (
+        comparison.port.functions.takes("preprocess", "training"),
+        True in comparison.reference.preprocess_modes(),
     )
     if (ours or theirs) and comparison.settings.port.inference:
         comparison.ledger.skip(CHECK, "in training", "The port is for inference only.")
@@ -91,14 +76,7 @@ def prepare(comparison: Comparison) -> None:
 
 
 def _surveyed(comparison: Comparison, training: bool = False) -> tuple[Surveys, list[Difference]]:
-    side, first_input = comparison.reference, next(iter(comparison.reference.input_names))
-    if isinstance(side, TorchReference):
-        samples = chosen_samples([str(path) for path in comparison.project.sample_files()])
-        theirs = in_mode(side.program.functions, training)
-        plan, reference = sides.live_survey(theirs, samples, side.batch("eval")[first_input].shape)
-    else:
-        samples = side.trace.section(CHECK)["samples"]
-        plan, reference = sides.stored_survey(side.trace, training)
+    first_input, (samples, plan, reference) = comparison.reference.input_names[0], comparison.reference.survey(training)
     axes = tuple(axis - 1 for axis in comparison.input_axes.get(first_input) or () if axis)
     run, layout = _port_run(in_mode(comparison.port.functions, training), reference, plan, axes)
     return surveyed(run, reference, plan, samples, comparison.settings.tolerance.get(CHECK, 0.0)), layout
@@ -151,18 +129,18 @@ def _port_run(
     """The port's function in the reference's layout, and whether it puts the channels where its model wants them."""
     expected = reference.outputs.get(probe_name("texture", plan.sizes[0])) if plan.sizes else None
     if expected is None:
-        return sides.in_reference_layout(functions, axes), []
-    with contextlib.suppress(Unusable), sides.as_file(pattern("texture", plan.sizes[0], plan.grey)) as path:
-        shape = sides.preprocess(functions, path).shape
+        return preprocess.in_reference_layout(functions, axes), []
+    with contextlib.suppress(Unusable), preprocess.as_file(pattern("texture", plan.sizes[0], plan.grey)) as path:
+        shape = preprocess.run(functions, path).shape
         wanted = axes if len(axes) == expected.ndim else tuple(range(expected.ndim))
-        layouts = sides.channel_layouts(shape, expected.shape)
+        layouts = preprocess.channel_layouts(shape, expected.shape)
         if layouts and wanted not in layouts:
             taken = by(expected.shape[axis] for axis in wanted)
             order = tuple(layouts[0].index(axis) for axis in wanted)
             message = f"The port's preprocess() gives {by(shape)}, but its model takes {taken}."
             difference = Difference("layout", message, f"End with permute{order}.", confirmed=True)
-            return sides.in_reference_layout(functions, layouts[0]), [difference]
-    return sides.in_reference_layout(functions, axes), []
+            return preprocess.in_reference_layout(functions, layouts[0]), [difference]
+    return preprocess.in_reference_layout(functions, axes), []
 
 
 def _coverage(surveys: Surveys, ledger: Ledger, owed: Obligation, folder: str) -> None:
@@ -230,10 +208,10 @@ def _findings(differences: list[Difference], surveys: Surveys, functions: Functi
 
 def _watch(surveys: Surveys, functions: Functions) -> list[lines.Step]:
     def run(path: str) -> np.ndarray:
-        return sides.preprocess(functions, path)
+        return preprocess.run(functions, path)
 
     if surveys.plan.sizes:
         pixels = lines.locator(surveys.plan.sizes[-2], surveys.plan.grey)  # not square, so that every step shows
-        with contextlib.suppress(Unusable), sides.as_file(pixels) as path:
+        with contextlib.suppress(Unusable), preprocess.as_file(pixels) as path:
             return lines.watch(run, path, pixels)
     return lines.watch(run, surveys.samples[0], None) if surveys.samples else []

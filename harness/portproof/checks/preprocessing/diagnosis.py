@@ -17,7 +17,7 @@ from portproof.checks.preprocessing.colour import ColourMap, compare_colours, re
 from portproof.checks.preprocessing.difference import Difference, by
 from portproof.checks.preprocessing.framing import Sight
 from portproof.checks.preprocessing.geometry import compare_geometry, framed_alike
-from portproof.checks.preprocessing.sides import as_file
+from portproof.observe.preprocess import as_file
 from portproof_shared.pictures import ODD_FILES, PATTERNS, Size, probe_name, read_header
 from portproof_shared.survey import DRAWS, Plan, Run, Survey, Unusable, as_picture, survey
 

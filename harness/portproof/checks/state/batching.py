@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import torch
 
-from portproof.checks.state.running import Outputs, Runner
 from portproof.errors import UserError
 from portproof.ir.node import Graph, Node, Origin
 from portproof.ir.place import Place
 from portproof.ir.replay import Replay, ReplayError
+from portproof.observe.calls import Outputs, Runner
 from portproof.observe.record import draws
 from portproof.observe.record.passes import record_program
 from portproof.observe.record.places import raised_at
 from portproof.observe.record.program import Batch
 from portproof.report.finding import Finding
-from portproof_shared.conduct import Arrays, batch_size, differ, first_samples, mixed, neighbour_batches, share_of
+from portproof_shared.behaviour import Arrays, batch_size, differ, first_samples, mixed, neighbour_batches, share_of
 
 _ADVICE = {
     "reduce": "Reduce over each sample's own axes, and not over the batch's.",

@@ -9,15 +9,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from portproof.checks.state import clearing, slots
-from portproof.checks.state.running import Outputs, Runner, distance
-from portproof.checks.state.slots import ABSENT, Slot, Snapshot
+from portproof.checks.state import clearing
 from portproof.errors import UserError
 from portproof.ir.place import Place
+from portproof.observe import slots
+from portproof.observe.calls import Outputs, Runner, distance
+from portproof.observe.slots import ABSENT, Slot, Snapshot
 from portproof.report.finding import Finding
 from portproof.report.text import some_of
 from portproof.source.edits import Replace
-from portproof_shared.conduct import NOISE, Arrays, differ, other_batch
+from portproof_shared.behaviour import NOISE, Arrays, differ, other_batch
 
 MAX_TRIALS = 8
 

@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from portproof.checks.references import TorchReference, tensors
 from portproof.checks.state.batching import is_plainly_sound, mixing_finding, size_findings
 from portproof.checks.state.carried import shared_state, unwanted_state
-from portproof.checks.state.running import Runner
-from portproof.errors import UserError
+from portproof.ir.reference import WeightSet
+from portproof.observe.calls import Runner
 from portproof.report.finding import Finding, Outcome
-from portproof_shared.conduct import Arrays, Conduct, history_batches, mixes, observe
+from portproof_shared.behaviour import history_batches, mixes
 
 if TYPE_CHECKING:
     from portproof.checks.comparison import Comparison
@@ -40,13 +39,14 @@ def check(comparison: Comparison) -> Outcome:
 def _outcome(comparison: Comparison) -> Outcome:
     ledger, batch = comparison.ledger, comparison.reference.batch("eval")
     batch = {name: batch[name] for name in (*comparison.reference.input_names, *batch)}
-    conduct = _reference_conduct(comparison, batch)
     runner = Runner(comparison.port, comparison.port_batch)
     # With the weights as built, a layer's state or its neighbours may be too faint to see in the output.
     # Spiking neurons are calibrated to the weights as built, and would fall silent or saturate with others.
-    comparison.port.load(comparison.weights("built" if comparison.settings.time else "probe"))
+    which: WeightSet = "built" if comparison.settings.time else "probe"
+    behaviour = comparison.reference.behaviour(batch, which)
+    comparison.port.load(comparison.weights(which))
     (first,) = runner.calls([batch])
-    outcome, is_sound = Outcome(), not conduct.history and is_plainly_sound(runner, batch, first)
+    outcome, is_sound = Outcome(), not behaviour.history and is_plainly_sound(runner, batch, first)
     errors = [finding for finding in comparison.findings if finding.severity == "error"]
 
     def observed(subject: str, seen: list[Finding], causes: Collection[str]) -> None:
@@ -62,45 +62,25 @@ def _outcome(comparison: Comparison) -> Outcome:
         owed.follows |= {key for finding in same for key in finding.explains}
         outcome.findings += [] if owed.follows else [finding.explaining(owed) for finding in seen]
 
-    if not conduct.history:
+    if not behaviour.history:
         observed(_CALLS, [] if is_sound else unwanted_state(runner, batch, first), ("mode",))
-    elif (found := shared_state(runner, history_batches(batch), conduct.history)) is None:
+    elif (found := shared_state(runner, history_batches(batch), behaviour.history)) is None:
         ledger.owe(CHECK, _CALLS).leave("The reference keeps state, but the outputs already differ on the first call.")
     else:
         observed(_CALLS, found, ("mode",))
 
-    is_mixed = not is_sound and conduct.mixes is False and mixes(runner.calls, batch, first)
-    if conduct.mixes is not False:
-        why = "mixes its samples itself" if conduct.mixes else "is random, or takes no other batch"
+    is_mixed = not is_sound and behaviour.mixes is False and mixes(runner.calls, batch, first)
+    if behaviour.mixes is not False:
+        why = "mixes its samples itself" if behaviour.mixes else "is random, or takes no other batch"
         ledger.skip(CHECK, _NEIGHBOURS, f"The reference {why}.")
     elif is_mixed is None:
         ledger.owe(CHECK, _NEIGHBOURS).leave("The port raises on other samples, which the reference takes.")
     else:
         observed(_NEIGHBOURS, [mixing_finding(runner, batch)] if is_mixed else [], MIXING_CAUSES)
-    if not conduct.takes_one:
+    if not behaviour.takes_one:
         ledger.skip(CHECK, _SIZES, "The reference takes no batch of one.")
     elif is_mixed:
         ledger.skip(CHECK, _SIZES, "The port mixes its samples.")
     else:
         observed(_SIZES, size_findings(runner, batch, first), MIXING_CAUSES)
     return outcome
-
-
-def _reference_conduct(comparison: Comparison, batch: Arrays) -> Conduct:
-    reference = comparison.reference
-    if isinstance(reference, TorchReference):
-        program = reference.program
-        if comparison.settings.time is None:
-            program.load({name: torch.as_tensor(reference.value(name, "probe")) for name in reference.weights})
-        try:
-            return observe(Runner(program, tensors).calls, batch)
-        finally:
-            program.restore()
-    section = reference.trace.section(CHECK) or {"failure": "The trace was recorded without this check."}
-    if "failure" in section:
-        raise UserError(section["failure"])
-    history = [
-        {path: reference.trace.array(f"state/{index}/{path}") for path in paths}
-        for index, paths in enumerate(section["history"])
-    ]
-    return Conduct(history, section["mixes"], section["takes_one"])

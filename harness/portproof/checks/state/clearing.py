@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from portproof.checks.state import slots
-from portproof.checks.state.slots import Slot, Snapshot
 from portproof.ir.place import Place
+from portproof.observe import slots
+from portproof.observe.slots import Slot, Snapshot
 from portproof.project.functions import Functions
 from portproof.source import reading
 from portproof.source.edits import Candidate, Define, Insert

@@ -6,7 +6,6 @@ import linecache
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from portproof.checks.references import TorchReference
 from portproof.checks.updates import (
     averages,
     clipping,
@@ -100,8 +99,8 @@ def _trains(program: Program) -> bool:
 
 def _section(comparison: Comparison) -> Mapping[str, Any]:
     reference = comparison.reference
-    if isinstance(reference, TorchReference):
-        return {"absent": not _trains(reference.program)}
+    if reference.trace is None:
+        return {"absent": not (reference.program and _trains(reference.program))}
     return reference.trace.section("training") or {"failure": "The trace was recorded without this check."}
 
 
@@ -109,6 +108,7 @@ def _training(comparison: Comparison) -> Training:
     reference, section = comparison.reference, _section(comparison)
     if "failure" in section:
         raise UserError(section["failure"])
-    if isinstance(reference, TorchReference):
+    if reference.program is not None:
         return measure_reference(comparison, reference.program)
+    assert reference.trace is not None
     return read_training(reference.trace, section, {name: weight.shape for name, weight in reference.weights.items()})

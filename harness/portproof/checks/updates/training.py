@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from portproof.checks.references import tensors
 from portproof.checks.updates.rules import Response
 from portproof.checks.updates.stub import Stub
 from portproof.checks.updates.trainer import TorchTrainer
 from portproof.checks.updates.walk import group_of, may_change_rates, walk
 from portproof.errors import UserError
+from portproof.frontends.reference import tensors
 from portproof.frontends.trace.file import Trace
 from portproof.observe.record.program import Program
 from portproof_shared import experiments

@@ -3,29 +3,37 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Literal
+from typing import Any
 
 import numpy as np
 import torch
 
+from portproof.errors import UserError
+from portproof.frontends.reference import Reference
 from portproof.frontends.trace.file import Trace
 from portproof.frontends.twin.idioms import tidy
 from portproof.frontends.twin.interpreter import Twin
 from portproof.frontends.twin.stored import StoredGraph, read_graph
+from portproof.ir.node import Graph
 from portproof.ir.reference import Observation, PassName, Weight, WeightSet
 from portproof.observe.record.marks import Marks
+from portproof.observe.record.passes import record_twin
 from portproof_shared.batches import make_batch
+from portproof_shared.behaviour import Arrays, Behaviour
 from portproof_shared.lazy import Lazy
 from portproof_shared.probes import LEVELS, probe_weights, unabridged
+from portproof_shared.survey import Plan, Survey
 
 
-class TracedReference:
+class TracedReference(Reference):
+    trace: Trace
+
     def __init__(self, trace: Trace) -> None:
         model = trace.section("model")
         self.trace = trace
-        self.framework: str = model["framework"]
+        self.framework = model["framework"]
         self.input_names = tuple(spec["name"] for spec in model["inputs"])
         self.target_names = tuple(spec["name"] for spec in model["targets"])
         self.weights = {
@@ -39,14 +47,12 @@ class TracedReference:
             )
             for entry in model["weights"]
         }
-        # Weights that the reference holds as constants. A port may do the same, and then has nothing to pair.
         self.constants = frozenset(model["constants"])
-        self.passes: tuple[PassName, ...] = tuple(model["passes"])
-        self.absent: dict[PassName, str] = model["absent"]
-        self.failed: dict[PassName, str] = model["failed"]
-        self.losses_source: Literal["function", "compiled"] | None = model["losses_source"]
-        # Why TensorFlow gave no gradients of the losses, if it raised.
-        self.gradient_failure: str | None = model["gradient_failure"]
+        self.passes = tuple(model["passes"])
+        self.absent = model["absent"]
+        self.failed = model["failed"]
+        self.losses_source = model["losses_source"]
+        self.gradient_failure = model["gradient_failure"]
         self._specs = model["inputs"] + model["targets"]
         self._seed = model["seed"]
         recipes = {entry["name"]: entry["probe"] for entry in model["weights"]}
@@ -103,3 +109,36 @@ class TracedReference:
             tidied = functools.partial(tidy, is_tensorflow_1=self.framework.startswith("TensorFlow 1."))
             self._graphs[name] = read_graph(self.trace.section("graph/" + name), self.trace.array, tidied)
         return Twin(self._graphs[name], inputs, weights, marks).run()
+
+    def graph(self, name: PassName, weight: Callable[[str], torch.Tensor]) -> Graph:
+        weights, observed = {key: weight(key) for key in self.weights}, self.observed(name, "probe")
+        return record_twin(functools.partial(self.run, name), self.inputs(name), weights, observed or Observation({}))
+
+    def _section(self, name: str) -> dict[str, Any]:
+        section = self.trace.section(name) or {"failure": "The trace was recorded without this check."}
+        if "failure" in section:
+            raise UserError(section["failure"])
+        return section
+
+    def behaviour(self, batch: Arrays, which: WeightSet) -> Behaviour:
+        section = self._section("state")
+        history = [
+            {path: self.trace.array(f"state/{index}/{path}") for path in paths}
+            for index, paths in enumerate(section["history"])
+        ]
+        return Behaviour(history, section["mixes"], section["takes_one"])
+
+    def preprocess_modes(self) -> tuple[bool, ...]:
+        section = self._section("preprocessing")
+        return (False, True)[: bool(section["defined"]) and 1 + ("training" in section)]
+
+    def survey(self, training: bool) -> tuple[list[str], Plan, Survey]:
+        whole = self._section("preprocessing")
+        section, prefix = (whole["training"], "preprocessing/training") if training else (whole, "preprocessing")
+        sizes, sample_sizes, grey = section["plan"]
+        outputs, draws = (
+            {name: self.trace.array(f"{prefix}/{part}/{index}") for index, name in enumerate(section[part])}
+            for part in ("outputs", "draws")
+        )
+        plan = Plan([(rows, columns) for rows, columns in sizes], sample_sizes, grey)
+        return whole["samples"], plan, Survey(outputs, dict(section["failures"]), draws)

@@ -1,9 +1,8 @@
-"""Running a PyTorch side's `preprocess`, and reading what the worker made of a TensorFlow one."""
+"""Running a PyTorch side's `preprocess`."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -13,13 +12,12 @@ import numpy as np
 import torch
 
 from portproof.errors import UserError
-from portproof.frontends.trace.file import Trace
 from portproof.project.functions import Functions
 from portproof_shared.pictures import encode_png
-from portproof_shared.survey import Plan, Run, Survey, Unusable, as_numbers, make_plan, survey
+from portproof_shared.survey import Run, Unusable, as_numbers
 
 
-def preprocess(functions: Functions, path: str) -> np.ndarray:
+def run(functions: Functions, path: str) -> np.ndarray:
     try:
         result = functions.call("preprocess", {"path": path})
     except UserError as error:
@@ -29,34 +27,14 @@ def preprocess(functions: Functions, path: str) -> np.ndarray:
     return as_numbers(result)
 
 
-def live_survey(functions: Functions, samples: list[str], input_shape: Sequence[int]) -> tuple[Plan, Survey]:
-    run = functools.partial(preprocess, functions)
-    plan = make_plan(run, samples, input_shape)
-    return plan, survey(run, samples, plan)
-
-
-def stored_survey(trace: Trace, training: bool) -> tuple[Plan, Survey]:
-    section = trace.section("preprocessing")["training"] if training else trace.section("preprocessing")
-    sizes, sample_sizes, grey = section["plan"]
-    outputs, draws = (
-        {
-            name: trace.array(f"preprocessing/{'training/' * training}{part}/{index}")
-            for index, name in enumerate(section[part])
-        }
-        for part in ("outputs", "draws")
-    )
-    plan = Plan([(rows, columns) for rows, columns in sizes], sample_sizes, grey)
-    return plan, Survey(outputs, dict(section["failures"]), draws)
-
-
 def in_reference_layout(functions: Functions, axes: Sequence[int]) -> Run:
     """The port's `preprocess`, whose axes are the reference's in the order `axes`."""
 
-    def run(path: str) -> np.ndarray:
-        output = preprocess(functions, path)
+    def laid_out(path: str) -> np.ndarray:
+        output = run(functions, path)
         return output.transpose(np.argsort(axes)) if output.ndim == len(axes) else output
 
-    return run
+    return laid_out
 
 
 def channel_layouts(port: tuple[int, ...], reference: tuple[int, ...]) -> list[tuple[int, ...]]:

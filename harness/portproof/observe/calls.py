@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from portproof.checks.state import slots
+from portproof.observe import slots
 from portproof.observe.record.program import Batch, Program
-from portproof_shared.conduct import Arrays
+from portproof_shared.behaviour import Arrays
 from portproof_shared.ownership import owner
 
 Outputs = dict[str, np.ndarray]

@@ -13,8 +13,8 @@ Calls = Callable[[Sequence[Arrays]], List[Dict[str, np.ndarray]]]
 NOISE = 1e-4  # of an output's largest value; another batch size takes other kernels, which round differently
 # `history` is the outputs for history_batches(), kept only if they depend on earlier calls.
 # `mixes` is None if it can't be told; `takes_one` is whether a lone sample gives what it gives in a batch.
-Conduct = NamedTuple(
-    "Conduct", [("history", List[Dict[str, np.ndarray]]), ("mixes", Optional[bool]), ("takes_one", bool)]
+Behaviour = NamedTuple(
+    "Behaviour", [("history", List[Dict[str, np.ndarray]]), ("mixes", Optional[bool]), ("takes_one", bool)]
 )
 
 
@@ -96,7 +96,7 @@ def share_of(whole: np.ndarray, part: np.ndarray, size: int, count: int) -> Opti
     return whole.take(range(part.shape[axes[0]]), axes[0])
 
 
-def observe(calls: Calls, batch: Arrays) -> Conduct:
+def observe(calls: Calls, batch: Arrays) -> Behaviour:
     history = calls(history_batches(batch))
     first, changes = history[0], differ(history[0], history[-1])
     is_random = changes and differ(first, calls([batch])[0])
@@ -107,4 +107,4 @@ def observe(calls: Calls, batch: Arrays) -> Conduct:
     except UserError:
         takes_one = False
     keeps_state = changes and not is_random
-    return Conduct(history if keeps_state else [], None if is_random else mixes(calls, batch, first), takes_one)
+    return Behaviour(history if keeps_state else [], None if is_random else mixes(calls, batch, first), takes_one)

@@ -1,37 +1,40 @@
-"""The two kinds of reference, behind one face: a trace of TensorFlow, and a PyTorch program."""
+"""PyTorch code as a side: building it, and taking it for a reference."""
 
 from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from unittest import mock
 
 import numpy as np
 import torch
 
 from portproof.errors import UserError
-from portproof.frontends.twin.reference import TracedReference
+from portproof.frontends.probe_values import probe_value
+from portproof.frontends.reference import Reference, tensors
 from portproof.ir.node import Graph
 from portproof.ir.reference import Observation, PassName, WeightSet
-from portproof.mapping.probe import Givens, probe_value
+from portproof.observe import preprocess
+from portproof.observe.calls import Runner
 from portproof.observe.events.build import BuildLog, watching
 from portproof.observe.hooks import hook_lines
 from portproof.observe.record import draws, setting
-from portproof.observe.record.passes import record_program, record_twin, run_pass
+from portproof.observe.record.passes import record_program, run_pass
 from portproof.observe.record.program import Program
 from portproof.observe.record.size import within_memory
 from portproof.project.project import Project
 from portproof_shared.batches import make_batch, padded
+from portproof_shared.behaviour import Arrays, Behaviour, observe
 from portproof_shared.probes import LEVELS, sample_cells
+from portproof_shared.survey import Plan, Survey, chosen_samples, in_mode, make_plan, survey
 
 
-class TorchReference:
+class TorchReference(Reference):
     """An nn.Module as the reference. It needs no worker: it is recorded here, as the port is."""
 
-    trace = None
-    gradient_failure = None
-    constants: frozenset[str] = frozenset()
+    channels_first = True
+    program: Program
 
     def __init__(self, project: Project, seed: int) -> None:
         if not project.settings.inputs:
@@ -44,7 +47,7 @@ class TorchReference:
         self.absent: dict[PassName, str] = {}
         self.failed: dict[PassName, str] = {}
         self._batch = make_batch(padded(project.input_specs() + project.target_specs()), seed)
-        self._seed = seed
+        self._project, self._seed = project, seed
         self._observed = functools.cache(self._run)
         self.graphs: dict[PassName, Graph] = {"eval": self._record("eval")}
         if project.reference.onnx:
@@ -56,7 +59,10 @@ class TorchReference:
                 self.failed[name] = str(problem)  # type: ignore[index]
         self.passes = tuple(self.graphs)
         self.weights = self.program.weights
-        self.precision = self.program.precision
+
+    @property
+    def precision(self) -> torch.dtype:
+        return self.program.precision
 
     def _record(self, name: PassName) -> Graph:
         return record_program(self.program, name, tensors(self._batch), "reference")
@@ -103,8 +109,25 @@ class TorchReference:
             _arrays(outputs), _arrays(drawn), updated=_arrays(updated), gradients=_arrays(sampled), texts=texts
         )
 
+    def graph(self, name: PassName, weight: Callable[[str], torch.Tensor]) -> Graph:
+        return self.graphs[name]
 
-Reference = TracedReference | TorchReference
+    def behaviour(self, batch: Arrays, which: WeightSet) -> Behaviour:
+        self.program.load({name: torch.as_tensor(self.value(name, which)) for name in self.weights})
+        try:
+            return observe(Runner(self.program, tensors).calls, batch)
+        finally:
+            self.program.restore()
+
+    def preprocess_modes(self) -> tuple[bool, ...]:
+        functions = self.program.functions
+        return (False, True)[: functions.has("preprocess") and 1 + functions.takes("preprocess", "training")]
+
+    def survey(self, training: bool) -> tuple[list[str], Plan, Survey]:
+        run = functools.partial(preprocess.run, in_mode(self.program.functions, training))
+        samples = chosen_samples([str(path) for path in self._project.sample_files()])
+        plan = make_plan(run, samples, self._batch[self.input_names[0]].shape)
+        return samples, plan, survey(run, samples, plan)
 
 
 def build_program(project: Project, side: str, seed: int, target_names: tuple[str, ...]) -> tuple[Program, BuildLog]:
@@ -131,46 +154,7 @@ def gradient_values(program: Program, total: torch.Tensor) -> dict[str, torch.Te
     return {name: gradient.to_dense() for name, gradient in found.items() if gradient is not None}
 
 
-def tensors(arrays: Mapping[str, np.ndarray]) -> dict[str, torch.Tensor]:
-    """As PyTorch expects them: indices are int64."""
-    made = {name: torch.from_numpy(np.array(array)) for name, array in arrays.items()}
-    return {name: tensor.long() if tensor.dtype == torch.int32 else tensor for name, tensor in made.items()}
-
-
 def _arrays(values: Mapping[str, torch.Tensor]) -> dict[str, np.ndarray]:
     return {
         name: (value.float() if value.is_floating_point() else value).detach().numpy() for name, value in values.items()
     }
-
-
-class Recordings:
-    """The reference's graphs and leaves, each read once."""
-
-    def __init__(self, reference: Reference, seed: int) -> None:
-        self._reference = reference
-        self._seed = seed
-        self._probe: dict[str, torch.Tensor] = {}
-
-    def weight(self, name: str, which: WeightSet = "probe") -> torch.Tensor:
-        if which != "probe":
-            return torch.from_numpy(self._reference.value(name, which))
-        if name not in self._probe:
-            self._probe[name] = torch.from_numpy(self._reference.value(name, which)).float()
-        return self._probe[name]
-
-    def inputs(self, name: PassName) -> dict[str, torch.Tensor]:
-        batch = tensors(self._reference.batch(name))
-        return {key: value.float() if value.is_floating_point() else value for key, value in batch.items()}
-
-    def graph(self, name: PassName) -> Graph:
-        reference = self._reference
-        if isinstance(reference, TorchReference):
-            return reference.graphs[name]
-        weights = {key: self.weight(key) for key in reference.weights}
-        observed = reference.observed(name, "probe") or Observation({})
-        return record_twin(lambda *given: reference.run(name, *given), self.inputs(name), weights, observed)
-
-    def givens(self, name: PassName, observed: Observation | None = None, which: WeightSet = "probe") -> Givens:
-        """With an observation, the leaves with which the real framework made it."""
-        drawn, opaque = (tensors(observed.draws), tensors(observed.opaque)) if observed else ({}, {})
-        return Givens(lambda key: self.weight(key, which), self.inputs(name), drawn, opaque, self._seed)
