@@ -33,6 +33,11 @@ def positions(size: int) -> np.ndarray:
     return np.arange(size) if size <= 256 else np.arange(256, dtype=np.int64) * 1000003 % size
 
 
+def thinned(values: np.ndarray, most: int) -> np.ndarray:
+    """Of `positions`, or of the values there: those that a lock keeps. An odd step favours no column."""
+    return values[:: -(-len(values) // most) | 1]
+
+
 def sampled(values: np.ndarray) -> np.ndarray:
     return values.reshape(-1)[positions(values.size)].astype(np.float64)
 

@@ -27,6 +27,7 @@ from portproof_shared.training_probes import (
     positions,
     schedule_steps,
     stub_rates,
+    thinned,
     walked_schedule,
 )
 
@@ -73,6 +74,7 @@ class Measured:
     window: int
     curves: Mapping[str, Sequence[float]]
     samples: Callable[[str], Arrays]
+    most: int = 256  # elements of one weight in a sample
 
 
 @dataclass(frozen=True)
@@ -93,8 +95,8 @@ def read_training(trace: Trace, section: Mapping[str, Any], shapes: Mapping[str,
         groups.append(Group(tuple(group["weights"]), response, schedule))
 
     def samples(key: str) -> Arrays:
-        names = section["measured"]["samples"][key]
-        ends = np.cumsum([len(positions(int(np.prod(shapes[name])))) for name in names])
+        names, most = section["measured"]["samples"][key], section["measured"].get("most", Measured.most)
+        ends = np.cumsum([len(thinned(positions(int(np.prod(shapes[name]))), most)) for name in names])
         return dict(zip(names, np.split(trace.array(f"training/samples/{key}").astype(float), ends), strict=False))
 
     measured = Measured(**{**section["measured"], "samples": samples}) if "measured" in section else None
