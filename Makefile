@@ -23,9 +23,9 @@ PYTEST := OMP_NUM_THREADS=1 PATH="$$PATH:$(CURDIR)/.envs/actionlint/bin" $(BIN)/
 compare: $(READY)
 	$(BIN)/portproof compare "$(PORT)" $(ARGS)
 
-## A draft port with mistakes in it. portproof must exit with 1.
+## Two training scripts, the second a draft with four mistakes. portproof must exit with 1.
 demo: $(READY)
-	$(BIN)/portproof compare ports/stylizer_draft $(ARGS); test $$? -eq 1
+	$(BIN)/portproof compare ports/stylizer_scripts $(ARGS); test $$? -eq 1
 
 ## The tests of TensorFlow 1 are skipped until `make tf1` has been run.
 test: $(READY) browser actionlint

@@ -4,7 +4,7 @@
 set -eu
 
 case "${1:-}" in
-1.15) python=3.7 pip=24.0 pins="tensorflow==1.15.5 protobuf<3.21 h5py<3" ;;
+1.15) python=3.7 pip=24.0 pins="tensorflow==1.15.5 protobuf<3.21 h5py<3 pillow<10" ;;
 1.12) python=3.6 pip=21.3.1 pins="tensorflow==1.12.3 numpy<1.17 termcolor==1.1.0 protobuf<3.20 h5py<3" ;;
 *) echo "usage: $0 1.15|1.12" >&2 && exit 2 ;;
 esac

@@ -13,6 +13,7 @@ from portproof_shared.pictures import ODD_FILES, Size, probe_files, probe_name, 
 
 MAX_SAMPLES = 32
 DRAWS = 128
+_RAMP_DRAWS, _RAMP_PIXELS = 2048, 2**25  # a crop shows on the ramps, and takes many samples to tell from another
 _REPEATS = 24
 RANDOM_PROBES = ("black", "white", "orange", "across", "down", "texture")
 STATISTICS = ("mean", "deviation", "roughness", "rise down", "rise across")  # then each channel's middle value
@@ -128,8 +129,11 @@ def survey(run: Run, samples: Sequence[str], plan: Plan) -> Survey:
         if is_random:
             probes = [probe_name(kind, size) for size in plan.sizes[:1] for kind in RANDOM_PROBES]
             for name in [name for name in probes + list(samples[: 1 if probes else 3]) if name in found.outputs]:
+                count = DRAWS
+                if probes and name in (probe_name(kind, plan.sizes[0]) for kind in ("across", "down")):
+                    count = min(max(_RAMP_PIXELS // int(np.prod(plan.sizes[0])), 4 * DRAWS), _RAMP_DRAWS)
                 try:
-                    found.draws[name] = np.stack([statistics(run(paths[name])) for _ in range(DRAWS)])
+                    found.draws[name] = np.stack([statistics(run(paths[name])) for _ in range(count)])
                 except Unusable as problem:
                     found.failures[name] = str(problem)
     return found

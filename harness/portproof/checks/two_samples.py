@@ -1,21 +1,41 @@
 """Whether two sets of random samples come from one distribution.
 
-The test is Schilling's and Henze's. Each sample is joined to its nearest neighbour in the pool. If the two sides draw
-alike, that neighbour is on the same side no more often than chance has it, and the chance is found by dealing the sides
-out again. It assumes nothing of the distribution, and the same seed gives the same answer.
+There are two tests. Neither assumes anything of the distribution, and the same seed gives the same answer.
+
+`apart` is Kolmogorov and Smirnov's, on a few statistics of each sample. It sees a smooth shift, as of a crop's size.
+
+`Neighbours` is Schilling's and Henze's, on whole samples. Each is joined to its nearest neighbour in the pool. If the
+two sides draw alike, that neighbour is on the same side no more often than chance has it, and the chance is found by
+dealing the sides out again. It sees what no statistic was chosen for, as a flip about the wrong axis.
 """
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+FALSE_ALARM = 1e-5  # for each statistic
 PERMUTATIONS = 20_000  # so equal distributions are told apart once in so many tests, at most
 _LEAST_EXCESS = 0.03  # a smaller one may be certain, and is still no more than rounding or ties
 _BEYOND_DOUBT = 10  # standard deviations, past which more permutations would change nothing
 _MOST_SAMPLES = 1024  # of each side
 _DIMENSIONS = 192
+
+
+def apart(first: np.ndarray, second: np.ndarray, slack: ArrayLike) -> bool:
+    """Whether any column's distributions differ, even with one moved by `slack`, which absorbs rounding."""
+    critical = math.sqrt(math.log(2 / FALSE_ALARM) / 2 * (1 / len(first) + 1 / len(second)))
+    sides = [np.sort(side.reshape(len(side), -1), axis=0).T for side in (first, second)]
+
+    def lead(ahead: np.ndarray, behind: np.ndarray, by: float) -> float:
+        shares = np.searchsorted(behind, ahead + by, side="right") / len(behind)
+        return float((np.searchsorted(ahead, ahead, side="right") / len(ahead) - shares).max())
+
+    columns = zip(*sides, np.broadcast_to(slack, len(sides[0])), strict=True)
+    return any(max(lead(ours, theirs, by), lead(theirs, ours, by)) > critical for ours, theirs, by in columns)
 
 
 @dataclass(frozen=True)

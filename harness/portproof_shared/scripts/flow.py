@@ -42,6 +42,7 @@ class Value:
     def __init__(self, shape: Shape, dtype: str, op: Optional[Op] = None, index: int = 0) -> None:
         self.shape, self.dtype, self.op, self.index = shape, dtype, op, index
         self.weights = 0  # a bit for each trainable weight that it depends on
+        self.born = -1  # the serial number of the latest operation behind it that read a weight
         self.held = self.active = False
         self.carried = False  # a result of an earlier step, such as a recurrent state
         self.content: Any = None  # the variable of a held leaf; the tensor of data
@@ -71,7 +72,9 @@ def results(op: Op, outputs: Sequence[Tuple[Shape, str]]) -> List[Value]:
     is_held = bool(held) and (not data or (op.kind != PRODUCT and all(shape in shapes for shape, _ in outputs)))
     op.active = op.active or (data and not is_held and (op.kind == PRODUCT or bool(weights)))
     values = [Value(shape, dtype, op, index) for index, (shape, dtype) in enumerate(outputs)]
+    born = op.serial if shapes else max([operand.born for operand in op.operands], default=-1)
     for value in values:
+        value.born = born
         value.weights, value.active, value.held = weights, op.active, is_held and not op.active
     return values
 

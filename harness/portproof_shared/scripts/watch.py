@@ -107,7 +107,8 @@ class Watch:
         self._pending: List[Pass] = []
         self._taken: Set[Value] = set()  # the losses of the latest update
         self._contacts: List[Tuple[int, Op]] = []
-        self._updated: Dict[int, int] = {}  # by set of weights, the serial number of their latest update
+        self.in_use = 0  # the weights that a model has read since their latest update
+        self._updated: Dict[int, Tuple[int, int]] = {}  # by set of weights, the serial numbers of their last two
         self._began: Optional[Tuple[float, float]] = None
 
     def array(self, value: Value) -> np.ndarray:
@@ -132,6 +133,7 @@ class Watch:
 
     def add(self, op: Op, outputs: Sequence[Tuple[flow.Shape, str]]) -> List[Value]:
         values = flow.results(op, outputs)
+        self.in_use |= sum_of(value.weights for value in op.operands if value.held) if op.active else 0
         is_wanted = self.order and len(self._contacts) < _CONTACTS and not self.has_validation
         if op.active and is_wanted and any(value.is_data for value in op.operands):
             self._contacts.append((len(self.order), op))
@@ -143,9 +145,14 @@ class Watch:
         return any(phase.validation.is_full for phase in self.phases)
 
     def is_stale(self, value: Value) -> bool:
-        """Whether a result was computed with weights that have moved since."""
-        serial = value.op.serial if value.active and value.op else float("inf")
-        return any(serial < then and value.weights & weights for weights, then in self._updated.items())
+        """Whether a result belongs to an earlier step: its weights have moved since, and are in use again.
+
+        A generator's picture is not stale when the critic takes it after the generator's update.
+        """
+        return value.active and any(
+            value.weights & weights and value.born < (latest if self.in_use & weights else before)
+            for weights, (before, latest) in self._updated.items()
+        )
 
     def gradient(self, root: Value, weights: int, frames: Optional[Tuple[Frame, ...]] = None) -> None:
         self._pending = [each for each in self._pending if not each.used]
@@ -176,7 +183,8 @@ class Watch:
         if self.phase_of(update) is None:
             phase.updates.append(update)
         phase.rates.setdefault(id(update.optimizer), []).append(rates)
-        self._updated[update.weights] = Op(flow.OTHER, (), (), None).serial
+        self._updated[update.weights] = self._updated.get(update.weights, (-1, -1))[1], Op("", (), (), None).serial
+        self.in_use &= ~update.weights
         return None if continues else phase
 
     def phase_of(self, update: Update) -> Optional[Phase]:
@@ -200,7 +208,9 @@ class Watch:
             mode = _mode(ops)
             if phase is None:
                 phase = Phase(terms, len(rounds), slots, [np.array(array) for array in arrays])
-                phase.is_current = not any(self.is_stale(value) for op in ops for value in op.reads)
+                moved = [(weights, latest) for weights, (_, latest) in self._updated.items()]
+                read = [(op.serial, value.weights) for op in ops for value in op.operands if value.held]
+                phase.is_current = not any(own & weights and at < then for at, own in read for weights, then in moved)
                 self.phases.append(phase)
             if [slot.meets for slot in slots] != [slot.meets for slot in phase.slots] or len(terms) != len(
                 phase.passes

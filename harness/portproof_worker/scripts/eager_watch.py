@@ -101,6 +101,7 @@ class EagerWatch(Watch):
         wrap(BaseResourceVariable, "__init__", self._make_variable)
         wrap(pywrap_tfe, "TFE_Py_FastPathExecute", _with_reads_spelt_out)
         wrap(random_seed, "get_seed", _fresh_in_pipelines)
+        wrap(tf.random.experimental, "stateless_shuffle", _reshuffled)
         wrap(tf.config.experimental, "enable_op_determinism", lambda _: None)
         wrap(tf.GradientTape, "gradient", self._gradient)
         wrap(custom_gradient, "_eager_mode_decorator", self._custom_gradient)
@@ -358,6 +359,11 @@ def _packed(skeleton: Any, values: List[Any], tensor_of: Callable[[Value], Any])
 def _fresh_in_pipelines(get_seed: Callable[..., Any], seed: Any) -> Any:
     """Once seeded, a tf.data map draws the same few numbers again in each epoch, which no port would copy."""
     return (None, None) if tf.inside_function() else get_seed(seed)
+
+
+def _reshuffled(shuffle: Callable[..., Any], value: Any, *args: Any, **kwargs: Any) -> Any:
+    """Some versions of Keras trace the first epoch's seed into `fit`'s shuffle. It was asked for in every epoch."""
+    return tf.random.shuffle(value) if tf.inside_function() else shuffle(value, *args, **kwargs)
 
 
 def _with_reads_spelt_out(execute: Callable[..., Any], *args: Any) -> Any:

@@ -15,7 +15,7 @@ from portproof_shared.errors import UserError
 from portproof_shared.operations import WRITES
 from portproof_shared.scripts import flow
 from portproof_shared.scripts.flow import Op, Value
-from portproof_shared.scripts.frames import user_frames
+from portproof_shared.scripts.frames import located, user_frames
 from portproof_shared.scripts.script import Enough
 from portproof_shared.scripts.watch import Phase, Update, Watch, sum_of, witnesses
 from portproof_worker import taps, training_optimizers
@@ -202,6 +202,8 @@ class SessionWatch(Watch):
         self._latest = phase if phase is not None and phase not in self.fed else None
         if self._latest is not None:
             self.fed[self._latest], self.writes[self._latest] = self._values, list(plan.writes)
+        if phase is not None and not self._values.keys() <= self.fed[phase].keys():
+            phase.irregular.setdefault("feeds more than at first", located(update.frames[:1]))
         tables = before["tables"]
         trained = {variable.op.name for each in self._applied for _, variable in each.pairs}
         for name in witnesses({each.op.name: tuple(each.shape.as_list()) for _, each in applied.pairs}):

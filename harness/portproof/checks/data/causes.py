@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from portproof.checks.data.samples import Both, Samples
-from portproof.checks.two_samples import PERMUTATIONS, distances, neighbours, projected
+from portproof.checks.two_samples import distances, neighbours, projected
 from portproof.report.text import counted
 
 _SLIGHT = 4e-3  # of the samples' deviation: a scale or an offset that is off by less is rounding
@@ -147,10 +147,9 @@ def by_content(both: Both, same_epochs: bool | None) -> Reason:
         fixed, random = ("port", "reference") if port.recur else ("reference", "port")
         message = f"The {random} changes its samples at random, and the {fixed} does so less or not at all. {seen}"
         return Reason("augmentation", message, "Augment as the reference does, and only where it does.", "crops")
-    message = (
-        f"The two sides' random samples are distributed differently: a sample's nearest neighbour is on its own side "
-        f"{both.joined.excess:.0%} more often than by chance (p < 1/{PERMUTATIONS:,})."
-    )
+    sign = f"a sample's nearest neighbour is on its own side {both.joined.excess:.0%} more often than by chance"
+    sign = sign if both.joined.differ() else "their brightness, contrast or sharpness differs"
+    message = f"The two sides' random samples are distributed differently: {sign}."
     return Reason("augmentation", message, "Draw from the reference's ranges, with its probabilities.", "crops")
 
 

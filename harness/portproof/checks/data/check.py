@@ -41,7 +41,9 @@ class _Use:
         found = [
             at
             for at, form in self.pair.forms.items()
-            if not self.pair.port.slots[at].carried and not self.pair.reference.slots[form.source].carried
+            if not any(
+                s.carried or s.is_state for s in (self.pair.port.slots[at], self.pair.reference.slots[form.source])
+            )
             if port.batches and all(batch[at] is not None for batch in port.batches)
             if reference.batches and all(batch[form.source] is not None for batch in reference.batches)
         ]

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from portproof.checks.two_samples import Neighbours, distances, neighbours, projected
+from portproof.checks.two_samples import Neighbours, apart, distances, neighbours, projected
 from portproof.frontends.script.history import Stream
 from portproof.frontends.script.pairing import Form
+from portproof_shared.survey import statistics
 
 # Of a picture's contrast: two JPEG decoders, or a resize in bytes and one in floats, differ by less.
 _PICTURES, _NUMBERS = 0.04, 2e-3
@@ -114,7 +115,17 @@ class Both:
 
     @functools.cached_property
     def differ(self) -> bool:
-        return any(map(len, self.unshared)) or self.joined.differ()
+        return any(map(len, self.unshared)) or self.joined.differ() or self.have_other_statistics
+
+    @functools.cached_property
+    def have_other_statistics(self) -> bool:
+        """Each picture's mean, contrast and roughness, which brightness, zoom and blur move."""
+        if not self.is_picture:
+            return False
+        ours, theirs = (
+            np.array([statistics(each)[:3] for each in side.values]) for side in (self.port, self.reference)
+        )
+        return apart(ours, theirs, _PICTURES * np.median(theirs[:, 1]))
 
     def with_port(self, values: np.ndarray) -> Both:
         return Both(Samples(np.ascontiguousarray(values), self.port.is_whole_set), self.reference, self.seed)

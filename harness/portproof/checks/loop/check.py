@@ -75,7 +75,10 @@ def check(comparison: Comparison) -> Outcome:
         outcome.observed(ledger.owe(CHECK, averages), _averages(pair))
         ledger.owe(CHECK, regular).hold(0.0, 0.0)
         for side, phase in (("reference", pair.reference), ("port", pair.port)):
-            for what, places in phase.irregular.items():
+            states = dict.fromkeys(
+                ["carries a state over from the step before"] * any(s.is_state for s in phase.slots), ()
+            )
+            for what, places in {**phase.irregular, **states}.items():
                 at = "".join(
                     f" ({short_name(each.file, str(comparison.project.folder))}:{each.line})" for each in places[:1]
                 )

@@ -2,29 +2,15 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
 from portproof.checks.preprocessing.difference import Difference, by, listed
+from portproof.checks.two_samples import apart
 from portproof_shared.pictures import probe_name
 from portproof_shared.survey import DRAWS, RANDOM_PROBES, STATISTICS, Plan, Survey, statistics
 
-FALSE_ALARM = 1e-6  # for each statistic
-# The two-sample Kolmogorov-Smirnov distance that equal distributions exceed with that chance.
-CRITICAL = math.sqrt(math.log(2 / FALSE_ALARM) / DRAWS)
 MEAN, DEVIATION, ROUGHNESS, DOWN, ACROSS = range(len(STATISTICS))
 MIDDLES = slice(len(STATISTICS), None)
-
-
-def _apart(port: np.ndarray, reference: np.ndarray, slack: float) -> bool:
-    """Whether any column's distributions differ, even with one moved by `slack`, which absorbs rounding."""
-
-    def lead(first: np.ndarray, second: np.ndarray) -> float:
-        return float(((first[:, None] <= first).mean(axis=0) - (second[:, None] <= first + slack).mean(axis=0)).max())
-
-    columns = zip(port.reshape(DRAWS, -1).T, reference.reshape(DRAWS, -1).T, strict=True)
-    return any(not max(lead(ours, theirs), lead(theirs, ours)) <= CRITICAL for ours, theirs in columns)
 
 
 def _draws(side: Survey, name: str) -> np.ndarray:
@@ -36,8 +22,8 @@ def _summary(draws: np.ndarray) -> str:
 
 
 def _difference(cause: str, what: str, port: np.ndarray, reference: np.ndarray, fix: str) -> Difference:
-    ours, theirs = _summary(port), _summary(reference)
-    message = f"Over {DRAWS} random draws, {what} is {ours} in the port and {theirs} in the reference."
+    ours, theirs, count = _summary(port), _summary(reference), max(len(port), len(reference))
+    message = f"Over {count} random samples, {what} is {ours} in the port and {theirs} in the reference."
     return Difference(cause, message, fix, confirmed=True, port_does=ours, reference_does=theirs)
 
 
@@ -46,7 +32,7 @@ def compare_distributions(port: Survey, reference: Survey, plan: Plan) -> list[D
     for name in names:
         ours, theirs = port.outputs[name].shape, reference.outputs[name].shape
         # An image's size is fixed by the model; a random stretch of a recording may change its length.
-        if _draws(port, name).shape != _draws(reference, name).shape or (plan.sizes and ours != theirs):
+        if _draws(port, name).shape[1] != _draws(reference, name).shape[1] or (plan.sizes and ours != theirs):
             message = f"The port gives {by(ours)} and the reference {by(theirs)}."
             return [Difference("crop", message, f"Crop or resize to {by(theirs)}.", confirmed=True)]
     probes = {kind: probe_name(kind, size) for size in plan.sizes[:1] for kind in RANDOM_PROBES}
@@ -56,7 +42,7 @@ def compare_distributions(port: Survey, reference: Survey, plan: Plan) -> list[D
             return found
     for name in (name for name in names if name not in probes.values()):
         mine, wanted = (_draws(side, name)[:, [MEAN, DEVIATION]] for side in (port, reference))
-        if _apart(mine, wanted, (0.05 if probes else 0.01) * wanted[:, 1].mean()):
+        if apart(mine, wanted, (0.05 if probes else 0.01) * wanted[:, 1].mean()):
             fix = "Match the reference's scaling, and the strength of its augmentation."
             return [_difference("value-range", "a sample's mean and deviation", mine, wanted, fix)]
     return []
@@ -77,14 +63,14 @@ def _compare_images(port: dict[str, np.ndarray], reference: dict[str, np.ndarray
 
     found = []
     ours, theirs = both(["orange"], MIDDLES)
-    if np.argsort(ours.mean(axis=0)).tolist() != np.argsort(theirs.mean(axis=0)).tolist() and _apart(ours, theirs, 30):
+    if np.argsort(ours.mean(axis=0)).tolist() != np.argsort(theirs.mean(axis=0)).tolist() and apart(ours, theirs, 30):
         fix = "Give the channels in the reference's order. OpenCV reads BGR."
         found.append(_difference("channel-order", "an orange pixel", ours, theirs, fix))
     level = np.abs(reference["white"][:, MEAN].mean() - reference["black"][:, MEAN].mean()) / 255
     jittered = False
     for kind in ("black", "white") if found else ("black", "white", "orange"):
         ours, theirs = (np.sort(side[kind][:, MIDDLES]) for side in (port, reference))
-        if _apart(ours, theirs, max(level, 1e-4)):
+        if apart(ours, theirs, max(level, 1e-4)):
             fix = "Match the reference's normalisation, and the strength of its brightness and colour changes."
             found.append(_difference("value-range", f"a flat {kind} pixel", ours, theirs, fix))
             jittered = max(ours.std(axis=0).max(), theirs.std(axis=0).max()) > level
@@ -96,19 +82,19 @@ def _compare_images(port: dict[str, np.ndarray], reference: dict[str, np.ndarray
             np.hstack([side[kind][:, [DOWN, ACROSS]] for kind in ("across", "down")]) for side in (port, reference)
         )
     )
-    if _apart(ours[:, [1, 2]], theirs[:, [1, 2]], 0.1):
+    if apart(ours[:, [1, 2]], theirs[:, [1, 2]], 0.1):
         fix = "Flip and rotate with the reference's probabilities."
         what = "the direction of the image's two axes (1 upright, -1 reversed)"
         found.append(_difference("orientation", what, ours[:, [1, 2]], theirs[:, [1, 2]], fix))
     if jittered:  # brightness moves a ramp's values just as a crop does
         return found
     ours, theirs = both(["across", "down"], [MEAN, DEVIATION])
-    if _apart(ours, theirs, 1.5):
+    if apart(ours, theirs, [1.5, 0.75] * 2):
         fix = "Draw the crop's size and position from the reference's ranges."
         found.append(_difference("crop", "the crop's centre and extent on a ramp of 0 to 255", ours, theirs, fix))
         return found
     ours, theirs = both(["texture"], [ROUGHNESS])
-    if _apart(ours, theirs, 0.3 + 0.03 * theirs.mean()):
+    if apart(ours, theirs, 0.3 + 0.03 * theirs.mean()):
         fix = "Resize with the reference's kernel and antialiasing."
         found.append(_difference("resize", "the contrast between neighbouring pixels", ours, theirs, fix))
     return found

@@ -19,7 +19,7 @@ from portproof.checks.preprocessing.framing import Sight
 from portproof.checks.preprocessing.geometry import compare_geometry, framed_alike
 from portproof.observe.preprocess import as_file
 from portproof_shared.pictures import ODD_FILES, PATTERNS, Size, probe_name, read_header
-from portproof_shared.survey import DRAWS, Plan, Run, Survey, Unusable, as_picture, survey
+from portproof_shared.survey import Plan, Run, Survey, Unusable, as_picture, survey
 
 EXIF_ORIENTATION = 0x0112
 TIED_SHARE = 0.3  # of a picture, where nearest-neighbour resizing may pick either of two pixels
@@ -99,7 +99,7 @@ def diagnose(surveys: Surveys) -> Diagnosis:
     diagnosis = Diagnosis()
     if surveys.port.draws or surveys.reference.draws:
         diagnosis.add(compare_distributions(surveys.port, surveys.reference, surveys.plan))
-        diagnosis.remarks.append(f"preprocess() is random, so it was compared by its distribution over {DRAWS} draws.")
+        diagnosis.remarks.append("preprocess() is random, so it was compared by its distribution.")
         return diagnosis
     textures = [probe_name("texture", size) for size in surveys.plan.sizes]
     names = [name for name in [*surveys.samples, *textures] if surveys.shared(name)]

@@ -77,5 +77,9 @@ def explain(difference: Difference) -> Diagnosis | None:
         return None
     if difference.theirs.having("pow", "square", "tanh"):
         return None
+    if any(node.origin.call in ("Greater", "NotEqual") for node in difference.theirs.nodes):
+        problem = f"The reference's loss leaves out some targets, such as padding, and {call} does not do so alike."
+        fix = f"Give {call} the padding's label as ignore_index. {as_the_reference(difference.theirs)}"
+        return Diagnosis("mask", problem, fix, ways=ways.setting(difference.ours.steps[-1], ignore_index=0))
     fix = f"Check weight, pos_weight, label_smoothing and ignore_index of {call}. {as_the_reference(difference.theirs)}"
     return Diagnosis("loss-arguments", f"{call} is called with other settings than the reference's loss.", fix)

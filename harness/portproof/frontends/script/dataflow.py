@@ -20,7 +20,7 @@ from portproof.observe.events.tensors import tensors_in
 from portproof_shared.scripts import flow
 from portproof_shared.scripts.flow import Op, Value
 from portproof_shared.scripts.frames import user_frames
-from portproof_shared.scripts.watch import Watch
+from portproof_shared.scripts.watch import Watch, sum_of
 
 FIRST_STEPS = 16  # in which each call's buffers are kept, so that a replay can be held to the real result
 
@@ -145,6 +145,8 @@ class Dataflow(Watch):
                 if id(buffer) not in self.buffers:
                     self._values.pop(buffer, None)
                     self.buffers[id(buffer)] = buffer, held
+            own = [each for module in modules for each in module.parameters(False) if each in self._values]
+            self.in_use |= sum_of(self._values[each].weights for each in own)
             arguments, tensors = calls.hollowed((args, kwargs))
             reads = [self.value(tensor) for tensor in tensors]
             modes = [(module, module.training) for module in modules]

@@ -33,6 +33,11 @@ class Slot:
     first: np.ndarray
     lines: Lines
 
+    @property
+    def is_state(self) -> bool:
+        """It starts empty, and then holds what the step before has left."""
+        return not self.is_target and not self.first.any()
+
 
 @dataclass(frozen=True)
 class Stream:

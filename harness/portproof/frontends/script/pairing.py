@@ -92,7 +92,8 @@ def _pair(port: Phase, reference: Phase) -> PhasePair:
         for at, ours in enumerate(port.slots)
         for source, theirs in enumerate(reference.slots)
         for form in itertools.islice(_forms(ours.first, theirs.first, source), 1)
-        if form.fits or ours.is_target == theirs.is_target
+        if form.fits or (ours.is_target, ours.meets) == (theirs.is_target, theirs.meets) or len(reference.slots) < 3
+        if ours.is_state == theirs.is_state and (form.fits or ours.is_target == theirs.is_target)
     ]
     forms: dict[int, Form] = {}
     for _, at, form in sorted(options, key=lambda option: (option[0], option[1], option[2].source)):

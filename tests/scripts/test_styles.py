@@ -1,0 +1,108 @@
+"""Scripts in many styles, each against a port that is written another way."""
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+KERAS_2 = 'script = "keras_2.py"\nargs = ["--data=pictures.npz"]'
+SCALED = {
+    "model = network()": "model, scaler = network(), torch.amp.GradScaler()",
+    "F.cross_entropy(model(x), y).backward()": "scaler.scale(F.cross_entropy(model(x), y)).backward()",
+    "        optimizer.step()": "        scaler.step(optimizer)\n        scaler.update()",
+}
+HALVES = "for a, b in zip(x.chunk(2), y.chunk(2)):\n            (F.cross_entropy(model(a), b) / 2).backward()"
+RIGHT = {
+    "plain": {},
+    "workers": {"shuffle=True": "shuffle=True, num_workers=2"},
+    "accumulation": {"F.cross_entropy(model(x), y).backward()": HALVES},
+    "scaler": SCALED | {"        torch.nn.utils": "        scaler.unscale_(optimizer)\n        torch.nn.utils"},
+    "accelerate": {
+        "for _ in range(100):": "import accelerate\nhelper = accelerate.Accelerator()\n"
+        "model, optimizer, loader = helper.prepare(model, optimizer, loader)\nfor _ in range(100):",
+        "F.cross_entropy(model(x), y).backward()": "helper.backward(F.cross_entropy(model(x), y))",
+        "torch.nn.utils.clip": "helper.clip",
+    },
+    "rescaling in the model": {
+        "model = network()": "class Net(torch.nn.Sequential):\n    def forward(self, x):\n"
+        "        return super().forward(x / 4).log_softmax(1)\nmodel = Net(*network())",
+        "F.cross_entropy(model(x), y)": "F.nll_loss(model(x * 4), y)",
+        "(model(x).argmax": "(model(x * 4).argmax",
+    },
+}
+WRONG = {
+    "clipping": SCALED,
+    "loss-scale": {"F.cross_entropy(model(x), y).backward()": HALVES.replace(" / 2", "")},
+    "labels": {"model(x), y).backward": "model(x), y.flip(0)).backward"},
+    "channel-order": {"F.cross_entropy(model(x)": "F.cross_entropy(model(x.flip(1))"},
+    "shuffle": {", shuffle=True": ""},
+    "schedule": {"StepLR(optimizer, 10, 0.5)": "MultiStepLR(optimizer, [10, 20, 30], 0.5)"},
+    "zero-grad": {"        optimizer.zero_grad()\n": ""},
+}
+
+
+def errors(report):
+    return [finding.cause for finding in report.findings if finding.severity == "error"]
+
+
+@pytest.mark.parametrize("edits", RIGHT.values(), ids=RIGHT)
+def test_a_right_port_passes_in_any_style(compare, edits):
+    if "accelerate" in str(edits):
+        pytest.importorskip("accelerate")
+    report = compare(KERAS_2, "plain.py", edits)
+    assert report.verdict == "pass", report
+    assert {"input, validation", "target, validation"} <= {entry.subject for entry in report.ledger}
+
+
+@pytest.mark.parametrize("cause", WRONG)
+def test_a_mistake_is_one_finding(compare, cause):
+    report = compare(KERAS_2, "plain.py", WRONG[cause])
+    assert errors(report) == [cause], report
+    assert report.findings[0].where[0].file == "train.py"
+
+
+def test_lightning(compare):
+    pytest.importorskip("pytorch_lightning")
+    report = compare(KERAS_2, "with_lightning.py")
+    assert report.verdict == "pass", report
+
+
+def test_a_module_with_an_eager_tape(compare):
+    report = compare('module = "project.tape"', "plain.py")
+    assert report.verdict == "pass", report
+    assert any("after step" in each.subject for each in report.not_compared)
+
+
+@pytest.mark.parametrize("flag", ["--estimator", "--noestimator"])
+def test_tensorflow_1_with_an_iterator(compare, tf1_python, flag):
+    report = compare(f'script = "estimator.py"\nargs = ["{flag}"]', "plain.py", reference_python=tf1_python)
+    assert report.verdict == "pass", report
+
+
+def test_switches_and_an_average_in_a_graph(compare, tf115_python):
+    edits = {
+        "model = network()": "from parts import as_in_keras, nn\nmodel = as_in_keras(nn.Sequential(\n"
+        "nn.Conv2d(3, 4, 3, bias=False), nn.BatchNorm2d(4, 1e-3, 0.01), nn.ReLU(), nn.Flatten(), nn.Dropout(0.25),\n"
+        "nn.Linear(144, 3)))\nshadow = {name: p.detach().clone() for name, p in model.named_parameters()}",
+        "10, 0.5)": "10, 1.0)",
+        "        torch.nn.utils.clip_grad_norm_(model.parameters(), 2.0)\n": "",
+        "optimizer.step()\n": "optimizer.step()\n        for name, p in model.named_parameters():\n"
+        "            shadow[name] = 0.9 * shadow[name] + 0.1 * p.detach()\n",
+    }
+    report = compare("switches.py", "plain.py", edits, reference_python=tf115_python)
+    assert report.verdict == "pass", report
+    wrong = {**edits, "    model.eval()\n": "", "0.9 * shadow[name] + 0.1": "0.8 * shadow[name] + 0.2"}
+    assert sorted(errors(compare("switches.py", "plain.py", wrong, reference_python=tf115_python))) == [
+        "averaging",
+        "mode",
+    ]
+
+
+def test_a_custom_train_step_with_two_optimizers(compare):
+    report = compare("gan_keras.py", "gan_torch.py")
+    assert report.verdict == "pass", report
+    assert errors(compare("gan_keras.py", "gan_torch.py", {"10 * penalty": "penalty"})) == ["loss-scale"]
+
+
+def test_a_recurrent_model_inside_a_tf_function(compare):
+    report = compare("words_keras.py", "words_torch.py")
+    assert report.verdict == "pass", report
