@@ -288,3 +288,22 @@ def test_connectionist_temporal_classification():
         return {"ctc": F.ctc_loss(out[:, None].log_softmax(-1), torch.tensor([[1, 2]]), [4], [2], reduction="sum")}
 
     assert_passes(compare(aligned, ours, VALUES))
+
+
+@pytest.mark.parametrize("factor", [1.0, 2.0])
+def test_a_gradient_penalty_through_a_tanh(factor):
+    def theirs(model, x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            score = model(x)
+        return {"penalty": tf.reduce_mean(tape.gradient(score, x) ** 2)}
+
+    def ours(model, x):
+        (slope,) = torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)
+        return {"penalty": factor * slope.square().mean()}
+
+    reference = side(lambda: stack((4, 5), layers.Dense(6, "tanh"), layers.Dense(1)), theirs)
+    port = side(lambda: nn.Sequential(nn.Linear(5, 6), nn.Tanh(), nn.Linear(6, 1)), ours)
+    report = portproof.compare(reference, port, {"x": (4, 5)}, checks="losses,gradients")
+    assert [each.cause for each in errors(report)] == ["loss-scale"] * (factor != 1), str(report)
+    assert ("each term alone, layer by layer", "agrees") in [(each.subject, each.status) for each in report.ledger]

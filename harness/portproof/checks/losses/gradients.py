@@ -17,11 +17,13 @@ from portproof.checks.passes import AlignedPass
 from portproof.checks.real import RealRun, Tensors, held
 from portproof.frontends.reference import tensors
 from portproof.ir.lines import interleaved
+from portproof.ir.node import Graph, Node
 from portproof.ir.place import Place
 from portproof.ir.reference import Observation
 from portproof.ir.replay import Replay, ReplayError
 from portproof.ledger.distance import root_mean_square
 from portproof.ledger.ledger import Ledger, Obligation
+from portproof.mapping.alignment import Leaves
 from portproof.observe.hooks import hook_lines, without_activation_hooks, without_hooks
 from portproof.report.finding import MODEL_CHECKS, Finding, Outcome
 from portproof.report.text import some_of
@@ -208,7 +210,7 @@ def _layer_by_layer(
             errors = list(backward.mismatches(backward.port(), 0.0))
         elif _past(errors, tolerance):
             tolerance = max(tolerance, COARSE)
-        if (mismatches := _past(errors, tolerance)) and not _twin_learns_alike(comparison, aligned):
+        if (mismatches := _past(errors, tolerance)) and not _replays_learn_alike(comparison, aligned):
             return [], {}, None
     except (ReplayError, RuntimeError):
         return [], {}, None
@@ -220,29 +222,38 @@ def _past(errors: list[Mismatch], tolerance: float) -> list[Mismatch]:
     return [each for each in errors if not each.error <= tolerance]
 
 
-def _twin_learns_alike(comparison: Comparison, aligned: AlignedPass) -> bool:
-    """Whether the twin's gradients are the real reference's. Only then may they accuse a port."""
-    graph, observed = aligned.alignment.reference.graph, comparison.reference.observed("losses", "probe")
+def _replays_learn_alike(comparison: Comparison, aligned: AlignedPass) -> bool:
+    """Whether each side's graph gives that side's real gradients. Only then may the two graphs accuse a port."""
+    alignment, observed = aligned.alignment, comparison.reference.observed("losses", "probe")
     assert observed is not None
 
     @functools.cache
-    def gradients(way: int) -> Tensors:
+    def twin(way: int) -> Tensors:
         probe = observed_probe(comparison, aligned, "probe", way)
-        leaves = {name: probe.weight(name).detach().requires_grad_() for name in observed.gradients}
-        replay = Replay(
-            lambda node: leaves.get(node.name, probe.leaf(node)) if node.kind == "weight" else probe.leaf(node)
+        found = _replayed(
+            alignment.reference.graph, {name: probe.weight(name) for name in observed.gradients}, probe.leaf
         )
-        found = torch.autograd.grad(
-            replay.value(graph.outputs["total"]).sum(), list(leaves.values()), materialize_grads=True
-        )
-        return {
-            name: each.to_dense().reshape(-1)[sample_cells(each.numel())]
-            for name, each in zip(leaves, found, strict=True)
-        }
+        return {name: each.reshape(-1)[sample_cells(each.numel())] for name, each in found.items()}
 
-    return not observed.gradients or not any(
-        each.differs for each in _held_to(comparison, Ledger(), gradients, tensors(observed.gradients)).values()
-    )
+    real = real_run(comparison, observed, ())
+    leaves = Leaves(alignment, observed_probe(comparison, aligned, "probe"))
+    recorded = _sampled(comparison, _replayed(alignment.port.graph, real.weights, leaves))
+    owed = [
+        *_held_to(comparison, Ledger(), twin, tensors(observed.gradients)).values(),
+        *_held_to(comparison, Ledger(), lambda way: real.result(way).gradients, recorded).values(),
+    ]
+    return not any(each.differs for each in owed)
+
+
+def _replayed(graph: Graph, weights: Tensors, other: Callable[[Node], torch.Tensor | None]) -> Tensors:
+    """The gradients of a graph's total."""
+    names = [node.name for node in graph.leaves("weight") if node.name in weights]
+    leaves = {name: weights[name].detach().float().requires_grad_() for name in names}
+    replay = Replay(lambda node: leaves[node.name] if node.kind == "weight" and node.name in leaves else other(node))
+    total = replay.value(graph.outputs["total"]).sum()
+    found = torch.autograd.grad(total, list(leaves.values()), allow_unused=True) if total.requires_grad else ()
+    dense = {name: each.to_dense() for name, each in zip(leaves, found, strict=False) if each is not None}
+    return {name: dense.get(name, torch.zeros_like(leaf)) for name, leaf in leaves.items()}
 
 
 def _shares(backward: Backward) -> dict[object, float]:

@@ -76,6 +76,8 @@ class Bindings:
         if entry is None or entry[1] != window:
             entry = self._by_window.get(window)  # as after `tensor.data = other`
         node, seen = entry[2:] if entry else (None, 0)
+        while node is not None and node.op == "detach" and tensor.grad_fn is not None:
+            node = node.inputs[0]  # autograd hands a saved result back as a detached one, and then attaches it again
         later = self._writes.get(window.storage, [])[seen:]
         for written, source in later:
             if written == window:
