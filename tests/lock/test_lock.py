@@ -63,6 +63,7 @@ def locks(tmp_path_factory):
     for kind, small in (("whole", lock.SMALL), ("sketched", 0)):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(lock, "SMALL", small)
+            patch.setattr("portproof.frontends.trace.lock._STEP_SAMPLES", 0)
             assert run(["lock", str(folder)]) == 0
         made[kind] = (folder / "portproof.lock").read_bytes()
     return folder, made
@@ -113,6 +114,7 @@ def test_a_refactored_port_still_passes(gate):
         ("Dropout(0.2)", "Dropout(0.25)", "dropout"),
         ('.npy").T', '.npy").reshape(96, 24)', "weights-differ"),
         ("parameters(), 0.1", "parameters(), 0.1, 0.9", "optimizer"),
+        ("parameters(), 0.1", "parameters(), 0.1, weight_decay=0.01", "weight-decay"),
         ("nn.init.orthogonal_", "nn.init.xavier_uniform_", "init-distribution"),
     ],
 )

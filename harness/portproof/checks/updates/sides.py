@@ -13,7 +13,7 @@ import torch
 
 from portproof.checks.updates.lines import receiver_lines
 from portproof.checks.updates.trainer import TorchTrainer
-from portproof.checks.updates.training import Group, PortGroup, Training, batch_of, port_groups
+from portproof.checks.updates.training import Group, Measured, PortGroup, Training, batch_of, port_groups
 from portproof.checks.updates.watch import Watch
 from portproof.ir.place import Place
 from portproof.ir.reference import WeightSet
@@ -23,7 +23,7 @@ from portproof.observe.hooks import hook_lines
 from portproof.report.finding import MODEL_CHECKS, Finding, Severity
 from portproof.report.text import some_of
 from portproof_shared import experiments
-from portproof_shared.training_probes import Arrays, pattern, positions
+from portproof_shared.training_probes import Arrays, pattern, positions, thinned
 
 if TYPE_CHECKING:
     from portproof.checks.comparison import Comparison
@@ -46,9 +46,10 @@ class GroupPair:
 class Samples:
     """Which elements of the port's weights are those that the reference's samples hold."""
 
-    def __init__(self, comparison: Comparison, names: Iterable[str]) -> None:
+    def __init__(self, comparison: Comparison, names: Iterable[str], most: int = Measured.most) -> None:
         shapes = {name: weight.shape for name, weight in comparison.reference.weights.items()}
-        self._sizes = {name: len(positions(int(np.prod(shape)))) for name, shape in shapes.items()}
+        kept = {name: thinned(positions(int(np.prod(shape))), most) for name, shape in shapes.items()}
+        self._sizes = {name: len(each) for name, each in kept.items()}
         starts = dict(zip(shapes, np.cumsum([0, *self._sizes.values()]), strict=False))
         self.positions: dict[str, np.ndarray] = {}
         self._sources: dict[str, np.ndarray] = {}
@@ -56,7 +57,7 @@ class Samples:
         def labelled(name: str, label: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
             def spread(other: str) -> torch.Tensor:
                 full = np.full(shapes[other], np.nan, dtype=np.float32)
-                full.reshape(-1)[positions(full.size)] = label(starts[other] + np.arange(self._sizes[other]))
+                full.reshape(-1)[kept[other]] = label(starts[other] + np.arange(self._sizes[other]))
                 return torch.as_tensor(full)
 
             return comparison.mapping.value(name, spread).numpy().reshape(-1)
@@ -83,7 +84,8 @@ class Sides:
     def __init__(self, comparison: Comparison, reference: Training, port: TorchTrainer) -> None:
         self.comparison, self.reference, self.port = comparison, reference, port
         self.pairs = comparison.mapping.pairs
-        self.samples = Samples(comparison, [n for n in port.patterns if self.pairs.get(n) and not self.is_second(n)])
+        paired = [name for name in port.patterns if self.pairs.get(name) and not self.is_second(name)]
+        self.samples = Samples(comparison, paired, (reference.measured or Measured).most)
         port.positions.update(self.samples.positions)
         self.treated = experiments.treatment(port)
         self.groups = port_groups(port, self.treated)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import io
 import json
 import lzma
+import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -22,12 +23,14 @@ from portproof.frontends.trace.file import Trace
 from portproof.frontends.trace.sketch import Sketch, binned
 from portproof.ledger.entry import Omission
 from portproof_shared.tracefile import TraceWriter
+from portproof_shared.training_probes import positions, thinned
 
 NAME = "portproof.lock"
 FORMAT = 1
 START = r"portproof lock (\d{1,6})\r?\n"
 _FEW = 128  # elements, below which a sketch is no smaller
 _MANY = 2**14
+_STEP_SAMPLES = 40_000  # elements, over all weights and all experiments on the training step
 _SLOW_TO_COMPRESS = 32 << 20
 
 
@@ -87,18 +90,27 @@ def locked(trace: Trace, thrift: Thrift) -> bytes:
     weights = {entry["name"]: entry for entry in trace.section("model")["weights"]}
     thresholds = _fractions([text for name, text in texts.items() if name.startswith("graph/")])
 
+    sections = {name: json.loads(text) for name, text in texts.items()}
+    measured = sections.get("training", {}).get("measured") if thrift.weights else None
+    if measured:
+        measured["most"] = min(max(_STEP_SAMPLES // max(1, sum(map(len, measured["samples"].values()))), 16), 256)
+
     def arrays() -> Iterator[tuple[str, np.ndarray | Sketch]]:
         for key in (key for key in trace.array_keys() if not key.startswith(dropped)):
             kind, _, name = key.partition("/")
             array = trace.array(key)
             if thrift.weights and kind in ("built", "initial") and not _is_needed_whole(array, weights[name]):
                 yield key, Sketch.of(array, kind == "built" and weights[name]["loaded"])
+            elif measured and key.startswith("training/samples/"):
+                shapes = [weights[each]["shape"] for each in measured["samples"][name.removeprefix("samples/")]]
+                parts = np.split(array, np.cumsum([len(positions(math.prod(shape))) for shape in shapes]))
+                yield key, np.concatenate([thinned(part, measured["most"]) for part in parts])
             elif thrift.random_samples and "/draws/" in key and _is_uniform(array):
                 yield key, binned(array, thresholds)
             else:
                 yield key, array
 
-    return packed({name: json.loads(text) for name, text in texts.items()}, arrays())
+    return packed(sections, arrays())
 
 
 def _dropped(trace: Trace) -> Iterator[str]:
