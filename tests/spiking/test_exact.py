@@ -97,6 +97,7 @@ def test_a_fault_is_named_alone_on_its_line(edited, edits, cause, line):
     (finding,) = errors(report)
     assert (finding.cause, finding.confirmed) == (cause, True), str(report)
     assert any(line in place.source for place in finding.where[:3]), str(report)
+    assert finding.diff or (cause != "bias" and edits != [RESET_IN_LOOP]), str(report)
 
 
 def test_both_state_bugs_are_named_in_one_run_and_no_other_layer_is_blamed(edited):

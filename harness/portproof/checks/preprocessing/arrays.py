@@ -189,7 +189,7 @@ def _log_floors(ours: np.ndarray, theirs: np.ndarray) -> Iterator[Edit]:
             continue
         quiet = port[free] <= np.quantile(port[free], 0.1)
         offset = float(f"{np.median((reference - port)[free][quiet]):.3g}")
-        offset *= abs(offset) > 1e-3 * np.median(port[free][quiet])
+        offset = offset if abs(offset) > 1e-3 * np.median(port[free][quiet]) else 0.0
         moved, least = port + offset, float(f"{reference.min():.3g}")
         is_hidden = (floored[0] & (reference <= port.min() + max(offset, 0) * 1.01)) | (
             floored[1] & (moved <= least * 1.01 + 1e-3 * abs(offset))

@@ -92,5 +92,8 @@ def log_edits(floor: Floor, where: Sequence[Place]) -> Iterator[Edit]:
             plain = reading.argument(plain, "input", 0) if ast.unparse(receiver) in file.imports else receiver
         if given and plain:
             code = file.code(plain) if isinstance(plain, ast.Name | ast.Call) else f"({file.code(plain)})"
-            for form in (f"{code}.clip(min={floor.least:g})", f"{code} + {floor.least:g}"):
+            own = getattr(getattr(given, "right", None), "value", 0)
+            offset = floor.offset + (own if isinstance(own, float) and plain is not given else 0)
+            forms = [f"{code} + {offset:.3g}"] * (offset > 1e-3 * abs(floor.offset))
+            for form in (*forms, f"{code}.clip(min={floor.least:g})", f"{code} + {floor.least:g}"):
                 yield Replace(file.place(given), form, verbatim=True)

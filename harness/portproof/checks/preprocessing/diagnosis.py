@@ -182,7 +182,9 @@ def _compare_files(surveys: Surveys, diagnosis: Diagnosis, names: list[str], tie
     if recolour and any(difference.error_after_fix is None for difference in diagnosis.differences):
         return  # colours that were mixed can't be put right
     # Lossless files come first: they show a cause with no decoder's noise on top.
-    for name in sorted(names, key=lambda name: surveys.agreement(name).lossy):
+    # Of other arrays, the one with the lowest value does: silence shows the floor of a logarithm.
+    lowest = {name: 0 if surveys.plan.sizes else surveys.reference.outputs[name].min() for name in names}
+    for name in sorted(names, key=lambda name: (surveys.agreement(name).lossy, lowest[name])):
         port, reference = surveys.port.outputs[name], surveys.reference.outputs[name]
         ours, theirs = as_picture(port), as_picture(reference)
         if recolour and surveys.maps and ours is not None and theirs is not None:
