@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -50,7 +50,7 @@ def propose(segment: Segment) -> Iterator[Diagnosis]:
         ):
             scores = now.inputs[0 if now.kind == "loss" else -1]
             axis = 2 if now.op == "_ctc_loss" else 1
-            options = [
+            options: list[tuple[str, str, Callable[..., torch.Tensor]]] = [
                 ("logits", f".log_softmax({axis})", functools.partial(torch.log_softmax, dim=axis)),
                 ("probabilities", ".log()", torch.log),
             ]

@@ -57,7 +57,8 @@ def crop_and_resize(
 
     rows, columns = positions(boxes.detach().float())
     inside = (rows >= 0) & (rows <= x.shape[2] - 1) & (columns >= 0) & (columns <= x.shape[3] - 1)
-    y = _bilinear(_reader(x if method == "bilinear" else x.detach(), images, None), *positions(boxes), torch.ceil)
+    down, across = positions(boxes)
+    y = _bilinear(_reader(x if method == "bilinear" else x.detach(), images, None), down, across, torch.ceil)
     if method == "nearest":  # the boxes get the bilinear gradient all the same
         y = _nearest(_reader(x, images, None), rows, columns) + (y - y.detach())
     return y.where(inside[..., None], outside).permute(0, 3, 1, 2)
