@@ -23,7 +23,7 @@ WHOLE = -1  # in place of a piece's number
 _LOOKAHEAD = 5
 _LEFT_OUT = {"linear": 1.0, "cell": 1.0, "affine": 0.55, "random": 0.3}
 _MISFIT = {"linear": 0.9, "cell": 0.9, "affine": 0.5, "random": 0.2}
-_FAR = 2.5
+_FAR = 1.2  # past one layer that has no partner yet, the inputs of the next ones are not known
 _NEVER = 100.0
 
 

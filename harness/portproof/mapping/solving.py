@@ -119,12 +119,7 @@ class Solver:
 
     def _remembered(self, unit: Unit, holds: Node | None) -> list[Solution]:
         """Trials of other pairings pass the same unit again and again, most often with nothing changed for it."""
-        partners = {link.reference.leaf.name for use in self._open(unit) for link in self._mapping.of(use.cells.leaf)}
-        candidates = [
-            other
-            for other in self._alignment.pairer.candidates(unit)
-            if self._open(other) or any(leaf.name in partners for leaf in other.weights)
-        ]
+        candidates = [other for other in self._alignment.pairer.candidates(unit) if self._may_hold(other, unit)]
         links = (link for each in (unit, *candidates) for leaf in each.weights for link in self._mapping.of(leaf))
         key = holds, len(self._cuts), frozenset((link.port.key, link.reference.key) for link in links)
         known = self._memory.setdefault(unit, {})
@@ -132,6 +127,21 @@ class Solver:
             trials = max(_TRIALS >> len(known), _FEWEST_TRIALS)
             known[key] = self._solve(unit, candidates, trials) or self._behind_a_fault(unit, candidates)
         return known[key]
+
+    def _may_hold(self, other: Unit, unit: Unit) -> bool:
+        ours, theirs = self._open(unit), self._open(other)
+        partners = {link.reference.leaf.name for use in ours for link in self._mapping.of(use.cells.leaf)}
+        if all(use.role in _SHIFTS for use in ours):
+            reference, paired = self._alignment.reference, self._alignment.pairer.partners.get(unit, ())
+            # A layer's spare bias can only be one that is added into the same sum, not a later layer's or norm's.
+            if (
+                paired
+                and unit.kind == "linear"
+                and not (_has_a_bias(other) and any(_meet(reference, other, each.reference) for each in paired))
+            ):
+                return False
+            theirs = [use for use in theirs if use.role in _SHIFTS]
+        return bool(theirs) or any(leaf.name in partners for leaf in other.weights)
 
     def _behind_a_fault(self, unit: Unit, candidates: list[Unit]) -> list[Solution]:
         """Some weights have no shape to be paired by. If their input is wrong already, solve on the right one."""
@@ -156,7 +166,7 @@ class Solver:
         """Whether two biases are added to the results of two layers that are partners."""
         port, reference = self._alignment.port, self._alignment.reference
         owner = self._owner(match.theirs)
-        return (owner.kind == "linear" or all(use.role in _SHIFTS for use in owner.uses)) and any(
+        return _has_a_bias(owner) and any(
             match.ours.site in _ends(port, source) and match.theirs.site in _ends(reference, other)
             for source in (unit, *port.upstream[unit])
             for option in self._alignment.pairer.partners.get(source, ())
@@ -302,6 +312,15 @@ def _is_plain(port: Structure, unit: Unit, option: Option) -> bool:
         {(use.role, len(use.elements), use.cells.leaf.size) for use in each.uses} for each in (unit, option.reference)
     )
     return ours == theirs
+
+
+def _has_a_bias(unit: Unit) -> bool:
+    """As against the shift of a norm."""
+    return unit.kind == "linear" or all(use.role in _SHIFTS for use in unit.uses)
+
+
+def _meet(side: Structure, first: Unit, second: Unit) -> bool:
+    return not set(_ends(side, first)).isdisjoint(_ends(side, second))
 
 
 def _has_many_axes(unit: Unit) -> bool:

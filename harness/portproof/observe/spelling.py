@@ -17,7 +17,7 @@ def spelt(model: nn.Module, path: str, name: str = "model") -> str:
             code += f"[{part}]"
         else:
             code = f"getattr({code}, {part!r})"
-        holder = getattr(holder, part)
+        holder = holder._modules[part] if part in holder._modules else getattr(holder, part)  # type: ignore[assignment]
     return code
 
 
