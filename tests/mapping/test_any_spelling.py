@@ -10,6 +10,8 @@ from forward.forward_kit import assert_passes, errors
 from mapping.mapping_kit import compare, spelling
 from torch import nn
 
+import portproof
+
 
 def dense(reads, out, bias=True):
     return lambda: nn.Linear(reads, out, bias)
@@ -204,3 +206,22 @@ def test_a_picture_from_a_vector_with_as_many_channels_as_rows():
 def test_a_dense_layer_that_is_returned_as_a_picture():
     reference = spelling(lambda m, x: m.f(x).view(-1, 4, 5, 3).sigmoid(), f=dense(6, 60))
     assert_passes(compare(reference, spelling(lambda m, x: m.f(x).view(-1, 3, 4, 5).sigmoid(), f=dense(6, 60)), (4, 6)))
+
+
+def test_a_fault_behind_a_layer_of_the_wrong_width_is_found():
+    def model(width, activation):
+        return nn.Sequential(nn.Linear(6, width), activation, nn.Linear(width, 2))
+
+    report = portproof.compare(model(8, nn.ELU()), model(7, nn.ReLU()), (4, 6), checks="architecture,forward")
+    assert sorted(each.cause for each in errors(report)) == ["activation", "layer-shape"]
+
+
+def test_layers_that_are_kept_under_the_name_of_a_method():
+    def build():
+        port = nn.Linear(6, 2)
+        port.parameters = nn.ParameterList([torch.randn(2)])
+        port.register_forward_hook(lambda module, _, result: result * module._modules["parameters"][0])
+        return port
+
+    report = portproof.compare(spelling(lambda m, x: m.f(x) * m.g, f=dense(6, 2), g=2), build, (4, 6))
+    assert_passes(report)

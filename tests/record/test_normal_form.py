@@ -79,3 +79,12 @@ def test_the_lint_finds_what_later_stages_could_not_take():
     idle = replace(last, shape=(3, 4))
     assert "is not in normal form" in next(problems(replace(graph, nodes=[*graph.nodes[:-1], idle])))
     assert "does not come before it" in next(problems(replace(graph, nodes=graph.nodes[1:])))
+
+
+def test_a_gradient_penalty_keeps_its_second_derivative():
+    def penalty(x, w):
+        return torch.autograd.grad((x @ w).tanh().sigmoid().sum(), x, create_graph=True)[0]
+
+    graph, leaves = recorded(penalty)
+    results = [penalty(*leaves.values()), Replay(lambda node: leaves.get(node.name)).value(graph.outputs[""])]
+    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), leaves["weight"]) for each in results))

@@ -1,9 +1,11 @@
 """A pair of spellings of one model from a seed, and portproof's answer to it. Odd seeds have a fault."""
 
+import tomllib
 from dataclasses import dataclass
 from random import Random
 
 import torch
+from pairs.judge import load
 
 import portproof
 from spellings.identities import IDENTITIES
@@ -64,4 +66,7 @@ def generate(seed):
 
 
 def compare(pair, folder):
-    return portproof.compare(pair.write(folder), checks=CHECKS)
+    """As live modules, for which no edit is tried on the source."""
+    pair.write(folder)
+    settings = tomllib.loads(pair.files["port.toml"])
+    return portproof.compare(load(folder / "reference.py"), load(folder / "port.py"), settings=settings, checks=CHECKS)

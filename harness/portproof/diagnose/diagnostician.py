@@ -9,7 +9,7 @@ from portproof.checks.comparison import Comparison
 from portproof.checks.diagnostician import Diagnostician
 from portproof.checks.losses.backward import Backward, Mismatch
 from portproof.checks.passes import AlignedPass
-from portproof.diagnose import folding, inference, notes, ways
+from portproof.diagnose import folding, inference, notes, unexamined, ways
 from portproof.diagnose.causes import gradient, layer_shape, layers, loss_missing, norm_momentum, wiring
 from portproof.diagnose.causes.dropout import SAMPLING
 from portproof.diagnose.causes.loss_swap import as_one_swap
@@ -41,6 +41,7 @@ class ByCause(Diagnostician):
         self, comparison: Comparison, alignment: Alignment, diagnoses: Sequence[Diagnosis], check: str
     ) -> list[Finding]:
         diagnoses = [*layer_shape.misfits(alignment), *diagnoses, *wiring.untied(alignment)]
+        diagnoses += unexamined.activations(alignment) if diagnoses else ()
         diagnoses = [inference.with_hint(alignment, each) for each in diagnoses]
         if alignment.pass_name != "losses" and alignment.port.graph.outputs and not comparison.options.partial:
             diagnoses += layers.missing_outputs(alignment, comparison.input_axes)

@@ -14,26 +14,25 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from portproof.ir.node import Node, ancestry
+from portproof.ir.node import Node
 from portproof.ir.replay import Replay, ReplayError
 from portproof.mapping import layout as layouts
 from portproof.mapping.alignment import Alignment
-from portproof.mapping.cells import Cells, behind_moves
+from portproof.mapping.cells import behind_moves
 from portproof.mapping.index_maps import equal_rows, strided_views
 from portproof.mapping.layout import Layout
 from portproof.mapping.mapping import Link
 from portproof.mapping.matching import Cut, relative_error
 from portproof.mapping.pairing import Option
+from portproof.mapping.regions import Region, blocks_of, ends_of, meet
 from portproof.mapping.structure import Structure
 from portproof.mapping.units import Unit, Use
 
-_LINEAR = frozenset({"add", "sub", "rsub", "neg", "mul", "div", "sum", "mean"})
 _SHIFTS = ("shift", "mean")
 _PROJECTIONS, _GUESSES = 2, 4
 _TOLERANCE = 1e-4
 # Unmapped weights all take one value, which every index map leaves alone. So a region need not be linear in them.
 _UNIFORM = 0.7
-_DEPTH, _ENDS = 6, 24  # how far from a weight a region may end, and how many ends are tried
 _TRIALS, _FEWEST_TRIALS = 160, 16  # pairs of ends for one unit; half as many each time that it is solved again
 _WORK = 5e7  # the elements that those may compute in all
 
@@ -55,28 +54,6 @@ class _Match:
     theirs: Use
     link: Link
     is_new: bool
-
-
-class _Region:
-    """The nodes through which the weights of some units reach `end`, with all else held fixed."""
-
-    def __init__(self, side: Structure, end: Node, is_settled: Callable[[Node], bool]) -> None:
-        def is_outside(node: Node) -> bool:
-            return node in side.graph.static or is_settled(node) or not (_is_linear(side, node) or node in side.uses)
-
-        self.end, self._static = end, side.graph.static
-        self.nodes = set(ancestry([end], is_outside, lambda node: node.inputs if _is_linear(side, node) else ())[0])
-        self.uses = [use for node in sorted(self.nodes, key=lambda n: n.index) for use in side.uses.get(node, ())]
-        self.leaves = list(dict.fromkeys(use.cells.leaf for use in self.uses))
-        self.work = sum(node.size for node in (*self.nodes, *self.leaves))
-
-    def value(self, weights: Mapping[Node, torch.Tensor], outside: Callable[[Node], torch.Tensor]) -> torch.Tensor:
-        def given(node: Node) -> torch.Tensor | None:
-            if node in weights:
-                return weights[node]
-            return None if node in self.nodes or (node in self._static and not node.is_leaf) else outside(node)
-
-        return Replay(given).value(self.end)
 
 
 class Solver:
@@ -137,7 +114,7 @@ class Solver:
             if (
                 paired
                 and unit.kind == "linear"
-                and not (_has_a_bias(other) and any(_meet(reference, other, each.reference) for each in paired))
+                and not (_has_a_bias(other) and any(meet(reference, other, each.reference) for each in paired))
             ):
                 return False
             theirs = [use for use in theirs if use.role in _SHIFTS]
@@ -167,7 +144,7 @@ class Solver:
         port, reference = self._alignment.port, self._alignment.reference
         owner = self._owner(match.theirs)
         return _has_a_bias(owner) and any(
-            match.ours.site in _ends(port, source) and match.theirs.site in _ends(reference, other)
+            match.ours.site in ends_of(port, source) and match.theirs.site in ends_of(reference, other)
             for source in (unit, *port.upstream[unit])
             for option in self._alignment.pairer.partners.get(source, ())
             for other in option.references
@@ -204,20 +181,20 @@ class Solver:
         fullest = [entry for key, entry in found.items() if not any(key < other for other in found)]
         return [solution for _, solution in sorted(fullest, key=lambda entry: entry[0], reverse=True)]
 
-    def _trials(self, unit: Unit, candidates: list[Unit]) -> Iterator[tuple[_Region, _Region, Layout]]:
+    def _trials(self, unit: Unit, candidates: list[Unit]) -> Iterator[tuple[Region, Region, Layout]]:
         port, reference = self._alignment.port, self._alignment.reference
-        our_region = functools.cache(lambda end: _Region(port, end, lambda node: node.index < unit.site.index))
+        our_region = functools.cache(lambda end: Region(port, end, lambda node: node.index < unit.site.index))
         held = {cut.reference for cut in self._cuts.values()}
-        their_region = functools.cache(lambda end: _Region(reference, end, held.__contains__))
-        our_ends = _ends(port, unit)
+        their_region = functools.cache(lambda end: Region(reference, end, held.__contains__))
+        our_ends = ends_of(port, unit)
         # The nearest ends of every candidate first, so that a short budget leaves none of them out.
-        by_distance = itertools.zip_longest(*(_ends(reference, other) for other in candidates))
+        by_distance = itertools.zip_longest(*(ends_of(reference, other) for other in candidates))
         for end in dict.fromkeys(end for row in by_distance for end in row if end):
             for ours in (each for each in our_ends if each.size == end.size and their_region(end).uses):
                 for layout in layouts.likely(end.shape, ours.shape, self._hints)[:3]:
                     yield our_region(ours), their_region(end), layout
 
-    def _differentiate(self, region: _Region) -> Callable[[torch.Tensor], Gradients]:
+    def _differentiate(self, region: Region) -> Callable[[torch.Tensor], Gradients]:
         weights = {
             leaf: self._value(leaf).where(self._mapping.linked(leaf), _UNIFORM).requires_grad_()
             for leaf in region.leaves
@@ -236,7 +213,7 @@ class Solver:
 
         return gradients
 
-    def _matches(self, unit: Unit, ours: _Region, theirs: _Region, layout: Layout) -> list[_Match]:
+    def _matches(self, unit: Unit, ours: Region, theirs: Region, layout: Layout) -> list[_Match]:
         projections = torch.stack([layout.apply(each, ours.end.shape) for each in _projections(theirs.end)])
         gradients = self._backward(ours)(projections) | self._their_gradients(theirs)
         taken = {leaf: self._mapping.linked(leaf).flatten().clone() for leaf in gradients}
@@ -257,7 +234,7 @@ class Solver:
     def _links(self, ours: Use, theirs: Use, gradients: Gradients) -> Iterator[Link]:
         port, reference = self._alignment.port, self._alignment.reference
         left, right = ours.cells.leaf, theirs.cells.leaf
-        blocks = functools.cache(lambda: (_blocks(port, ours), _blocks(reference, theirs)))
+        blocks = functools.cache(lambda: (blocks_of(port, ours), blocks_of(reference, theirs)))
         for rows in equal_rows(gradients[left][ours.elements], gradients[right][theirs.elements], _TOLERANCE):
             here, there = ours.elements[rows[0]], theirs.elements[rows[1]]
             may_overlap = "move" not in (ours.site.kind, theirs.site.kind)  # the rows of a table are never all read
@@ -284,7 +261,7 @@ class Solver:
             )
         )
 
-    def _agrees(self, ours: _Region, theirs: _Region, layout: Layout, matches: list[_Match]) -> bool:
+    def _agrees(self, ours: Region, theirs: Region, layout: Layout, matches: list[_Match]) -> bool:
         weights = {leaf: self._value(leaf).clone(memory_format=torch.contiguous_format) for leaf in ours.leaves}
         for link in (match.link for match in matches):
             values = link.reference.read(self._value(link.reference.leaf)) + link.offset
@@ -315,12 +292,9 @@ def _is_plain(port: Structure, unit: Unit, option: Option) -> bool:
 
 
 def _has_a_bias(unit: Unit) -> bool:
-    """As against the shift of a norm."""
-    return unit.kind == "linear" or all(use.role in _SHIFTS for use in unit.uses)
-
-
-def _meet(side: Structure, first: Unit, second: Unit) -> bool:
-    return not set(_ends(side, first)).isdisjoint(_ends(side, second))
+    """As against the shift of a norm, which comes with or after its scale."""
+    first = [use for use in unit.uses if use.site is unit.site]
+    return unit.kind == "linear" or all(use.role in _SHIFTS for use in first)
 
 
 def _has_many_axes(unit: Unit) -> bool:
@@ -331,41 +305,8 @@ def _has_many_axes(unit: Unit) -> bool:
 def _is_a_share(side: Structure, unit: Unit) -> bool:
     """Bare products of one tensor that are joined at once are one layer, which the reference may split elsewhere."""
     beside = side.reading.get(behind_moves(unit.operand), []) if unit.operand and not unit.bias else []
-    joins = [{node for node in _ends(side, each) if node.op == "cat"} for each in (unit, *beside) if len(beside) > 1]
+    joins = [{node for node in ends_of(side, each) if node.op == "cat"} for each in (unit, *beside) if len(beside) > 1]
     return sum(not joins[0].isdisjoint(each) for each in joins[1:]) > 1
-
-
-def _is_linear(side: Structure, node: Node) -> bool:
-    """In each activation that it reads. A layer with a kernel of its own starts another region."""
-    if node.kind == "matmul" or node.kind == "move":
-        return not any(use.role == "kernel" for use in side.uses.get(node, ()))
-    return node.op in _LINEAR
-
-
-def _ends(side: Structure, unit: Unit) -> list[Node]:
-    """Where a region that holds this unit may end, the nearest first."""
-    depth = dict.fromkeys((use.site for use in unit.uses), 0)
-    queue = list(depth)
-    for node in queue:
-        for reader in side.graph.consumers[node] if depth[node] < _DEPTH and len(queue) < 8 * _ENDS else ():
-            if reader not in depth and reader.is_float and _is_linear(side, reader):
-                depth[reader] = depth[node] + (reader.kind != "move")
-                queue.append(reader)
-
-    def is_last_view(node: Node) -> bool:
-        readers = side.graph.consumers[node]
-        return not (len(readers) == 1 and readers[0].kind == "move" and readers[0].size == node.size)
-
-    return [node for node in queue if node.kind != "move" or node is unit.end or is_last_view(node)][:_ENDS]
-
-
-def _blocks(side: Structure, use: Use) -> list[Cells]:
-    """The shapes that a weight takes on its way to this use; in one of them, the other side's is a strided view."""
-    leaf = use.cells.leaf
-    shapes = (cells for node in ancestry([use.node])[0] for cells in side.carriers.of(node) if cells.leaf is leaf)
-    read = [cells for cells in map(Cells.without_broadcast, shapes) if cells.positions.numel() == len(use.elements)]
-    whole = [Cells.whole(leaf)] if len(side.reads_of[leaf]) == 1 or not read else []
-    return list({(cells.shape, cells.key): cells for cells in (*whole, *read)}.values())
 
 
 def _projections(end: Node) -> torch.Tensor:

@@ -367,12 +367,14 @@ class Sweep:
             return False
         stop, start = len(self._steps), min(self._position[choice.unit.site] for choice in choices)
 
+        origin = suspect.end.origin
+
         def clears() -> bool:
             self._undo(start)
             is_clear = self._clears(suspect, stop)
             return is_clear and (suspect.end in self._position or self._first_failing(met) is None)
 
-        if self._ties.settle(choices, clears):
+        if self._ties.settle(choices, clears, (origin.built_at[:1], origin.places[:1], origin.call)):
             self._withdraw(start)
             return True
         self.alignment.undecided += untried(choices)

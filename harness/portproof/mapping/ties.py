@@ -11,6 +11,7 @@ from portproof.mapping.pairing import Option
 from portproof.mapping.units import Unit
 
 TRIALS = 60  # other pairings that are tried at one failure
+AGAIN = 8  # at a line where they have all failed before, and so where there is a fault
 LATEST = 6  # and how many of the latest choices they may change
 
 Piece = tuple[Unit, int]
@@ -31,6 +32,7 @@ class Ties:
         self._tied: dict[Piece, Choice] = {}
         # Two faults may each be cleared by the pairing that shows the other, so none is returned to.
         self._adopted: set[frozenset[tuple[Piece, int]]] = {frozenset()}
+        self._faulty: set[object] = set()
 
     def choose(self, unit: Unit, piece: int, options: Sequence[Option]) -> tuple[Option, Choice]:
         option = options[min(self._ranks.get((unit, piece), 0), len(options) - 1)]
@@ -54,10 +56,10 @@ class Ties:
         choices = [choice for choice in siblings.union(doubtful) if choice.count > 1]
         return sorted(choices, key=lambda choice: (-choice.unit.site.index, choice.piece))[:LATEST]
 
-    def settle(self, choices: Sequence[Choice], works: Callable[[], bool]) -> bool:
+    def settle(self, choices: Sequence[Choice], works: Callable[[], bool], line: object) -> bool:
         """Keep the first other combination that works; if none does, the present one."""
-        kept = self._ranks
-        for steps in itertools.islice(_other_ranks([choice.count for choice in choices]), TRIALS):
+        kept, trials = self._ranks, AGAIN if line in self._faulty else TRIALS
+        for steps in itertools.islice(_other_ranks([choice.count for choice in choices]), trials):
             # Counted from the present ranks, so that what earlier trials settled changes last.
             self._ranks = kept | {
                 (each.unit, each.piece): (kept.get((each.unit, each.piece), 0) + step) % each.count
@@ -68,6 +70,7 @@ class Ties:
                 self._adopted.add(combination)
                 return True
         self._ranks = kept
+        self._faulty.add(line)
         return False
 
 

@@ -62,7 +62,11 @@ class GraphBuilder:
         return self.add(op, like, function=function, arguments=self.nodes_for(arguments))
 
     def node(self, tensor: torch.Tensor) -> Node:
-        return self.bindings.node(tensor) or self._constant(tensor)
+        node = self.bindings.node(tensor) or self._constant(tensor)
+        # Autograd keeps a result detached, and joins it up again for a backward pass that is itself differentiated.
+        while node.op == "detach" and tensor.grad_fn is not None:
+            node = node.inputs[0]
+        return node
 
     def nodes_for(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         def convert(item: Any) -> Any:
