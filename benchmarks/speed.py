@@ -23,6 +23,8 @@ from pathlib import Path
 
 import psutil
 
+from portproof_shared.scripts.watch import STEPS
+
 HERE = Path(__file__).resolve().parent
 PAIRS = ("torchvision_mobilenet_v2", "torchvision_resnet50", "timm_efficientnet_b0", "torchvision_vgg19", "distilbert")
 PORTPROOF = (sys.executable, "-m", "portproof")
@@ -180,6 +182,25 @@ def watched(folder: Path, cache: Path, baseline: Cost, saves: int) -> None:
     row(folder.name, f"`--watch`, forward checks, {saves} saves", f"{seconds:.1f}", held, ratio, "", "")
 
 
+def scripts(scratch: Path) -> None:
+    """The demo's two scripts, mended, against their own time for as many steps as portproof watches."""
+    heading("two scripts", "seconds", "GB", "time ratio")
+    folder, cache = shutil.copytree(HERE.parent / "ports" / "stylizer_scripts", scratch / "scripts"), scratch / "cache"
+    measure(*PORTPROOF, "fix", folder, cache=cache, statuses=(0,))
+    short, own = shutil.copytree(folder, scratch / "short"), 0.0
+    for script in short.glob("train_*.py"):
+        script.write_text(script.read_text().replace("40000", str(STEPS)))
+        with contextlib.chdir(short):
+            own += measure(sys.executable, script, statuses=(0,)).seconds
+    row(f"on their own, {STEPS} steps each", f"{own:.1f}", "", "")
+    shutil.rmtree(cache)
+    for label, limit in (("first comparison", 2), ("after an edit of the port", 1)):
+        with (folder / "train_torch.py").open("a") as port:
+            port.write("# edited\n")
+        cost = measure(*PORTPROOF, "compare", folder, cache=cache, statuses=(0,))
+        row(label, f"{cost.seconds:.1f}", f"{cost.memory / GB:.2f}", against(cost.seconds / own, limit))
+
+
 def stack(scratch: Path, layers: int, width: int, faulty: int = 0) -> Path:
     """A pair of identical dense blocks."""
     folder = scratch / f"stack_{layers}_{width}_{faulty}"
@@ -224,7 +245,7 @@ def billion(scratch: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parts = ["start-up", "pairs", "scaling", "billion"]
+    parts = ["start-up", "pairs", "scripts", "scaling", "billion"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts[:-1])
     parser.add_argument("--pairs", nargs="+", default=PAIRS, metavar="NAME", help="in ports/, or absolute paths")
     parser.add_argument("--repeats", type=int, default=1, help="of each pair's runs; the fastest counts")
@@ -239,6 +260,8 @@ def main() -> None:
             start_up(scratch)
         if "pairs" in options.parts:
             pairs(scratch, options.pairs, options.repeats, options.saves)
+        if "scripts" in options.parts:
+            scripts(scratch)
         if "billion" in options.parts:
             billion(scratch)
         if "scaling" in options.parts:

@@ -45,14 +45,14 @@ def test_a_reference_that_wants_missing_data_gives_its_line(compare):
 def test_an_epoch_that_was_not_reached_is_no_pass(compare):
     longer = {"DataLoader(pictures(), ": "DataLoader(torch.utils.data.ConcatDataset([pictures()] * 9000), "}
     report = compare(TAPE, "plain.py", longer | {"10, 0.5": "10, 1.0"}, "[train]\nwatch = 24")
-    assert report.verdict == "error", report
+    assert report.verdict == "error", str(report)
     assert "did not finish an epoch" in report.reasons["loop"]
 
 
 @pytest.mark.slow
 def test_a_loss_that_changes_with_the_step_is_no_pass(compare):
     report = compare(TAPE, "plain.py", {"F.cross_entropy(model(x), y)": "(F.cross_entropy(model(x), y) * 0.5**_)"})
-    assert report.verdict == "error", report
+    assert report.verdict == "error", str(report)
     assert "other numbers (train.py:14)" in report.reasons["loop"]
 
 
@@ -62,7 +62,7 @@ def test_neither_script_changes_a_file(compare, folder):
     (folder / "writer.py").write_text('open("kept.txt", "w")\nimport project.tape')
     stages = {"model = network()": 'model = network()\nopen("kept.txt", "w")\ntorch.save(model, "new.pt")'}
     report = compare("writer.py", "plain.py", stages, unprotected=False)
-    assert report.verdict == "pass", report
+    assert report.verdict == "pass", str(report)
     assert (folder / "kept.txt").read_text() == "kept" and not (folder / "new.pt").exists()
 
 

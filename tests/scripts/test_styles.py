@@ -49,33 +49,33 @@ def test_a_right_port_passes_in_any_style(compare, edits):
     if "accelerate" in str(edits):
         pytest.importorskip("accelerate")
     report = compare(KERAS_2, "plain.py", edits)
-    assert report.verdict == "pass", report
+    assert report.verdict == "pass", str(report)
     assert {"input, validation", "target, validation"} <= {entry.subject for entry in report.ledger}
 
 
 @pytest.mark.parametrize("cause", WRONG)
 def test_a_mistake_is_one_finding(compare, cause):
     report = compare(KERAS_2, "plain.py", WRONG[cause])
-    assert errors(report) == [cause], report
+    assert errors(report) == [cause], str(report)
     assert report.findings[0].where[0].file == "train.py"
 
 
 def test_lightning(compare):
     pytest.importorskip("pytorch_lightning")
     report = compare(KERAS_2, "with_lightning.py")
-    assert report.verdict == "pass", report
+    assert report.verdict == "pass", str(report)
 
 
 def test_a_module_with_an_eager_tape(compare):
     report = compare('module = "project.tape"', "plain.py")
-    assert report.verdict == "pass", report
+    assert report.verdict == "pass", str(report)
     assert any("after step" in each.subject for each in report.not_compared)
 
 
 @pytest.mark.parametrize("flag", ["--estimator", "--noestimator"])
 def test_tensorflow_1_with_an_iterator(compare, tf1_python, flag):
     report = compare(f'script = "estimator.py"\nargs = ["{flag}"]', "plain.py", reference_python=tf1_python)
-    assert report.verdict == "pass", report
+    assert report.verdict == "pass", str(report)
 
 
 def test_switches_and_an_average_in_a_graph(compare, tf115_python):
@@ -89,7 +89,7 @@ def test_switches_and_an_average_in_a_graph(compare, tf115_python):
         "            shadow[name] = 0.9 * shadow[name] + 0.1 * p.detach()\n",
     }
     report = compare("switches.py", "plain.py", edits, reference_python=tf115_python)
-    assert report.verdict == "pass", report
+    assert report.verdict == "pass", str(report)
     wrong = {**edits, "    model.eval()\n": "", "0.9 * shadow[name] + 0.1": "0.8 * shadow[name] + 0.2"}
     assert sorted(errors(compare("switches.py", "plain.py", wrong, reference_python=tf115_python))) == [
         "averaging",
@@ -99,10 +99,16 @@ def test_switches_and_an_average_in_a_graph(compare, tf115_python):
 
 def test_a_custom_train_step_with_two_optimizers(compare):
     report = compare("gan_keras.py", "gan_torch.py")
-    assert report.verdict == "pass", report
+    assert report.verdict == "pass", str(report)
     assert errors(compare("gan_keras.py", "gan_torch.py", {"10 * penalty": "penalty"})) == ["loss-scale"]
 
 
 def test_a_recurrent_model_inside_a_tf_function(compare):
     report = compare("words_keras.py", "words_torch.py")
-    assert report.verdict == "pass", report
+    assert report.verdict == "pass", str(report)
+
+
+def test_a_target_network(compare):
+    report = compare("target_keras.py", "target_torch.py")
+    assert report.verdict == "pass", str(report)
+    assert errors(compare("target_keras.py", "target_torch.py", {"% 10": "% 5"})) == ["averaging"]

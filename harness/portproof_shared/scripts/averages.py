@@ -17,10 +17,18 @@ class Follower:
         self._last: Optional[Tuple[np.ndarray, np.ndarray]] = None
         self._shares: Dict[int, Tuple[float, float]] = {}  # by update: the share of the gap closed, and its rounding
         self._strayed = 0
+        self._began_as_copy = False
+
+    @property
+    def is_awaited(self) -> bool:
+        """A target network that has not yet shown how often it is renewed."""
+        return self.is_read and self._began_as_copy and not self._strayed and len(self._shares) < 2
 
     def sample(self, update: int, table: np.ndarray, weight: np.ndarray) -> None:
         table, weight = (np.asarray(each).flat[:_ELEMENTS].astype(np.float64) for each in (table, weight))
-        if self._last is not None and (table != self._last[0]).any():
+        if self._last is None:
+            self._began_as_copy = bool(weight.any() and (table == weight).all())
+        elif (table != self._last[0]).any():
             # The script may average before its optimizer steps, or after.
             fits = [_fit(self._last[0], table, goal) for goal in (weight, self._last[1])]
             found = next((fit for fit in fits if fit is not None), None)
@@ -33,10 +41,12 @@ class Follower:
     def described(self) -> Optional[Dict[str, Any]]:
         """None if it doesn't follow the weight. A plain copy that no loss reads is only a snapshot."""
         shares = [(update, share, error) for update, (share, error) in self._shares.items()]
+        if self.is_awaited and not shares:
+            return {"shares": [], "places": self.places, "is_read": True}
         is_snapshot = all(share > 0.999 for _, share, _ in shares) and not self.is_read
         if len(shares) <= 4 * self._strayed or is_snapshot or min(error / share for _, share, error in shares) > 0.1:
             return None
-        return {"shares": shares, "places": self.places}
+        return {"shares": shares, "places": self.places, "is_read": self.is_read}
 
 
 def _fit(before: np.ndarray, after: np.ndarray, goal: np.ndarray) -> Optional[Tuple[float, float]]:

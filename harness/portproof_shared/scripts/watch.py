@@ -63,6 +63,7 @@ class Phase:
     def __init__(self, passes: List[Pass], repeats: int, slots: List[Slot], first: List[np.ndarray]) -> None:
         self.passes, self.repeats = passes, repeats  # the terms of its first update; how often each was accumulated
         self.slots, self.first = slots, first
+        self.variables = {each for root in self.roots for each in flow.sources(root) if each.held and each.op is None}
         self.updates: List[Update] = []  # the first of each optimizer
         self.training, self.validation = Stream(), Stream()
         self.modes: List[Optional[bool]] = []
@@ -288,10 +289,11 @@ class Watch:
                     phase.validation.slot = phase.validation.slot or found[0]
                 return
 
-    def follow(self, phase: Phase, key: Any, table: np.ndarray, weight: np.ndarray, frames: Sequence[Frame]) -> None:
-        """Before an update: a table that may follow one of the phase's weights."""
+    def follow(self, phase: Phase, key: Any, table: Any, weight: Any, frames: Sequence[Frame], leaf: Any) -> None:
+        """Before an update: a table that may follow one of the phase's weights. `leaf` is its value, if it has one."""
         if key not in phase.followers:
             phase.followers[key] = Follower(located(frames))
+            phase.followers[key].is_read = any(leaf in each.variables for each in self.phases)
         phase.followers[key].sample(len(phase.modes) - 1, table, weight)
 
     def has_enough(self) -> bool:
@@ -312,7 +314,8 @@ class Watch:
             wanted = wanted if wanted / 2 * seconds / steps < _SECONDS else STEPS
         elif self.epochs[1:]:
             wanted = self.epochs[1] + 2
-        if self.sets_rates_by_hand and seconds < _SECONDS / 4 and any(map(_changes_often, self.phases)):
+        awaits = any(each.is_awaited for phase in self.phases for each in phase.followers.values())
+        if seconds < _SECONDS / 4 and (awaits or (self.sets_rates_by_hand and any(map(_changes_often, self.phases)))):
             wanted = _MOST_STEPS
         return steps >= wanted
 
@@ -346,7 +349,8 @@ class Watch:
         for position, at in enumerate(kept):
             slot = phase.slots[at]
             store("{}/first/{}".format(prefix, position), phase.first[at])
-            meets = self.sizes_of(slot.meets)
+            is_trained = slot.meets & sum_of(each.weights for each in self.phases)
+            meets = [size if is_trained else -size for size in self.sizes_of(slot.meets)]
             slots.append(dict(_lines(slot), is_target=slot.is_target, meets=meets, carried=slot.value.carried))
         return {
             "sizes": self.sizes_of(phase.weights),

@@ -252,7 +252,7 @@ class EagerWatch(Watch):
             made, self._call = self._call, self._call if self._layers else None
         if made and not self._layers:
             values = [getattr(item, _TAG, None) for item in tf.nest.flatten(result)]
-            made.returned = [value and value.op and (value.op.serial, value.index) for value in values]
+            made.returned = [(each.op.serial, each.index) if each and each.op else None for each in values]
         return result
 
     def _gradient(self, gradient: Any, tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
@@ -333,7 +333,7 @@ class EagerWatch(Watch):
                     and variable.dtype.is_floating
                     and not (leaf and leaf.weights & trained)
                 ):
-                    self.follow(phase, handle, variable.numpy(), weight, ())
+                    self.follow(phase, handle, variable.numpy(), weight, (), leaf)
 
 
 def _witnesses(variables: Iterable[Any]) -> List[Any]:

@@ -16,6 +16,7 @@ from portproof_worker.versions import tf1
 
 VARIABLES = frozenset(["VariableV2", "Variable", "VarHandleOp"])
 _SOURCES = ("Placeholder", "Iterator", "Queue", "PyFunc", "EagerPyFunc", "Unstage", "MultiDeviceIterator")
+_PIVOTS = ("_pivot", "_pred", "_pivot_for_pred", "_pivot_for_body", "_maximum_iterations")  # that a context names
 _CARRIERS = frozenset(["Identity", "ReadVariableOp", "Switch", "RefSwitch", "Enter", "RefEnter"])
 
 Recipe = NamedTuple("Recipe", [("operation", Any), ("frames", Any)])
@@ -24,13 +25,13 @@ Recipe = NamedTuple("Recipe", [("operation", Any), ("frames", Any)])
 class ScriptNotes(Notes):
     """A script makes its own graphs. The functions of its input pipeline are no part of the model."""
 
-    def _annotate(self, operation: Any) -> None:
+    def _annotate(self, operation: Any, **given: Any) -> None:
         graph = operation.graph
         if not graph.building_function:
             self.top = graph
         elif ops.executing_eagerly_outside_functions() or not getattr(graph, "is_control_flow_graph", False):
             return
-        super()._annotate(operation)
+        super()._annotate(operation, **given)
 
 
 class GraphFlow:
@@ -39,10 +40,17 @@ class GraphFlow:
         self.backward: List[Tuple[Any, range]] = []  # the numbers of the operations that gradients are made of
         self._watch = watch
         self._made: Dict[Any, List[Value]] = {}
-        self._variables: Dict[str, Value] = {}  # by name, since an Estimator validates in another graph
+        self.variables: Dict[str, Value] = {}  # by name, since an Estimator validates in another graph
 
     def value(self, tensor: Any, fed: Mapping[Any, Any]) -> Value:
-        stack = [tensor.op]
+        new, stack = set(), [tensor.op]
+        while stack:
+            operation = stack.pop()
+            if operation not in new and operation not in self._made:
+                new.add(operation)
+                stack += [each.op for each in _reads(operation)]
+        # In the order in which the script wrote them, which tells its inputs apart where nothing else does.
+        stack = sorted(new, key=lambda operation: -operation._id)
         while stack:
             waiting = [each.op for each in _reads(stack[-1]) if each.op not in self._made]
             if waiting:
@@ -81,14 +89,14 @@ class GraphFlow:
         return op
 
     def _variable(self, operation: Any) -> Value:
-        if operation.name not in self._variables:
+        if operation.name not in self.variables:
             trainable = {each.op.name for each in operation.graph.get_collection(tf1.GraphKeys.TRAINABLE_VARIABLES)}
             shape = [dimension.size for dimension in operation.get_attr("shape").dim]
             dtype = "float" if operation.get_attr("dtype").is_floating else "int"
-            self._variables[operation.name] = self._watch.weight(
+            self.variables[operation.name] = self._watch.weight(
                 shape, dtype, operation.name, operation.name in trainable
             )
-        return self._variables[operation.name]
+        return self.variables[operation.name]
 
 
 def _is_random(operation: Any) -> bool:
@@ -175,6 +183,8 @@ def copied(roots: Sequence[Any], replace: Any, scope: str) -> List[Any]:
                     stub.attr["dtype"].type = tensor.dtype.base_dtype.as_datatype_enum
             node.input.append(names[tensor.name])
             stack += [tensor.op] * (names[tensor.name] == tensor.name)
+        context = operation._get_control_flow_context()
+        stack += [each.op for each in (getattr(context, name, None) for name in _PIVOTS) if each is not None]
         for earlier in operation.control_inputs:
             if all(replace(tensor) is None for tensor in earlier.outputs):
                 node.input.append("^" + earlier.name)

@@ -87,7 +87,7 @@ def hold_rate(optimizer: Any, rate: float) -> None:
 def scheduled(optimizer: Any, first: int) -> Optional[Callable[[int], float]]:
     """The rate of a Keras optimizer by its step, where that follows from its own count, which began at `first`."""
     count, source = training_optimizers.counter(optimizer), training_optimizers.rate_source(optimizer)
-    if count is None or not (training_optimizers.is_schedule(source) or getattr(optimizer, "_initial_decay", 0)):
+    if count is None or not (training_optimizers.is_schedule(source) or getattr(optimizer, "_initial_decay", False)):
         return None
 
     def rate(step: int) -> float:

@@ -5,7 +5,6 @@ import contextlib
 import os
 import random
 import sys
-import tempfile
 from typing import Any, Callable, Dict, Iterator, List, Mapping, Optional, Tuple
 
 import numpy as np
@@ -44,7 +43,8 @@ class _Watching:
 
     @contextlib.contextmanager
     def imports(self) -> Iterator[None]:
-        real_import, depth = builtins.__import__, []
+        real_import = builtins.__import__
+        depth: List[str] = []
 
         def import_and_follow(name: str, *args: Any, **kwargs: Any) -> Any:
             if depth or name.partition(".")[0] not in _FRAMEWORKS or not _is_from_user():
@@ -138,7 +138,7 @@ def open_script(functions: Functions, job: Dict[str, Any], writer: TraceWriter) 
     schedules = {
         id(update): _rates(replay, watching.fit, phase, update) for phase in watch.phases for update in phase.updates
     }
-    job["inputs"] = _first_batch(replay)
+    job["inputs"] = _first_batch(replay, job)
     functions.table.update(replay.functions())
     side = replay.open(functions, job)
     for phase, described, names in zip(watch.phases, section["phases"], replay.names):
@@ -151,8 +151,9 @@ def open_script(functions: Functions, job: Dict[str, Any], writer: TraceWriter) 
     return side
 
 
-def _first_batch(replay: Any) -> List[Dict[str, Any]]:
-    folder, specs = tempfile.mkdtemp(), []
+def _first_batch(replay: Any, job: Mapping[str, Any]) -> List[Dict[str, Any]]:
+    folder = os.path.dirname(job["progress"])  # the worker's scratch folder
+    specs: List[Dict[str, Any]] = []
     for number, (phase, names) in enumerate(zip(replay.phases, replay.names)):
         for at, name in zip(phase.kept, names):
             # Two losses may share a batch, and equal values would hide which layer belongs to which.

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from typing import Any, Callable, Dict, Iterable, List, NamedTuple, Optional, Sequence, Set, Tuple
+from typing import Any, Callable, Dict, Iterable, List, NamedTuple, Optional, Set, Tuple
 
 import numpy as np
 import tensorflow as tf
@@ -136,7 +136,7 @@ class SessionWatch(Watch):
         return result
 
     def _plan(self, graph: Any, fetches: Any, fed: Dict[Any, Any]) -> Run:
-        named = [item for item in nest.flatten(fetches) if isinstance(item, str) or hasattr(item, "graph")]
+        named = [item for item in _leaves(fetches) if isinstance(item, str) or hasattr(item, "graph")]
         elements = [
             graph.as_graph_element(getattr(item, "values", item) if _is_composite(item) else item) for item in named
         ]
@@ -209,7 +209,7 @@ class SessionWatch(Watch):
         for name in witnesses({each.op.name: tuple(each.shape.as_list()) for _, each in applied.pairs}):
             for other, table in tables.items() if phase is not None and name in tables else ():
                 if other not in trained and table.shape == tables[name].shape:
-                    self.follow(phase, other, table, tables[name], ())  # type: ignore[arg-type]
+                    self.follow(phase, other, table, tables[name], (), self.flow.variables.get(other))  # type: ignore[arg-type]
 
     def _note_validation(self, plan: Run, fed: Dict[Any, Any]) -> None:
         shares_graph = any(op.in_training for op in plan.contacts)
@@ -262,6 +262,13 @@ def _callable(_: Any, session: Any, options: Any) -> Callable[..., Any]:
     return call
 
 
+def _leaves(fetches: Any) -> List[Any]:
+    """A monitored session's are in a dict by hook, which TensorFlow's own `flatten` would try to sort."""
+    if isinstance(fetches, (dict, list, tuple)):
+        return [leaf for each in (fetches.values() if isinstance(fetches, dict) else fetches) for leaf in _leaves(each)]
+    return [fetches]
+
+
 def _is_composite(item: Any) -> bool:
     return isinstance(item, (tf.IndexedSlices, tf.SparseTensor))
 
@@ -284,5 +291,5 @@ def _scalars(fed: Dict[Any, Any]) -> Dict[Any, Any]:
     return {tensor: value for tensor, value in fed.items() if np.ndim(value) == 0 and tensor.dtype != tf.string}
 
 
-def _flags(scalars: Sequence[Any]) -> Set[Any]:  # type: ignore[misc]
+def _flags(scalars: Iterable[Any]) -> Set[Any]:
     return {tensor for tensor in scalars if tensor.op.type == "PlaceholderWithDefault"}

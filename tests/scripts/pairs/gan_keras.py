@@ -10,7 +10,7 @@ class Gan(keras.Model):
     def __init__(self):
         super().__init__()
         self.generator = keras.Sequential([keras.Input((3,)), Dense(7, "tanh"), Dense(6)])
-        self.critic = keras.Sequential([keras.Input((6,)), Dense(5, "softplus"), Dense(1)])
+        self.critic = keras.Sequential([keras.Input((6,)), Dense(5, "tanh"), Dense(1)])
         self.optimizers = keras.optimizers.SGD(0.01), keras.optimizers.SGD(0.02)
 
     def train_step(self, real):

@@ -4,7 +4,7 @@ from parts import as_in_keras
 from torch import nn
 
 generator = as_in_keras(nn.Sequential(nn.Linear(3, 7), nn.Tanh(), nn.Linear(7, 6)))
-critic = as_in_keras(nn.Sequential(nn.Linear(6, 5), nn.Softplus(), nn.Linear(5, 1)))
+critic = as_in_keras(nn.Sequential(nn.Linear(6, 5), nn.Tanh(), nn.Linear(5, 1)))
 first, second = torch.optim.SGD(generator.parameters(), 0.01), torch.optim.SGD(critic.parameters(), 0.02)
 rows = torch.tensor(np.load("tokens.npy")) / 10
 for _ in range(100):

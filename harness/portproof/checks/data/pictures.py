@@ -30,6 +30,7 @@ def _sheet(pictures: np.ndarray, low: float, high: float) -> str:
     levels = np.clip(
         np.nan_to_num(pictures[..., : 3 if pictures.shape[3] >= 3 else 1] - low) * 255 / ((high - low) or 1), 0, 255
     )
-    framed = np.pad(levels, [(0, _SIDE**2 - len(levels)), (1, 1), (1, 1), (0, 0)], constant_values=255)
-    sheet = np.concatenate([np.concatenate(row, axis=1) for row in np.split(framed, _SIDE)])
+    columns = min(_SIDE, len(levels))
+    framed = np.pad(levels, [(0, -len(levels) % columns), (1, 1), (1, 1), (0, 0)], constant_values=255)
+    sheet = np.concatenate([np.concatenate(row, axis=1) for row in np.split(framed, len(framed) // columns)])
     return base64.b64encode(encode_png(sheet.round().astype(np.uint8))).decode("ascii")

@@ -17,7 +17,7 @@ from portproof.frontends.script.pairing import PhasePair
 from portproof.frontends.script.port import ScriptPort
 from portproof.ir.place import Place
 from portproof.observe.events.order import order_findings
-from portproof.report.finding import Finding, Outcome
+from portproof.report.finding import Finding, Outcome, Severity
 from portproof.source import reading
 from portproof.source.edits import Insert, Replace
 from portproof_shared.ownership import short_name
@@ -73,6 +73,9 @@ def check(comparison: Comparison) -> Outcome:
         if pair.port.validation.batches and pair.reference.validation.batches:
             outcome.observed(ledger.owe(CHECK, validation), _mode_in_validation(pair))
         outcome.observed(ledger.owe(CHECK, averages), _averages(pair))
+        if any(not each.shares for each in pair.reference.averages):
+            reason = f"A copy of the weights that the reference's loss reads was not seen to be renewed. {WATCH_LONGER}"
+            ledger.skip(CHECK, f"{averages}, after step {len(pair.reference.modes)}", reason)
         ledger.owe(CHECK, regular).hold(0.0, 0.0)
         for side, phase in (("reference", pair.reference), ("port", pair.port)):
             states = dict.fromkeys(
@@ -230,7 +233,8 @@ def _averages(pair: PhasePair) -> Iterator[Finding]:
 
     def is_in(pace: tuple[float, int], others: dict[Average, tuple[float, int]]) -> bool:
         return any(
-            math.isclose(pace[0], share, rel_tol=0.05) and pace[1] == period for share, period in others.values()
+            math.isclose(pace[0], share, rel_tol=0.05) and abs(pace[1] - period) <= (period > 20)
+            for share, period in others.values()
         )
 
     lacking = [pace for pace in theirs.values() if not is_in(pace, ours)]
@@ -243,8 +247,9 @@ def _averages(pair: PhasePair) -> Iterator[Finding]:
         if lacking
         else "Leave it out, unless it is meant."
     )
+    severity: Severity = "error" if lacking or extra[0].is_read else "warning"
     finding = Finding(
-        "averaging", "error" if lacking else "warning", CHECK, f"The port {does[0]}; the reference {does[1]}.", fix,
+        "averaging", severity, CHECK, f"The port {does[0]}; the reference {does[1]}.", fix,
         confirmed=True, where=(*(extra[0].places[:2] if extra else ()), *pair.port.step[:1]),
         reference_where=pair.reference.step[:1], port_does=does[0], reference_does=does[1],
     )  # fmt: skip
@@ -255,16 +260,17 @@ def _averages(pair: PhasePair) -> Iterator[Finding]:
 
 def _pace(average: Average, count: int) -> tuple[float, int] | None:
     """The share of the gap that one move closes, and the steps between two. Late in the run, past any ramp."""
-    steps = [step for step in sorted(average.shares) if count / 2 <= step < count] or sorted(average.shares)
-    shares = [share for share, error in map(average.shares.__getitem__, steps) if error < 0.02 * share]
-    period = min((after - before for before, after in itertools.pairwise(sorted(average.shares))), default=0)
+    moves = [step for step in sorted(average.shares) if step < count]
+    late = [average.shares[step] for step in moves if step >= count / 2] or [average.shares[step] for step in moves]
+    shares = [share for share, error in late if error < 0.02 * share]
+    period = min((after - before for before, after in itertools.pairwise(moves)), default=max(moves, default=0))
     return (statistics.median(shares), period) if shares else None
 
 
 def _in_words(pace: tuple[float, int] | None) -> str:
     if pace is None:
         return "keeps no such average of the weights"
-    when = "at each step" if pace[1] == 1 else f"every {pace[1]} steps" if pace[1] else "now and then"
+    when = "at each step" if pace[1] == 1 else f"every {pace[1]} steps"
     return (
         f"copies the weights {when}"
         if pace[0] > 0.9995

@@ -28,7 +28,7 @@ class Slot:
     """One tensor of the batch."""
 
     is_target: bool
-    meets: tuple[int, ...]  # the sizes of the weights that an input meets first
+    meets: tuple[int, ...]  # the sizes of the weights that an input meets first; negative if they are not trained
     carried: bool  # it comes from the model's own earlier results
     first: np.ndarray
     lines: Lines
@@ -66,6 +66,7 @@ class Average:
 
     shares: Mapping[int, tuple[float, float]]  # by update: the share of the gap that it closed, and its rounding
     places: Places
+    is_read: bool  # by a loss, as a target network is
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,8 +102,9 @@ class History:
 def read_history(section: Mapping[str, Any], array: Callable[[str], np.ndarray | None]) -> History:
     """From what portproof_shared.scripts.watch describes."""
     phases = tuple(_phase(each, f"script/{at}", array) for at, each in enumerate(section["phases"]))
-    rest = (section[key] for key in ("has_epochs", "ended", "total_steps", "plateau"))
-    return History(phases, tuple(section["order"]), tuple(section["epochs"]), *rest, tuple(section["files"]))
+    order, epochs, files = (tuple(section[key]) for key in ("order", "epochs", "files"))
+    rest = {key: section[key] for key in ("has_epochs", "ended", "total_steps", "plateau")}
+    return History(phases, order, epochs, files=files, **rest)
 
 
 def same_moment(first: tuple[History, Phase], second: tuple[History, Phase]) -> Callable[[int], int]:
@@ -137,7 +139,9 @@ def _phase(stored: Mapping[str, Any], prefix: str, array: Callable[[str], Any]) 
         for each in stored.get("rates", ())
     ]
     averages = [
-        Average({update: (share, error) for update, share, error in each["shares"]}, places(each["places"]))
+        Average(
+            {update: (share, error) for update, share, error in each["shares"]}, places(each["places"]), each["is_read"]
+        )
         for each in stored["averages"]
     ]
     return Phase(

@@ -55,7 +55,7 @@ class Replay:
         self._made: dict[Op, Sequence[torch.Tensor]] = {}
         self._results: dict[Call, list[torch.Tensor]] = {}
         self._inside: dict[Call, list[Op]] = defaultdict(list)
-        self._sizes = next(((value.shape[0], len(tensor)) for value, tensor in given.items()), (0, 0))
+        self._sizes = next(((value.shape[0] or 0, len(tensor)) for value, tensor in given.items()), (0, 0))
         self._wanted: set[Op | None] = set()
         self._roots: Sequence[Value] = ()
 

@@ -30,7 +30,7 @@ from portproof.observe.events.tensors import tensors_in, unwatched
 from portproof_shared.ownership import owner
 from portproof_shared.scripts import flow
 from portproof_shared.scripts.flow import Op, Value
-from portproof_shared.scripts.frames import Frame, user_frames
+from portproof_shared.scripts.frames import Frame, located, user_frames
 from portproof_shared.scripts.script import Enough
 from portproof_shared.scripts.watch import Phase, Update, sum_of, witnesses
 
@@ -66,7 +66,7 @@ class ScriptWatch(Dataflow):
         self._batches: Any = weakref.WeakKeyDictionary()  # the loader of each value
         self._training_loader: Any = None
         self._witnesses: dict[Phase, list[torch.Tensor]] = {}
-        self._tables: dict[Any, tuple[Callable[[], Any], Value, tuple[Frame, ...]]] = {}
+        self._tables: dict[Any, tuple[Callable[[], Any], tuple[Frame, ...]]] = {}
 
     def parameters(self) -> list[torch.Tensor]:
         return [each for optimizer in self.build.optimizers for each in parameters_of(optimizer)]
@@ -173,7 +173,7 @@ class ScriptWatch(Dataflow):
                     else (op.recipe.frames, table.shape)
                 )
                 getter = (lambda held=table: held) if in_place else weakref.ref(table)
-                self._tables[key] = getter, target or op.reads[0], op.recipe.frames
+                self._tables[key] = getter, op.recipe.frames
 
     def _effect(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         arguments, tensors = calls.hollowed((args, kwargs))
@@ -254,17 +254,12 @@ class ScriptWatch(Dataflow):
             self._meet(phase, parameters)
         trained = sum_of(each.weights for each in self.phases)
         for weight in self._witnesses[phase]:
-            for key, (getter, target, frames) in self._tables.items():
+            for key, (getter, frames) in self._tables.items():
                 table = getter()
-                if (
-                    table is not None
-                    and table.shape == weight.shape
-                    and not (target.op is None and target.weights & trained and key == id(target.content))
-                ):
-                    self.follow(phase, key, table.detach().float().numpy(), weight.detach().float().numpy(), frames)
-                    phase.followers[key].is_read = any(
-                        root.weights & target.weights for root in phase.roots
-                    ) and key == id(target.content)
+                leaf = self.value(table) if isinstance(table, nn.Parameter) or id(table) in self.buffers else None
+                if table is not None and table.shape == weight.shape and not (leaf and leaf.weights & trained):
+                    self.follow(phase, key, *(each.detach().float().numpy() for each in (table, weight)), frames, leaf)
+                    phase.followers[key].places = phase.followers[key].places or located(frames)
 
     def _meet(self, phase: Phase, parameters: list[torch.Tensor]) -> None:
         read = {value for op in flow.ancestry(phase.roots) for value in op.reads}
@@ -276,6 +271,9 @@ class ScriptWatch(Dataflow):
         self._witnesses[phase] = [
             moved[at] for at in witnesses({at: tuple(each.shape) for at, each in enumerate(moved)})
         ]
+        for table in (each.content for each in phase.variables):  # a target network is read before it is written
+            if any(table is not weight and table.shape == weight.shape for weight in self._witnesses[phase]):
+                self._tables.setdefault(id(table), (weakref.ref(table), ()))
         if self._training_loader is None:
             self._training_loader = next((self._batches[value] for value in read if value in self._batches), None)
         with contextlib.suppress(TypeError):  # there is no loader, or it has no length
