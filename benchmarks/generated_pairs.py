@@ -48,6 +48,7 @@ def main() -> int:
     parser.add_argument("--pairs", type=int, default=500, help="how many seeds to run")
     parser.add_argument("--first", type=int, default=0, help="the first of them")
     parser.add_argument("--seeds", type=lambda text: [int(seed) for seed in text.split(",")], help="only these")
+    parser.add_argument("--fix", action="store_true", help="also run `portproof fix` on each planted fault")
     parser.add_argument("--show", action="store_true", help="print each whole report")
     parser.add_argument("--write", type=Path, metavar="FOLDER", help="write each pair to FOLDER/SEED, and run nothing")
     options = parser.parse_args()
@@ -59,12 +60,17 @@ def main() -> int:
 
     correct: Counter[str] = Counter()
     faulty: Counter[str] = Counter()
-    failed, start = [], time.monotonic()
+    from pairs.judge import is_repaired
+
+    failed, unrepaired, start = [], [], time.monotonic()
     with tempfile.TemporaryDirectory() as scratch:
         for pair in pairs:
             print(f"{time.monotonic() - start:.0f} s: seed {pair.seed}", end="\r", file=sys.stderr, flush=True)
             result, said = judge(pair, Path(scratch) / str(pair.seed), options.show)
             (faulty if pair.fault else correct)[result] += 1
+            if options.fix and pair.fault and not is_repaired(pair, Path(scratch) / str(pair.seed)):
+                unrepaired.append(pair.seed)
+                print(f"seed {pair.seed}, {pair.fault.name}: not repaired", flush=True)
             if result not in ("clean", "named"):
                 failed.append(pair.seed)
                 planted = f"{pair.fault.name} ({'/'.join(pair.fault.causes)})" if pair.fault else "correct"
@@ -78,6 +84,8 @@ def main() -> int:
         f"{named} named ({named / max(1, faulty.total()):.1%}), {faulty['named']} named and alone"
     )
     print(f"no verdict      {sum(marks[how] for marks in (correct, faulty) for how in ('incomplete', 'crashed'))}")
+    if options.fix:
+        print(f"repaired        {faulty.total() - len(unrepaired)} of {faulty.total()}")
     if failed:
         print(f"to look again   --seeds {','.join(map(str, failed))} --show")
     return int(correct["clean"] < correct.total() or faulty["missed"] > 0 or named < 0.95 * faulty.total())

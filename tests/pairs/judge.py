@@ -9,6 +9,9 @@ from types import ModuleType
 
 import portproof
 from pairs.generate import Pair
+from portproof.app import session
+from portproof.project.options import Options
+from portproof.project.project import Project
 from portproof.report.report import Report
 
 
@@ -39,3 +42,11 @@ def mark(pair: Pair, report: Report) -> str:
     if not set(causes) & set(pair.fault.causes):
         return "misnamed"
     return "named" if len(causes) == 1 else "not alone"
+
+
+def is_repaired(pair: Pair, folder: Path) -> bool:
+    """Whether `portproof fix` takes the pair to a pass. The port is read from its file, so that it can be edited."""
+    pair.write(folder)
+    settings = tomllib.loads(pair.files["port.toml"])
+    project = Project.from_objects(load(folder / "reference.py"), folder / "port.py", table=settings)
+    return session.repair(project, Options()).report.verdict == "pass"

@@ -228,6 +228,12 @@ class Transcript:
             left, right = [self._against(each, node, axes) for each in stated.values()][
                 :: -1 if node.op == "rsub" else 1
             ]
+            if (
+                sign == "*"
+                and re.fullmatch(r"0\.\d{7,}", right.code)
+                and len(over := f"{1 / float(right.code):.6g}") < 6
+            ):
+                sign, right = "/", replace(right, code=over)  # x / 255
             if (sign, right.code) in (("*", "1"), ("/", "1"), ("+", "0")):
                 return replace(left, axes=axes)
             tight = binds + (binds in (POWER, TEST, BITS))

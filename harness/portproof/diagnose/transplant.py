@@ -6,7 +6,6 @@ import ast
 import contextlib
 import functools
 import itertools
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -24,8 +23,8 @@ from portproof.mapping.layout import Layout
 from portproof.mapping.matching import relative_error
 from portproof.mapping.sweep import Sweep
 from portproof.observe.record.program import Program
-from portproof.source import reading
-from portproof.source.edits import Edit, Insert, Remove, Replace
+from portproof.source import reading, values
+from portproof.source.edits import Edit, Insert, Replace
 
 _CLOSE = 1e-4
 _GUARDS = ("maximum", "minimum", "clamp", "clamp_min", "clamp_max", "hardtanh", "relu")
@@ -65,6 +64,8 @@ class Transplants:
         wanted |= {
             goal.end.inputs[0]: (goal.reference, Layout.of(())) for goal in self._alignment.goals if goal.end.size == 1
         }
+        if self._alignment.pass_name == "losses":
+            wanted[self._graph.outputs["total"]] = self._alignment.reference.graph.outputs["total"], Layout.of(())
         wanted[graft.ours] = graft.theirs, graft.layout
         for number, (anchor, scope, at, result) in enumerate(self._targets(graft.ours, graft.reader)):
             with contextlib.suppress(*_NO_CODE):
@@ -216,7 +217,7 @@ class Transplants:
         if any(node.kind in ("matmul", "convolution", "norm") and reference.owner.get(node) for node in written):
             raise Unspeakable  # a layer is to be called, and not written out beside its module
         edits += [Insert(at, "\n".join(transcript.statements))] if transcript.statements else []
-        unused = [] if keeps or template != "{}" else _unused(at, " ".join([*transcript.statements, term.code]))
+        unused = [] if keeps or template != "{}" else values.unused(at, " ".join([*transcript.statements, term.code]))
         return [
             *edits,
             *unused,
@@ -260,25 +261,3 @@ def _matching(port: torch.Tensor, reference: torch.Tensor) -> Axes | None:
         if relative_error(port, reference.permute(order).reshape(port.shape)) <= _CLOSE:
             return axes
     return None
-
-
-def _unused(at: Place, code: str) -> list[Edit]:
-    """The assignments that only the replaced expression needed."""
-    file = reading.read(at.file)
-    old = file.at(at)
-    function = old and file.function(old)
-    if not (old and function):
-        return []
-    needed = set(re.findall(r"\w+", code))
-    gone, edits = set(ast.walk(old)), []
-    for statement in reversed(
-        [each for each in function.body if isinstance(each, ast.Assign) and each.lineno < at.line]
-    ):
-        names = {node.id for node in ast.walk(statement.targets[0]) if isinstance(node, ast.Name)}
-        reads = [
-            n for n in ast.walk(function) if isinstance(n, ast.Name) and n.id in names and isinstance(n.ctx, ast.Load)
-        ]
-        if reads and gone.issuperset(reads) and needed.isdisjoint(names) and statement not in set(file.around(old)):
-            gone.update(ast.walk(statement))
-            edits.append(Remove(Place(at.file, statement.lineno)))
-    return edits  # type: ignore[return-value]

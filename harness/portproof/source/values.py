@@ -1,12 +1,14 @@
-"""Following a setting back from where it is used to where its value is written."""
+"""Following a name from where it is used to where its value is written."""
 
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Sequence
 
 from portproof.ir.place import Place
 from portproof.source import reading
+from portproof.source.edits import Edit, Remove
 from portproof.source.reading import File
 
 
@@ -57,3 +59,26 @@ def _passed(file: File, function: ast.FunctionDef, name: str, callers: Sequence[
         defaults | dict(zip((each.arg for each in arguments.kwonlyargs), arguments.kw_defaults, strict=True))
     ).get(name)
     return default and written_at(file, default, ())
+
+
+def unused(at: Place, code: str = "") -> list[Edit]:
+    """Removes the assignments that only the expression at `at` needs, once `code` stands in its place."""
+    file = reading.read(at.file)
+    old = file.at(at)
+    function = old and file.function(old)
+    if not (old and function):
+        return []
+    needed = set(re.findall(r"\w+", code))
+    gone = set(ast.walk(old))
+    edits: list[Edit] = []
+    for statement in reversed(
+        [each for each in function.body if isinstance(each, ast.Assign) and each.lineno < at.line]
+    ):
+        names = {node.id for node in ast.walk(statement.targets[0]) if isinstance(node, ast.Name)}
+        reads = [
+            n for n in ast.walk(function) if isinstance(n, ast.Name) and n.id in names and isinstance(n.ctx, ast.Load)
+        ]
+        if reads and gone.issuperset(reads) and needed.isdisjoint(names) and statement not in set(file.around(old)):
+            gone.update(ast.walk(statement))
+            edits.append(Remove(Place(at.file, statement.lineno)))
+    return edits

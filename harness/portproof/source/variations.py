@@ -88,7 +88,8 @@ def variations(places: Sequence[Place], numbers: Sequence[float], cause: str) ->
             yield from _other_calls(file, node, distance)
         # The same slip, made twice in one formula.
         for edits in (edits for edits in alike.values() if len({edit.at.span for edit in edits}) == len(edits) > 1):
-            yield Candidate(tuple(edits), "Write the formula as the reference does.", distance + 0.7)
+            doubt = distance + (-4 if cause == "loss-formula" else 0.7)
+            yield Candidate(tuple(edits), "Write the formula as the reference does.", doubt)
         yield from _other_positions(file, statement, distance + 1)
 
 

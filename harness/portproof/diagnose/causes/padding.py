@@ -14,7 +14,7 @@ from portproof.ir.vocabulary import PADS
 from portproof.mapping.cells import behind_moves
 from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.segment import Segment
-from portproof.source import reading
+from portproof.source import reading, values
 from portproof.source.edits import Define, Edit, Replace
 
 _FILL_WORDS = {"zeros": "with zeros", "ignored": "", "reflect": "by reflection", "replicate": "by repeating the edge"}
@@ -161,10 +161,16 @@ def mended(found: Mismatch) -> Ways:
 
 
 def _unpadded(node: Node, *names: str) -> list[Edit]:
-    at = ways.settings_of(node)
-    stated = [name for name in names if at and ways.given(at, name)]
-    is_named = {keyword.arg for keyword in getattr(at and reading.syntax(at), "keywords", ())}
-    return [ways.argument(at, name, None if name in is_named else "0") for name in stated if at]
+    """Without these arguments, and without a variable that only they read."""
+    at, edits = ways.settings_of(node), []
+    for name, given in ((name, ways.given(at, name)) for name in names if at):
+        if at and given:
+            holds_a_position = given in getattr(reading.syntax(at), "args", [])[:-1]
+            edits += [
+                ways.argument(at, name, "0" if holds_a_position else None),
+                *values.unused(reading.read(at.file).place(given)),
+            ]
+    return edits
 
 
 def _fixed(node: Node, ours: Window, theirs: Window) -> Ways:
