@@ -27,6 +27,7 @@ import portproof
 
 BATCH, CLASSES, NUDGES = 16, 4, 3
 ROUNDING = 2.0**-23
+FLOOR = 1e-6  # a few roundings of a float32 loss, which a run that does not drift stays below
 
 
 class TensorFlowAdamW(torch.optim.AdamW):
@@ -131,7 +132,7 @@ def run(make, steps: int) -> bool:
     ours = np.array([step(*built, x, y) for x, y in batches])
     gap, *drifts = (np.abs(each - exact)[-20:].mean() for each in (ours, *(trained(ROUNDING) for _ in range(NUDGES))))
     print(f"| {make.__name__} | {exact[:20].mean():.3f} | {exact[-20:].mean():.3f} | {gap:.1e} | {max(drifts):.1e} |")
-    return bool(gap <= 10 * max(drifts))
+    return bool(gap <= max(*drifts, FLOOR))
 
 
 def main() -> int:

@@ -202,7 +202,8 @@ def _runs_at(trainer: Trainer, count: int) -> bool:
 
 def _same(found: Arrays, expected: Arrays) -> bool:
     names = [name for name in found if name in expected]
-    return bool(names) and probes.close(*(np.concatenate([side[name] for name in names]) for side in (found, expected)))
+    ours, theirs = (np.concatenate([np.zeros(0), *(side[name] for name in names)]) for side in (found, expected))
+    return bool(names) and probes.close(ours, theirs)
 
 
 def whole_steps(trainer: Trainer, length: int) -> List[Arrays]:

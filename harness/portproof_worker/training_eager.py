@@ -7,6 +7,7 @@ from typing import Any, Callable, Dict, Iterable, Iterator, List, Mapping, Optio
 import numpy as np
 import tensorflow as tf
 
+from portproof_shared.operations import DRAWS
 from portproof_shared.reachable import Reachable
 from portproof_shared.trainer import Arrival, Cycle, Trainer, Trial
 from portproof_shared.training_probes import Arrays, Description, pattern, schedule_steps, walk_length, walked_schedule
@@ -40,8 +41,11 @@ class EagerTrainer(Trainer):
         self._trial, self._cycle = Trial(), Cycle(1, [], {})
         held = [each for each in tf.nest.flatten(side.optimizer) if hasattr(each, "apply_gradients")]
         self.optimizers = [each for each in map(optimizers.innermost, held) if optimizers.has_rate(each)]
+        for each in {*held, *self.optimizers}:
+            stack.enter_context(optimizers.left_unbuilt(each))
         stack.callback(self._restore, dict(self._first))
         self._forget_training()
+        self._graph = self._losses_graph()
 
     @staticmethod
     def _reach(roots: List[Any]) -> Reachable:
@@ -102,10 +106,12 @@ class EagerTrainer(Trainer):
 
     def losses(self, batch: int) -> Dict[str, float]:
         with self._running(), self.side.preserved():
-            terms = self.side.losses(self.side.tensors(self.side.batch(batch)))
+            arrays = self.side.batch(batch)
+            terms = self._graph.run(arrays)["outputs"] if self._graph else self.side.losses(self.side.tensors(arrays))
         return collections.OrderedDict((term, float(value)) for term, value in terms.items())
 
     def losses_gradient(self, batch: int) -> Arrays:
+        self._trial = Trial()
         with self._running():
             found = self._default_gradients(batch)
         return {name: self.take(name, self._dense(gradient)) for name, gradient in found.items()}
@@ -148,7 +154,21 @@ class EagerTrainer(Trainer):
         with side.functions.running("train_step() in " + side.functions.label):
             side.model.train_step(compiled.as_data(side.model, inputs, targets))
 
+    def _losses_graph(self) -> Any:
+        """The losses as already traced, which run many times faster, unless their random numbers need fixing."""
+        if self.own_step or not self.has_losses:
+            return None
+        traced = self.side.traced("losses", self.side.batch())
+        return None if traced.gradient_failure or any(node.op in DRAWS for node in traced.exported.nodes()) else traced
+
     def _default_gradients(self, batch: int, scale: Any = 1.0) -> Dict[str, Any]:
+        if self._graph and self._reached is not None:
+            values = self._graph.run(self.side.batch(batch))["gradients"]
+            found = {name: tf.constant(values[name]) for name in self._reached if name in values}
+            return {
+                name: self._changed(self.variables[name], each * tf.cast(scale, each.dtype))
+                for name, each in found.items()
+            }
         with tf.GradientTape() as tape:
             total = self.side.losses(self.side.tensors(self.side.batch(batch)))["total"]
         with self.side.functions.running("The gradient of the reference's losses"):

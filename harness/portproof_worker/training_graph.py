@@ -150,7 +150,7 @@ class GraphTrainer(Trainer):
         # Operations run in any order, and the weights are listed in the model's.
         order = {name: position for position, name in enumerate(self.start)}
         arrivals = sorted(self._arrivals, key=lambda each: order[each.name])
-        return Cycle(1, arrivals, {name: self.take(name, sum(values)) for name, values in found.items()})
+        return Cycle(1, arrivals, {name: self.take(name, np.sum(values, 0)) for name, values in found.items()})
 
     def _of_losses(self, fetches: Any, batch: int) -> Any:
         plain = self._plain

@@ -99,6 +99,22 @@ def _updates_by_itself(cls: type) -> bool:
     return names is not None and not any("apply_gradients" in name for name in names)
 
 
+@contextlib.contextmanager
+def left_unbuilt(optimizer: Any) -> Iterator[None]:
+    """A live model's optimizer forgets the slots that a first step gives it, so that it can yet take other weights."""
+    tables = [vars(each) for each in (optimizer, vars(optimizer).get("_tracker")) if each is not None]
+    tables += [each for table in tables for each in table.values() if isinstance(each, dict)]
+    lists = [each for table in tables for each in table.values() if isinstance(each, (list, set))]
+    saved: List[Tuple[Any, Any]] = [(each, dict(each)) for each in tables] + [(each, list(each)) for each in lists]
+    try:
+        yield
+    finally:
+        for held, then in saved:
+            if len(held) != len(then) or held is vars(optimizer):
+                held.clear()
+                (held.extend if isinstance(held, list) else held.update)(then)
+
+
 def is_keras_3(optimizer: Any) -> bool:
     return hasattr(optimizer, "_backend_update_step")
 

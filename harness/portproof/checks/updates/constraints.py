@@ -18,7 +18,8 @@ _LIMIT = 3e-3
 
 
 def check(sides: Sides) -> list[Finding]:
-    owed, wrong = sides.owe(SUBJECT), {}
+    owed = sides.owe(SUBJECT)
+    wrong: dict[str, None] = {}
     limited = {
         name
         for name, other in sides.updated_pairs()

@@ -55,7 +55,7 @@ class Effects:
             return []
         size = self.of(self._differences)
         pair, wanted, _ = self._differences[0]
-        forms = [form for each, *rules in self._differences for form in _forms(*rules, each.reference.response.rates)]
+        forms = [form for each, a, b in self._differences for form in _forms(a, b, each.reference.response.rates)]
         does, rates = ", and ".join(dict.fromkeys(forms)), pair.reference.response.rates
         recipe, is_error = Recipe.exact(wanted, max(rates)), (size or 0.0) > MOST
         after = pair.reference.response.gap(

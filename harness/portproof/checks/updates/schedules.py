@@ -53,7 +53,8 @@ def check(sides: Sides, outcome: Outcome) -> dict[str, float]:
     else:
         last = total or max(pair.reference.schedule.steps[-1] for pair in pairs) + 1
         walked = Walk({})
-    factors, findings = {}, []
+    factors: dict[str, float] = {}
+    findings = []
     for pair in pairs:
         name, schedule = pair.weights[0], pair.reference.schedule
         series = walked.rates.get(name)
@@ -129,15 +130,13 @@ def _the_rest(sides: Sides, pairs: list[GroupPair], walked: Walk, last: int) -> 
             pairs[0],
             sides.finding("schedule", pairs[0].weights, message, fix, where=_raised_at(sides, pairs[0], walked)),
         ).explaining(owed)
-    elif reached < last:
+    elif reached < min(end or 0, last):
         owed.leave(
             f"The port's step reached only update {reached:,} in {MOST_SECONDS:.0f} s. Lower [train] total_steps."
         )
-    elif not total and (end is None or end > last):
-        known = min(last, *(pair.reference.schedule.steps[-1] + 1 for pair in pairs))
-        sides.skip(
-            f"learning rates after step {known:,}", "The schedule has no end. Set [train] total_steps to go further."
-        )
+    elif not total and (end is None or end > last or reached < last):
+        known = min(reached, last, *(pair.reference.schedule.steps[-1] + 1 for pair in pairs))
+        sides.skip(f"learning rates after step {known:,}", "Set [train] total_steps to go further.")
 
 
 def _raised_at(sides: Sides, pair: GroupPair, walked: Walk) -> tuple[Place, ...]:
@@ -270,7 +269,7 @@ def _stepping(sides: Sides, rates: _Rates, finding: Finding, said: str) -> Findi
         return None
     ticks = [each for each in watch.log.scheduler_steps if each.scheduler is schedulers[0]]
     pace = len(ticks) / max(len(watch.log.steps_of(optimizer)), 1)
-    does = {0: "is never stepped", 1: "steps before the optimizer"}.get(pace, f"steps {pace:.2g} times for each update")
+    does = {0.0: "is never stepped", 1.0: "steps before the optimizer"}.get(pace, f"steps {pace:.2g} times an update")
     finding = replace(
         finding, message=f"The scheduler {does}, so the rate is wrong: {said}.",
         fix="Call scheduler.step() once, after optimizer.step().",

@@ -88,7 +88,8 @@ class TorchTrainer(Trainer):
     def code(self) -> Reachable:
         """What the step and the schedulers refer to, short of the networks."""
         roots = [self.program.functions.table.get("step"), self.program.scheduler]
-        return Reachable(roots, lambda thing: isinstance(thing, torch.Tensor | torch.nn.Module | Optimizer))
+        ends = torch.Tensor | torch.nn.Module | Optimizer | torch.amp.GradScaler
+        return Reachable(roots, lambda thing: isinstance(thing, ends))
 
     def _rewind(self) -> None:
         self._built.restore()

@@ -30,6 +30,7 @@ MOST_SECONDS = 120.0
 _STUBBED_COUNTS = (
     "num_batches_tracked",
     "n_averaged",
+    "_growth_tracker",
 )  # that no rate goes by
 
 
@@ -194,6 +195,10 @@ def _model_stubs(trainer: TorchTrainer) -> list[tuple[Any, str, Any]]:
         (nn.Module, "train", lambda module, mode=True: module),
         (nn.Module, "__call__", _remembering(nn.Module.__call__, id)),
         (torch.optim.swa_utils.AveragedModel, "update_parameters", nothing),
+        (torch.amp.GradScaler, "scale", lambda scaler, loss: loss),
+        (torch.amp.GradScaler, "step", lambda scaler, optimizer, *args, **kwargs: optimizer.step()),
+        (torch.amp.GradScaler, "unscale_", nothing),
+        (torch.amp.GradScaler, "update", nothing),
     ]
     for name in ("clip_grad_norm_", "clip_grad_value_"):
         stubs.append((nn.utils, name, lambda *args, **kwargs: norm))
