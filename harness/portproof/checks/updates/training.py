@@ -74,7 +74,7 @@ class Measured:
     window: int
     curves: Mapping[str, Sequence[float]]
     samples: Callable[[str], Arrays]
-    most: int = 256  # elements of one weight in a sample
+    most: int = 256  # elements of one weight in a sample that the port is held to
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,8 @@ def read_training(trace: Trace, section: Mapping[str, Any], shapes: Mapping[str,
         groups.append(Group(tuple(group["weights"]), response, schedule))
 
     def samples(key: str) -> Arrays:
-        names, most = section["measured"]["samples"][key], section["measured"].get("most", Measured.most)
+        names = section["measured"]["samples"][key]
+        most = Measured.most if key.startswith("first/") else section["measured"].get("most", Measured.most)
         ends = np.cumsum([len(thinned(positions(int(np.prod(shapes[name]))), most)) for name in names])
         return dict(zip(names, np.split(trace.array(f"training/samples/{key}").astype(float), ends), strict=False))
 

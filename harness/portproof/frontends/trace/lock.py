@@ -101,7 +101,8 @@ def locked(trace: Trace, thrift: Thrift) -> bytes:
             array = trace.array(key)
             if thrift.weights and kind in ("built", "initial") and not _is_needed_whole(array, weights[name]):
                 yield key, Sketch.of(array, kind == "built" and weights[name]["loaded"])
-            elif measured and key.startswith("training/samples/"):
+            # The first gradients stay whole: they decide whether another rule is an error or a warning.
+            elif measured and key.startswith("training/samples/") and "/first/" not in key:
                 shapes = [weights[each]["shape"] for each in measured["samples"][name.removeprefix("samples/")]]
                 parts = np.split(array, np.cumsum([len(positions(math.prod(shape))) for shape in shapes]))
                 yield key, np.concatenate([thinned(part, measured["most"]) for part in parts])
