@@ -112,3 +112,14 @@ def test_a_target_network(compare):
     report = compare("target_keras.py", "target_torch.py")
     assert report.verdict == "pass", str(report)
     assert errors(compare("target_keras.py", "target_torch.py", {"% 10": "% 5"})) == ["averaging"]
+
+
+def test_a_loop_in_a_graph(compare, tf115_python):
+    report = compare("words_session.py", "words_torch.py", {"nn.GRU": "nn.RNN"}, reference_python=tf115_python)
+    assert report.verdict == "pass", str(report)
+
+
+def test_keras_in_graph_mode(compare, tf115_python):
+    edits = {"        torch.nn.utils.clip_grad_norm_(model.parameters(), 2.0)\n": ""}
+    report = compare("keras_1.py", "plain.py", edits, reference_python=tf115_python)
+    assert report.verdict == "pass", str(report)

@@ -202,7 +202,12 @@ def outputs(roots: Sequence[Value], learnt: int, stops: Container[Value]) -> Lis
     for position, value in enumerate(found):
         # A norm that is spelt in arithmetic reads its last weight into an offset, and only then adds that in.
         for op in readers[value] if len(readers[value]) == 1 else ():
-            if op.kind == SUM and made[op] and _is_offset(value) and all(each.active for each in op.operands):
+            if (op.kind == SUM and made[op] and _is_offset(value) and all(each.active for each in op.operands)) or (
+                op.kind == JOIN
+                and made[op]
+                and len(op.operands) > 2
+                and {v.weights for v in op.operands} == {value.weights}
+            ):
                 found[position] = made[op][0]
     return sorted(dict.fromkeys(found[::-1]), key=lambda value: sorted(size or 0 for size in value.shape[1:]))
 

@@ -6,6 +6,7 @@ from typing import Any, Container, Dict, Iterable, List, Mapping, NamedTuple, Op
 import numpy as np
 from tensorflow.core.protobuf import meta_graph_pb2
 from tensorflow.python.framework import meta_graph, ops
+from tensorflow.python.ops import gen_random_ops
 
 from portproof_shared.scripts import flow
 from portproof_shared.scripts.flow import Op, Value
@@ -17,6 +18,12 @@ from portproof_worker.versions import tf1
 VARIABLES = frozenset(["VariableV2", "Variable", "VarHandleOp"])
 _SOURCES = ("Placeholder", "Iterator", "Queue", "PyFunc", "EagerPyFunc", "Unstage", "MultiDeviceIterator")
 _PIVOTS = ("_pivot", "_pred", "_pivot_for_pred", "_pivot_for_body", "_maximum_iterations")  # that a context names
+_SAMPLERS = {
+    "RandomUniform": "random_uniform",
+    "RandomStandardNormal": "random_standard_normal",
+    "TruncatedNormal": "truncated_normal",
+}
+_REAL_SAMPLERS = {kind: getattr(gen_random_ops, name) for kind, name in _SAMPLERS.items()}
 _CARRIERS = frozenset(["Identity", "ReadVariableOp", "Switch", "RefSwitch", "Enter", "RefEnter"])
 
 Recipe = NamedTuple("Recipe", [("operation", Any), ("frames", Any)])
@@ -185,6 +192,10 @@ def copied(roots: Sequence[Any], replace: Any, scope: str) -> List[Any]:
             stack += [tensor.op] * (names[tensor.name] == tensor.name)
         context = operation._get_control_flow_context()
         stack += [each.op for each in (getattr(context, name, None) for name in _PIVOTS) if each is not None]
+        # A loop's gradient needs every result of it, used or not; but not those that an earlier gradient has added.
+        stack += [each.op for each in getattr(context, "loop_exits", ()) if "gradients" not in each.name]
+        if "_output_shapes" not in node.attr:
+            node.attr["_output_shapes"].list.shape.extend(each.shape.as_proto() for each in operation.outputs)
         for earlier in operation.control_inputs:
             if all(replace(tensor) is None for tensor in earlier.outputs):
                 node.input.append("^" + earlier.name)
@@ -192,9 +203,28 @@ def copied(roots: Sequence[Any], replace: Any, scope: str) -> List[Any]:
     if kept:
         _import(roots[0].graph, definition, {op.name for op in kept}, substitutes, scope)
     graph = tf1.get_default_graph()
+    for operation in (each for each in kept if each.type in _SAMPLERS):
+        _sample_again(graph.get_operation_by_name(scope + "/" + operation.name))
     return [
         graph.as_graph_element(scope + "/" + root.name) if replace(root) is None else replace(root) for root in roots
     ]
+
+
+def _sample_again(operation: Any) -> None:
+    """Where a check has put fixed samples in the place of TensorFlow's function, a copied operation must use them."""
+    sample, graph = getattr(gen_random_ops, _SAMPLERS[operation.type]), operation.graph
+    if sample is _REAL_SAMPLERS[operation.type]:
+        return
+    result, outer = operation.outputs[0], graph._get_control_flow_context()
+    readers = result.consumers()
+    graph._set_control_flow_context(operation._get_control_flow_context())
+    try:
+        fixed = sample(operation.inputs[0], result.dtype)
+    finally:
+        graph._set_control_flow_context(outer)
+    for reader in readers:
+        for at in [at for at, each in enumerate(reader.inputs) if each is result]:
+            reader._update_input(at, fixed)
 
 
 def _import(source: Any, definition: Any, names: Set[str], substitutes: Dict[str, Any], scope: str) -> None:
