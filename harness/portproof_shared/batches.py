@@ -63,3 +63,9 @@ def _drawn(spec: Mapping[str, Any], seed: int, index: int) -> np.ndarray:
     values = np.asarray(random.uniform(low, high, shape)).astype(dtype)
     # Rounding to a narrower type can reach the upper bound, which the range leaves out.
     return np.asarray(np.minimum(values, np.nextafter(dtype.type(high), dtype.type(low))))
+
+
+def other_batches(specs: Sequence[Mapping[str, Any]]) -> range:
+    """The further batches that a loss is compared on. Masks and labels give counts, which may agree by chance."""
+    has_counts = any(not spec.get("file") and np.dtype(spec.get("dtype") or "f").kind != "f" for spec in specs)
+    return range(1, 4 if has_counts else 1)

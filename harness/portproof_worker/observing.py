@@ -6,6 +6,7 @@ from typing import Any, Dict, Mapping, Set, Tuple
 
 import numpy as np
 
+from portproof_shared.batches import other_batches
 from portproof_shared.errors import UserError
 from portproof_shared.operations import DRAWS, tap_key
 from portproof_shared.probes import sample_cells
@@ -45,6 +46,17 @@ def observe(side: Side, passes: Dict[str, Tuple[Pass, Batch]], writer: TraceWrit
     with side.preserved():
         side.set_weights(side.probe_weights())
         each_pass("probe")
+        for index in other_batches(side.input_specs + side.target_specs) if _is_affordable(side) else ():
+            if "losses" in passes:
+                losses, fixed = passes["losses"]
+                files = {
+                    spec["name"]: fixed[spec["name"]]
+                    for spec in side.input_specs + side.target_specs
+                    if spec.get("file")
+                }
+                with contextlib.suppress(UserError):
+                    fetched = _run(side, losses, dict(side.batch(index), **files))
+                    _store(writer, "losses", "probe.{}".format(index), losses, dict(fetched, gradients={}))
         # The twin makes its own quiet and loud probes. These are for when it can't follow the reference.
         is_opaque = any("tap" in node.note and node.op not in DRAWS for node in traced.exported.nodes())
         for which in ("quiet", "loud") if is_opaque or _is_affordable(side) else ():

@@ -1,5 +1,7 @@
 """Wrong ports that a gate could take for right, each beside the right one."""
 
+from unittest import mock
+
 import keras
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from ledger.ledger_kit import SHAPE, dense, linear, our_loss, side, twin_gets_wr
 from torch import nn
 
 from portproof.observe.record.marks import primitive_listener
+from portproof_shared.batches import make_batch, padded
 
 
 def causes(report):
@@ -283,3 +286,35 @@ def test_a_network_that_magnifies_rounding_passes_and_hides_no_fault():
 
     assert_passes(with_losses(reference, port(lambda x: x)))
     assert causes(with_losses(reference, port(halved))) == ["gradient"]
+
+
+def test_a_count_that_equals_the_batch_size_by_chance_hides_no_wrong_divisor():
+    spec = {"shape": (2, 3), "dtype": "int32", "range": [0, 2]}
+    seed = next(seed for seed in range(99) if make_batch(padded([{"name": "keep", **spec}]), seed)["keep"].sum() == 2)
+
+    def theirs(model, x, keep):
+        keep = tf.cast(keep, tf.float32)
+        return {"fit": tf.reduce_sum(model(x) ** 2 * keep) / tf.maximum(tf.reduce_sum(keep), 1)}
+
+    def report(divisor):
+        port = side(linear, losses=lambda model, x, keep: {"fit": (model(x) ** 2 * keep).sum() / divisor(keep)})
+        options = {"targets": {"keep": spec}, "seed": seed, "checks": "losses"}
+        return compare(side(dense, losses=theirs), port, {"x": (2, 5)}, **options)
+
+    assert_passes(report(lambda keep: keep.sum().clamp(min=1)))
+    assert causes(report(len))
+
+
+def test_a_bug_in_a_cause_costs_only_the_explanation():
+    with mock.patch("portproof.diagnose.search.Search.explain", side_effect=KeyError):
+        report = compare(dense(), linear(torch.relu), SHAPE)
+    assert report.verdict != "pass" and "bug in portproof" in report.remarks[-1]
+
+
+def test_a_check_that_crashes_accuses_nobody():
+    def crashing(comparison):
+        comparison.ledger.owe("init", "a warning that was never worded").compare(1, 0)
+        raise KeyError
+
+    with mock.patch("portproof.checks.init.check.check", crashing):
+        assert compare(dense(), linear(), SHAPE, checks="forward,init").verdict == "error"

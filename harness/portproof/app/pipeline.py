@@ -107,7 +107,11 @@ def report_on(comparison: Comparison) -> Report:
         if outcome is not None:
             comparison.findings += outcome.findings
             outcomes.append(replace(outcome, findings=[]))
-    outcomes += [coverage(comparison), Outcome(_asked_for(comparison))]
+    bugs = [
+        f"A bug in portproof kept it from naming a cause. Please report it.\n{each}"
+        for each in comparison.diagnostician.failures[:1]
+    ]
+    outcomes += [coverage(comparison), Outcome(_asked_for(comparison), remarks=bugs)]
     return assemble(project.name, project.folder, ledger, outcomes, project.settings, options)
 
 
@@ -122,7 +126,10 @@ def _guarded(
             raise
         bug = f"This is a bug in portproof, and no fault of the port. Please report it.\n{traceback.format_exc()}"
         for check in checks:
-            comparison.ledger.leave(check, str(problem) if isinstance(problem, UserError) else bug)
+            reason = str(problem) if isinstance(problem, UserError) else bug
+            comparison.ledger.leave(check, reason)
+            for each in comparison.ledger.of(check):  # what would have waived or explained a difference is lost
+                each.doubt(reason)
         return None
     finally:
         comparison.port.restore()

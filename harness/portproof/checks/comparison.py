@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 
 from portproof.checks.diagnostician import Diagnostician
 from portproof.checks.passes import Passes
+from portproof.checks.recordings import Recordings
 from portproof.frontends.reference import Reference, tensors
 from portproof.ir.reference import PassName, WeightSet
 from portproof.ledger.entry import Key
@@ -62,6 +64,14 @@ class Comparison:
     def precision(self) -> torch.dtype:
         """The coarser of the types in which the two real models compute."""
         return coarsest((self.port.precision, self.reference.precision))
+
+    def against(self, reference: Reference) -> Comparison:
+        """The same comparison, with its ledger and its mapping, against the reference on another batch."""
+        other = copy.copy(self)
+        other.reference, other.passes = reference, copy.copy(self.passes)
+        other.passes.reference, other.passes.aligned = reference, dict(self.passes.aligned)
+        other.passes.recordings = Recordings(reference, self.options.seed)
+        return other
 
     def port_batch(self, batch: Mapping[str, np.ndarray]) -> dict[str, torch.Tensor]:
         return self.passes.port_batch(batch)

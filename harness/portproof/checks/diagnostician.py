@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 
 
 class Diagnostician:
+    def __init__(self) -> None:
+        self.failures: list[str] = []  # tracebacks of our own, each of which cost an explanation
+
     def explain(self, segment: Segment) -> Diagnosis:
         """Here, only what lets a sweep go on: the reference's tensor, in place of the one that differs."""
         (error, layout), end, goal = segment.error(), segment.end, segment.goal

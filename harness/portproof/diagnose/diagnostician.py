@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+import traceback
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any, TypeVar, cast
 
 from portproof.checks.comparison import Comparison
 from portproof.checks.diagnostician import Diagnostician
@@ -25,18 +28,40 @@ from portproof.mapping.segment import Segment
 from portproof.report.finding import Finding
 from portproof.source.edits import Replace
 
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _or_plainly(method: _Method) -> _Method:
+    """A bug in a cause costs the explanation, and never the verdict."""
+
+    @functools.wraps(method)
+    def guarded(self: ByCause, *args: Any) -> Any:
+        try:
+            return method(self, *args)
+        except UserError:
+            raise
+        except Exception:
+            self.failures.append(traceback.format_exc())
+            return getattr(Diagnostician, method.__name__)(self, *args)
+
+    return cast(_Method, guarded)
+
 
 class ByCause(Diagnostician):
     def __init__(self) -> None:
+        super().__init__()
         self._search = Search()
         self._told: list[Located] = []  # the diagnoses behind the findings so far
 
+    @_or_plainly
     def explain(self, segment: Segment) -> Diagnosis:
         return self._search.explain(segment)
 
+    @_or_plainly
     def repeat(self, segment: Segment) -> Diagnosis | None:
         return self._search.repeat(segment)
 
+    @_or_plainly
     def of_pass(
         self, comparison: Comparison, alignment: Alignment, diagnoses: Sequence[Diagnosis], check: str
     ) -> list[Finding]:
@@ -53,16 +78,19 @@ class ByCause(Diagnostician):
         self._told += located
         return folding.findings(located, check, _transplants(comparison, alignment.pass_name))
 
+    @_or_plainly
     def of_term(self, comparison: Comparison, finding: Finding, name: str, term: Node) -> Finding:
         transplants = _transplants(comparison, "losses")
         return loss_missing.with_edits(comparison, transplants, finding, name, term) if transplants else finding
 
+    @_or_plainly
     def of_terms(self, aligned: AlignedPass, findings: list[Finding]) -> list[Finding]:
         if (swap := as_one_swap(aligned, findings)) is None:
             return findings
         is_told = any(each.diagnosis.group == wiring.SWAPPED_OUTPUTS for each in self._told)
         return [swap] * (not is_told) + [each for each in findings if not each.cause.startswith("loss-")]
 
+    @_or_plainly
     def of_stored_state(self, aligned: AlignedPass, names: Sequence[str]) -> Mapping[Finding, Sequence[str]]:
         alignment = aligned.alignment
         found = list(norm_momentum.differences(aligned.sweep, names))
@@ -70,10 +98,12 @@ class ByCause(Diagnostician):
         layers = {name: alignment.port.node_name(diagnosis.blamed[0]) for name, diagnosis in found}
         return {finding: [name for name in layers if layers[name] in finding.port] for finding in findings}
 
+    @_or_plainly
     def of_gradients(self, backward: Backward, mismatches: list[Mismatch], tolerance: float) -> list[Finding]:
         diagnoses = gradient.explain(backward, mismatches, tolerance)
         return folding.findings([Located(each, backward.sweep.alignment) for each in diagnoses], "gradients")
 
+    @_or_plainly
     def notes(self, aligned: AlignedPass) -> list[Finding]:
         return list(notes.notes(aligned.alignment, aligned.cancelled))
 

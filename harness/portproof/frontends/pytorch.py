@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from unittest import mock
 
 import numpy as np
@@ -24,7 +25,7 @@ from portproof.observe.record.passes import record_program, run_pass
 from portproof.observe.record.program import Program
 from portproof.observe.record.size import within_memory
 from portproof.project.project import Project
-from portproof_shared.batches import make_batch, padded
+from portproof_shared.batches import make_batch, other_batches, padded
 from portproof_shared.behaviour import Arrays, Behaviour, observe
 from portproof_shared.probes import LEVELS, sample_cells
 from portproof_shared.survey import Plan, Survey, chosen_samples, in_mode, make_plan, survey
@@ -111,6 +112,18 @@ class TorchReference(Reference):
 
     def graph(self, name: PassName, weight: Callable[[str], torch.Tensor]) -> Graph:
         return self.graphs[name]
+
+    def on_other_batches(self) -> Iterator[Reference]:
+        specs = padded(self._project.input_specs() + self._project.target_specs())
+        for index in other_batches(specs):
+            other = copy.copy(self)
+            other._batch = self._batch | make_batch([spec for spec in specs if not spec.get("file")], self._seed, index)
+            other._observed = functools.cache(other._run)
+            try:
+                other.graphs = {"losses": other._record("losses")}
+            except UserError:
+                continue
+            yield other
 
     def behaviour(self, batch: Arrays, which: WeightSet) -> Behaviour:
         self.program.load({name: torch.as_tensor(self.value(name, which)) for name in self.weights})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -55,6 +55,10 @@ class Reference(abc.ABC):
     @abc.abstractmethod
     def graph(self, name: PassName, weight: Callable[[str], torch.Tensor]) -> Graph:
         """`weight` gives the probe weights, for a graph that has yet to be recorded."""
+
+    @abc.abstractmethod
+    def on_other_batches(self) -> Iterator[Reference]:
+        """Itself, with other labels and masks. Only its losses on probe weights are known there."""
 
     @abc.abstractmethod
     def behaviour(self, batch: Arrays, which: WeightSet) -> Behaviour:

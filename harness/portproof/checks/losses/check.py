@@ -22,7 +22,7 @@ from portproof.ledger.ledger import Obligation
 from portproof.mapping.alignment import Leaves
 from portproof.mapping.matching import ROUNDING, relative_error
 from portproof.mapping.terms import Terms
-from portproof.report.finding import Outcome
+from portproof.report.finding import MODEL_CHECKS, Outcome
 
 CHECKS = ("losses", "gradients")
 _SETS: tuple[WeightSet, ...] = ("probe", "built")
@@ -101,8 +101,32 @@ def check(comparison: Comparison) -> Outcome:
     is_sure = judge.judge(measured, outcome, retold)
     StoredState(runs["probe"], "losses", ledger).explain(aligned, outcome)
     shares = gradients.check(runs["probe"], aligned, is_sure and judge.twin_follows, outcome)
+    if (
+        not comparison.differing(*MODEL_CHECKS)
+        and not aligned.alignment.diagnoses
+        and all(each.agrees for each in measured["probe"])
+    ):
+        _on_other_batches(comparison, aligned, terms, outcome)
     outcome.losses = table.rows(sweep, terms, shares)
     return outcome
+
+
+def _on_other_batches(comparison: Comparison, aligned: AlignedPass, terms: Terms, outcome: Outcome) -> None:
+    """A mask's count may equal the batch size, say, so that dividing by either gives the same."""
+    for number, reference in enumerate(comparison.reference.on_other_batches(), 2):
+        other, observed = comparison.against(reference), reference.observed("losses", "probe")
+        assert observed is not None
+        run, subject = RealRun(other, "losses", "probe", observed), f"total, batch {number}"
+        # A mean over no position at all, which a real batch would not have.
+        if not is_repeatable(aligned.alignment, observed) or run.result(0).outputs["total"].isnan().any():
+            continue
+        owed = _total(run, aligned, terms, other.ledger.owe("losses", subject))
+        if owed.differs:
+            del other.passes.aligned["losses"]
+            Judge(other, other.passes.align("losses"), "losses").judge({"probe": [owed]}, outcome)
+            return
+        if not owed.agrees:
+            other.ledger.skip("losses", subject, owed.entry.reason)
 
 
 def _one_sided(comparison: Comparison, aligned: AlignedPass, terms: Terms, outcome: Outcome) -> None:
@@ -119,34 +143,36 @@ def _one_sided(comparison: Comparison, aligned: AlignedPass, terms: Terms, outco
         )
 
 
-def _measured(run: RealRun, aligned: AlignedPass, terms: Terms) -> Iterator[Obligation]:
-    """The total, less the terms that only one side has. Then each term that both name, lest a large one hide it."""
-    comparison, sweep, expected = run.comparison, aligned.sweep, tensors(run.observed.outputs)
-    port, reference = aligned.alignment.port.graph, aligned.alignment.reference.graph
-    twin = observed_probe(comparison, aligned, run.which)
+def _term(run: RealRun, name: str, plus: float, way: int) -> torch.Tensor:
+    return run.result(way).outputs[name].sum() + plus
+
+
+def _total(run: RealRun, aligned: AlignedPass, terms: Terms, owed: Obligation) -> Obligation:
+    """Less the terms that only one side has."""
+    twin = observed_probe(run.comparison, aligned, run.which)
     leaves = Leaves(aligned.alignment, twin)
     replay = Replay(lambda node: run.weights[node.name] if node.kind == "weight" else leaves(node))
-    total = _owed(comparison, "total", run.which)
     try:
         # Each is added to the other side: a difference of totals would lose the digits that are compared.
         port_lacks = sum(part.factor * float(twin.value(part.node)) for part in terms.only_reference)
         reference_lacks = sum(part.factor * float(replay.value(part.node)) for part in terms.only_port)
     except ReplayError as problem:
-        total.leave(f"The terms of one side only could not be taken out of the total: {problem}")
-        return
-
-    def term(name: str, plus: float, way: int) -> torch.Tensor:
-        return run.result(way).outputs[name].sum() + plus
-
-    limit = tolerance_of(comparison, "losses")
-    held(
-        comparison,
-        total,
-        functools.partial(term, "total", port_lacks),
-        expected["total"].sum() + reference_lacks,
-        limit,
+        owed.leave(f"The terms of one side only could not be taken out of the total: {problem}")
+        return owed
+    expected, limit = (
+        tensors(run.observed.outputs)["total"].sum() + reference_lacks,
+        tolerance_of(run.comparison, "losses"),
     )
-    yield total
+    held(run.comparison, owed, functools.partial(_term, run, "total", port_lacks), expected, limit)
+    return owed
+
+
+def _measured(run: RealRun, aligned: AlignedPass, terms: Terms) -> Iterator[Obligation]:
+    """The total, then each term that both sides name, lest a large one hide it."""
+    comparison, sweep, expected = run.comparison, aligned.sweep, tensors(run.observed.outputs)
+    port, reference = aligned.alignment.port.graph, aligned.alignment.reference.graph
+    limit = tolerance_of(comparison, "losses")
+    yield _total(run, aligned, terms, _owed(comparison, "total", run.which))
     for name in terms.shared if not aligned.alignment.excused else ():
         # One side may report a term before its weight, and the other after.
         if (
@@ -154,5 +180,12 @@ def _measured(run: RealRun, aligned: AlignedPass, terms: Terms) -> Iterator[Obli
             <= ROUNDING
         ):
             owed, scale = _owed(comparison, name, run.which), 1e-2 * abs(float(expected["total"].nan_to_num().sum()))
-            held(comparison, owed, functools.partial(term, name, 0.0), expected[name].sum(), limit, min(scale, 1e-2))
+            held(
+                comparison,
+                owed,
+                functools.partial(_term, run, name, 0.0),
+                expected[name].sum(),
+                limit,
+                min(scale, 1e-2),
+            )
             yield owed

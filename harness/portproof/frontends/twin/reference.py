@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -20,7 +21,7 @@ from portproof.ir.node import Graph
 from portproof.ir.reference import Observation, PassName, Weight, WeightSet
 from portproof.observe.record.marks import Marks
 from portproof.observe.record.passes import record_twin
-from portproof_shared.batches import make_batch
+from portproof_shared.batches import make_batch, other_batches
 from portproof_shared.behaviour import Arrays, Behaviour
 from portproof_shared.lazy import Lazy
 from portproof_shared.probes import LEVELS, probe_weights, unabridged
@@ -59,6 +60,7 @@ class TracedReference(Reference):
         shapes = {name: weight.shape for name, weight in self.weights.items()}
         self._probes = {which: probe_weights(recipes, shapes, self._seed, which) for which in LEVELS}
         self._doubles = {entry["name"] for entry in model["weights"] if entry["double"]}
+        self._index = 0  # of the batch
         self._graphs: dict[PassName, StoredGraph] = {}
 
     @cached_property
@@ -83,12 +85,12 @@ class TracedReference(Reference):
         """The inputs and the targets, in the reference's layout."""
         shapes = self.trace.section("shapes/" + name)
         specs = [dict(spec, shape=shapes[spec["name"]]) for spec in self._specs if not spec.get("file")]
-        drawn = make_batch(specs, self._seed)
+        drawn = make_batch(specs, self._seed, self._index)
         names = self.input_names + self.target_names
         return {key: drawn[key] if key in drawn else self.trace.array("batch/" + key) for key in names}
 
     def observed(self, name: PassName, which: WeightSet) -> Observation | None:
-        prefix = f"observed/{name}/{which}"
+        prefix = f"observed/{name}/{which}" + f".{self._index}" * bool(self._index)
         groups = self.trace.section(prefix)
         if groups is None:
             return None
@@ -113,6 +115,13 @@ class TracedReference(Reference):
     def graph(self, name: PassName, weight: Callable[[str], torch.Tensor]) -> Graph:
         weights, observed = {key: weight(key) for key in self.weights}, self.observed(name, "probe")
         return record_twin(functools.partial(self.run, name), self.inputs(name), weights, observed or Observation({}))
+
+    def on_other_batches(self) -> Iterator[Reference]:
+        for index in other_batches(self._specs):
+            other = copy.copy(self)
+            other._index = index
+            if other.observed("losses", "probe"):
+                yield other
 
     def _section(self, name: str) -> dict[str, Any]:
         section = self.trace.section(name) or {"failure": "The trace was recorded without this check."}
