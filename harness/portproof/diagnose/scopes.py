@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -54,8 +55,8 @@ class Scopes(Recorder):
         named = {**{name: item for name, item in frame.f_globals.items() if torch.is_tensor(item)}, **own}
         for name, item in own.items():
             if isinstance(item, dict | list | tuple) and len(item) <= _MOST_ITEMS:
-                keys = item if isinstance(item, dict) else range(len(item))
-                named |= {f"{name}[{key!r}]".replace("'", '"'): item[key] for key in keys if isinstance(key, str | int)}
+                items = item.items() if isinstance(item, dict) else enumerate(item)
+                named |= {f"{name}[{json.dumps(key)}]": each for key, each in items if isinstance(key, str | int)}
         tensors = {name: self._node(item) for name, item in named.items() if torch.is_tensor(item)}
         modules = {name: item for name, item in own.items() if isinstance(item, nn.Module)}
         return Scope(

@@ -172,7 +172,7 @@ def afterwards(node: Node, statements: str, condition: str = "", helper: str = "
 
 def is_listed(at: Place | None) -> bool:
     """Whether a module is constructed as one of a sequence of layers."""
-    holder = at and (file := reading.read(at.file)).parents.get(file.at(at))  # type: ignore[arg-type]
+    holder = reading.read(at.file).parents.get(reading.syntax(at)) if at else None
     return isinstance(holder, ast.List) or reading.called(holder) in ("Sequential", "append")
 
 
@@ -266,10 +266,9 @@ def _as_attribute(call: Place, name: str, module: str) -> list[Edit]:
     """Construct a module in the class whose method holds a call, after the others."""
     file = reading.read(call.file)
     owner = next((each for each in file.around(file.at(call) or file.tree) if isinstance(each, ast.ClassDef)), None)
-    bodies = [each.body for each in owner.body if getattr(each, "name", "") == "__init__"] if owner else []  # type: ignore[attr-defined]
-    if not bodies or f"self.{name}" in (
-        ast.unparse(each) for each in ast.walk(owner) if isinstance(each, ast.Attribute)
-    ):  # type: ignore[arg-type]
+    methods = [each for each in owner.body if isinstance(each, ast.FunctionDef)] if owner else []
+    bodies = [each.body for each in methods if each.name == "__init__"]
+    if not bodies or any(getattr(each, "attr", "") == name for method in methods for each in ast.walk(method)):
         return []
     last = next((each for each in reversed(bodies[0]) if isinstance(each, ast.Assign)), bodies[0][0])
     return [Insert(Place(call.file, last.lineno), f"self.{name} = {module}", after=True)]
@@ -279,9 +278,9 @@ def moved(node: Node, after: Node, before: Node | None) -> Ways:
     """A module's call, or a function's, taken out and put between two other nodes."""
     call, built = call_of(node), constructor_of(node) if node.origin.stock else None
     if built and is_listed(built):
-        module = reading.read(built.file).code(reading.syntax(built))  # type: ignore[arg-type]
+        module = reading.code(built)
         return together({"": [RemoveLayer(built)]}, inserted(after, before, "", module))
-    syntax = call and reading.syntax(call)
+    syntax = reading.syntax(call)
     if not call or not isinstance(syntax, ast.Call):
         return {}
     code = f"{{}}.{reading.called(syntax)}()" if is_method(call) else f"{ast.unparse(syntax.func)}({{}})"

@@ -86,11 +86,11 @@ class Mismatch:
     def noun(self) -> str:
         return {"convolution": "convolution", "transposed": "transposed convolution"}.get(self.ours.kind, "pool")
 
-    def diagnosis(self, cause: str, *words: str, **fields: Any) -> Diagnosis:
+    def diagnosis(self, cause: str, problem: str, fix: str, used: str, wanted: str, **fields: Any) -> Diagnosis:
         node, calls = self.node, self.ours.pad_calls
         pads_apart = cause == "padding" and (self.ours.outer == self.ours.pads or self.ours.cropped)
         blamed = (*calls, node) if pads_apart else (node, *calls)
-        return Diagnosis(cause, *words, blamed, (self.counterpart,), {node: self.patch}, **fields)  # type: ignore[arg-type]
+        return Diagnosis(cause, problem, fix, used, wanted, blamed, (self.counterpart,), {node: self.patch}, **fields)
 
 
 def mismatches(segment: Segment) -> Iterator[Mismatch]:

@@ -94,8 +94,13 @@ def parsed(path: str, text: str) -> File:
     return File(path, text, tree, {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)})
 
 
-def syntax(place: Place) -> ast.expr | ast.stmt | None:
-    return read(place.file).at(place)
+def syntax(place: Place | None) -> Any:
+    """The node of `ast` at a place, or None."""
+    return place and read(place.file).at(place)
+
+
+def code(place: Place) -> str:
+    return read(place.file).code(syntax(place))
 
 
 def called(node: ast.AST | None) -> str:

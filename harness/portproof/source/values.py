@@ -24,7 +24,7 @@ def written_at(file: File, node: ast.expr, callers: Sequence[Place], builders: S
         owner = next((each for each in file.around(node) if isinstance(each, ast.ClassDef)), None)
         value = _assigned(owner, ast.unparse(node)) if owner else None
         is_building = function is not None and function.name == "__init__"
-        return value and written_at(file, value, callers if is_building else builders)
+        return written_at(file, value, callers if is_building else builders) if value else None
     if not isinstance(node, ast.Name):
         is_imported = isinstance(node, ast.Attribute) and ast.unparse(node).partition(".")[0] in file.imports
         return file.place(node) if is_imported else None
@@ -33,7 +33,7 @@ def written_at(file: File, node: ast.expr, callers: Sequence[Place], builders: S
     if function and node.id in (each.arg for each in (*function.args.args, *function.args.kwonlyargs)):
         return _passed(file, function, node.id, callers)
     value = _assigned(ast.Module([each for each in file.tree.body if isinstance(each, ast.Assign)], []), node.id)
-    return value and (written_at(file, value, ()) if value.lineno < node.lineno or function else None)
+    return written_at(file, value, ()) if value and (function or value.lineno < node.lineno) else None
 
 
 def _assigned(scope: ast.AST, name: str) -> ast.expr | None:
@@ -58,14 +58,14 @@ def _passed(file: File, function: ast.FunctionDef, name: str, callers: Sequence[
     default = (
         defaults | dict(zip((each.arg for each in arguments.kwonlyargs), arguments.kw_defaults, strict=True))
     ).get(name)
-    return default and written_at(file, default, ())
+    return written_at(file, default, ()) if default else None
 
 
 def unused(at: Place, code: str = "") -> list[Edit]:
     """Removes the assignments that only the expression at `at` needs, once `code` stands in its place."""
     file = reading.read(at.file)
     old = file.at(at)
-    function = old and file.function(old)
+    function = file.function(old) if old else None
     if not (old and function):
         return []
     needed = set(re.findall(r"\w+", code))

@@ -214,8 +214,8 @@ def _of_operator(file: File, node: Any) -> Iterator[Change]:
     if isinstance(node, ast.Compare):
         left, operator, right = node.left, node.ops[0], node.comparators[0]
     else:
-        left, operator, right = getattr(node, "left", None) or node.target, node.op, getattr(node, "right", None)
-    right = right or node.value
+        left, right = (node.left, node.right) if isinstance(node, ast.BinOp) else (node.target, node.value)
+        operator = node.op
     first, second = _operand(file, left), _operand(file, right)
     yield from ((0, f"{first} {other} {second}") for other in _OPERATORS.get(type(operator), "").split())
     if not isinstance(node, ast.Compare):

@@ -128,6 +128,7 @@ class _Round:
             make = self.latest.screen
             screen = self._prover.guarded(self._with([]), functools.partial(make, finding)) if make else None
             guesses = self._prover.guarded(self._draft, functools.partial(self._guesses, finding)) or []
+            chosen: Iterable[Candidate]
             if screen is None:
                 chosen = itertools.islice(self._applicable(guesses), self._effort.unscreened)
             else:

@@ -57,14 +57,9 @@ def on_one_side(comparison: Comparison, reached: Collection[str]) -> Iterator[Fi
 def _with_edits(finding: Finding, port: Program, names: list[str], learns: bool) -> Finding:
     """Undo the line that froze them, or else freeze or thaw the fewest modules that hold just these weights."""
     lines = list({repr(at): at for name in names for at in port.frozen_at(name)[:1] if not learns}.values())
-    finding = finding.proposing(
-        *(
-            Replace(at, "$receiver")
-            for at in lines
-            if reading.called(reading.syntax(at))
-            and not isinstance(reading.read(at.file).parents.get(reading.syntax(at)), ast.Expr)
-        )
-    )
+    statements = [reading.read(at.file).parents.get(reading.syntax(at)) for at in lines]
+    if not any(isinstance(each, ast.Expr) for each in statements):
+        finding = finding.proposing(*(Replace(at, "$receiver") for at in lines))
     finding = finding.proposing(*map(Remove, lines))
     others = [name for name, weight in port.weights.items() if weight.trainable == learns and name not in names]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from portproof.diagnose import ways
 from portproof.diagnose.causes.layers import only_in_port, only_in_reference
@@ -14,7 +14,7 @@ from portproof.ir.vocabulary import number_in
 from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.structure import Structure
 from portproof.mapping.units import Unit
-from portproof.source.edits import Define
+from portproof.source.edits import Define, Edit
 
 SAMPLING = "sampling layer"  # the `group` of noise on one side only
 _DROP_PATH = '''
@@ -40,7 +40,8 @@ def explain(difference: Difference) -> Diagnosis | None:
         fix = "PyTorch's recurrent layers have no dropout inside a step: loop over a cell, with one mask for all steps."
         return Diagnosis("dropout", "The reference's recurrent layer has dropout that {layers} lacks.", fix)
     does = (_in_words(alignment.port, ours), _in_words(alignment.reference, theirs))
-    blamed = (ours.site, _sample(ours)) if ours else ()
+    own: dict[str, Sequence[Edit]]
+    blamed: tuple[Node, ...] = (ours.site, _sample(ours)) if ours else ()
     if (ours is None or theirs is None) and (only := ours or theirs) and _sample(only).op != "uniform":
         return only_in_port(difference, SAMPLING, blamed=blamed) if ours else only_in_reference(difference, SAMPLING)
     if alignment.pass_name in ("eval", "resized") and theirs is None and ours:
@@ -48,7 +49,7 @@ def explain(difference: Difference) -> Diagnosis | None:
         own = {**ways.setting(ours.site, training="self.training"), **ways.named("out", ways.removed([ours.site]))}
         return Diagnosis("mode", problem, fix, *does, blamed, group="always on", ways=own)
     if theirs is None:
-        problem, own = "The port has dropout that the reference lacks: {layers}.", {}
+        problem = "The port has dropout that the reference lacks: {layers}."
         own = {**ways.removed(blamed[:1]), **ways.attribute(blamed[0], "p", "0.0")}
         return Diagnosis("dropout", problem, "Remove it.", *does, blamed, group="extra", extra=does[0], ways=own)
     rate = _rate(alignment.reference, theirs)
@@ -58,7 +59,7 @@ def explain(difference: Difference) -> Diagnosis | None:
     if ours is None:
         for function, module in forms:
             own |= ways.named(function, ways.inserted(site.node, site.reader, function, module))
-        own = _with_helper(own, theirs)
+        own = dict(_with_helper(own, theirs))
         if always:
             problem = "The reference keeps its randomness in evaluation mode, at {layers}."
             return Diagnosis("mode", problem, fix, *does, group="never on", ways=own)

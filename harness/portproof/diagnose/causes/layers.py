@@ -60,11 +60,11 @@ def explain(difference: Difference) -> Diagnosis | None:
         return None
     unit = next((unit for unit in missing if unit.kind != "affine"), missing[0])
     found, site = only_in_reference(difference, kind_in_words(unit), _weights(unit)), difference.site
-    own: dict[str, Sequence[Edit]] = {}
+    added: dict[str, Sequence[Edit]] = {}
     for name, module in _modules(difference, unit) if not difference.ours.steps else ():
         for way, edits in ways.first(ways.inserted(site.node, site.reader, "", module, name), 3).items():
-            own[f"{module} {way}"] = [*[Define(edits[0].at, _STORED)] * (name == "normalise"), *edits]
-    return replace(found, counterparts=(unit.site,), missing=_family(unit), ways=own)
+            added[f"{module} {way}"] = [*[Define(edits[0].at, _STORED)] * (name == "normalise"), *edits]
+    return replace(found, counterparts=(unit.site,), missing=_family(unit), ways=added)
 
 
 def explain_weightless(difference: Difference) -> Diagnosis | None:

@@ -83,8 +83,9 @@ def explain_head_count(difference: Difference) -> Diagnosis | None:
     splits = [node for node in parts[0].dynamic if node.op == "reshape" and node not in parts[0].side.graph.masks]
     problem = "The features are split into other heads in {layers}."
     own = ways.setting(ours, num_heads=f"{wanted:g}") if ours.origin.stock else {}
-    for node in splits[:1] if not own and (at := ways.call_of(splits[0] if splits else ours)) else ():
-        sizes = (each for each in ast.walk(reading.syntax(at) or ast.Pass()) if isinstance(each, ast.expr))  # type: ignore[arg-type]
+    for node in splits[:1] if not own else ():
+        call = reading.syntax(ways.call_of(node))
+        sizes = [each for each in ast.walk(call) if isinstance(each, ast.expr)] if call else []
         own = next(filter(None, (ways.literal(node, each, f"{wanted:g}", was=used) for each in sizes)), {})
     return Diagnosis("layout", problem, fix, does[0], does[1], (*splits[:1], ours), group=HEAD_COUNT, ways=own)
 
@@ -124,7 +125,7 @@ def _shuffled(node: Node) -> Diagnosis:
         (node,),
         group=node.op,
         line="call",
-        ways=ways.inserted(*((None, node) if is_up else (node, None)), "{}" + code, layer),
+        ways=ways.inserted(None if is_up else node, node if is_up else None, "{}" + code, layer),
     )
 
 

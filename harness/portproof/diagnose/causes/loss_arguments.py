@@ -10,6 +10,7 @@ import torch
 from portproof.diagnose import ways
 from portproof.diagnose.editing import applied, first_of_loss, outside_model
 from portproof.diagnose.grafting import Difference, as_the_reference
+from portproof.diagnose.ways import Ways
 from portproof.ir.code import number, spelling
 from portproof.ir.node import Node
 from portproof.ir.vocabulary import number_in
@@ -33,18 +34,20 @@ def propose(segment: Segment) -> Iterator[Diagnosis]:
             patches = {node: segment.now(node).rewired(swap) for node in nodes}
             does = ("passes (target, prediction), as Keras does", "is (prediction, target) in PyTorch's order")
             problem, fix = f"The arguments of {call} are swapped.", "Pass the prediction first, and the target second."
-            own = (
-                {"swapped": [SetArgument(at, "input", "$1", 0), SetArgument(at, "target", first, 1)]}
-                if (at := ways.call_of(nodes[0]))
-                and (operand := ways.first_operand(at))
-                and (first := reading.read(at.file).code(reading.syntax(operand)))
-                else {}
-            )  # type: ignore[arg-type]
+            own = _swapped(nodes[0])
             theirs = first_of_loss(segment)
             yield Diagnosis(
                 "loss-arguments", problem, fix, *does, (nodes[0],), theirs, patches, True, line="call", ways=own
             )
         yield from _thresholds(segment, nodes[-1])
+
+
+def _swapped(node: Node) -> Ways:
+    at = ways.call_of(node)
+    operand = ways.first_operand(at) if at else None
+    if not (at and operand):
+        return {}
+    return {"swapped": [SetArgument(at, "input", "$1", 0), SetArgument(at, "target", reading.code(operand), 1)]}
 
 
 def _thresholds(segment: Segment, node: Node) -> Iterator[Diagnosis]:

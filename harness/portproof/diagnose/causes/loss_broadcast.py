@@ -46,7 +46,7 @@ def propose(segment: Segment) -> Iterator[Diagnosis]:
 
 def _squeezed(node: Node) -> Ways:
     at = ways.call_of(node)
-    call = at and reading.syntax(at)
+    call = reading.syntax(at)
     operands = [call.left, call.right] if isinstance(call, ast.BinOp) else getattr(call, "args", [])[:2]
     places = [reading.read(at.file).place(operand) for operand in operands if at]
     return {f"operand {number}": [Replace(place, "$it.squeeze(-1)")] for number, place in enumerate(places)}

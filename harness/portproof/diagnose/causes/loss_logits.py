@@ -86,7 +86,7 @@ def _without(squash: Node, loss: Node) -> Ways:
     own = {} if squash.origin.in_model else ways.removed([squash])
     for at in (place for place in squash.origin.places[1:2] if reading.called(reading.syntax(place)) == "forward"):
         file = reading.read(at.file)
-        given = [file.code(each) for each in reading.syntax(at).args]  # type: ignore[union-attr]
+        given = [file.code(each) for each in reading.syntax(at).args]
         own = {"from the model": [Replace(at, f"{given[0]}({', '.join(given[1:])})", True)], **own} if given else own
     inverse = {"_softmax": "{}.log()", "sigmoid": "{}.logit()"}.get(squash.op)
     return {**own, **(ways.first(ways.inserted(None, loss, inverse, "")) if inverse else {})}

@@ -40,7 +40,7 @@ def propose(segment: Segment) -> Iterator[Diagnosis]:
 
 def _mended(node: Node, wanted: str) -> Ways:
     at = ways.call_of(node)
-    call = at and reading.syntax(at)
+    call = reading.syntax(at)
     if node.origin.stock or not (isinstance(call, ast.BinOp) or reading.called(call).startswith("clamp")):
         return {**ways.setting(node, eps=wanted), **ways.attribute(node, "eps", wanted, ways.class_of_norm(node))}
     operands = (

@@ -207,7 +207,8 @@ def _fixed(node: Node, ours: Window, theirs: Window) -> Ways:
 def _same(node: Node, theirs: Window) -> Ways:
     """Right at every size, and so for every layer that the line builds."""
     rank, built, call = len(theirs.size), ways.constructor_of(node), ways.call_of(node)
-    unpadded, found = _unpadded(node, "padding", "ceil_mode"), {}
+    unpadded = _unpadded(node, "padding", "ceil_mode")
+    found: dict[str, Sequence[Edit]] = {}
     if theirs.fill != ("zeros" if theirs.kind == "convolution" else "ignored") and any(map(any, theirs.pads)):
         return {}
     if node.origin.stock and built:

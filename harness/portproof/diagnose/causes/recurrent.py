@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from portproof.mapping.cells import behind_moves
 from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.loops import Cell
 from portproof.mapping.segment import Segment
-from portproof.source.edits import SetArgument
+from portproof.source.edits import Edit, SetArgument
 
 
 def calls(segment: Segment) -> Iterator[tuple[list[Node], tuple[Node, ...]]]:
@@ -42,7 +42,7 @@ def propose(segment: Segment) -> Iterator[Diagnosis]:
 def _options(node: Node, now: Node) -> Iterator[tuple[tuple[str, str, str, str], Callable[[Node], Node], Any, Ways]]:
     if any(number_in(now.arguments[name]) != 0 for name in ("hidden", "memory") if now.arguments[name]):
         problem, fix = "The first state is not the reference's in {layers}.", "Pass no first state, so that it is zero."
-        own = {"no state": [SetArgument(at, "hx", None, 1)]} if (at := ways.call_of(node)) else {}
+        own: Ways = {"no state": [SetArgument(at, "hx", None, 1)]} if (at := ways.call_of(node)) else {}
         yield (problem, fix, "is given a state", "starts from zeros"), _from_zeros, "call", own
     problem = "Time and batch are swapped in {layers}."
     fix = "Set batch_first to match the input: True for (batch, time, features)."
@@ -116,7 +116,8 @@ def explain(difference: Difference) -> Diagnosis | None:
     detail = f": {' and '.join(hints)}" if hints else ""
     fix = f"Write the cell as the reference does, in a loop over time{detail}. Check its first state too."
     does = [in_words(nodes[-14:]) for nodes in steps]
-    problem, own = "The recurrence differs from the reference's in {layers}.", {}
+    problem = "The recurrence differs from the reference's in {layers}."
+    own: dict[str, Sequence[Edit]] = {}
     for name in ("tanh", "relu") if theirs[0].dimensions[0] == 1 else ():
         own |= ways.named(name, ways.first(ways.setting(ours[0].site, nonlinearity=f'"{name}"')))
     return Diagnosis("recurrent", problem, fix, does[0], does[1], (ours[0].site,), ways=own)

@@ -15,6 +15,7 @@ from portproof.diagnose.causes import loss_scale
 from portproof.diagnose.constants import constant_words, constants, formula
 from portproof.diagnose.editing import applied, port_nodes, reference_nodes
 from portproof.diagnose.grafting import Difference, replacing
+from portproof.diagnose.ways import Ways
 from portproof.ir.code import number
 from portproof.ir.node import Node, ancestry
 from portproof.ir.vocabulary import number_in
@@ -126,7 +127,8 @@ def _line(x: torch.Tensor, y: torch.Tensor, axes: list[int]) -> tuple[torch.Tens
 def _worded(difference: Difference, order: Any, factor: torch.Tensor, offset: torch.Tensor) -> Diagnosis:
     ours, theirs = difference.ours, difference.theirs
     wanted = formula(factor, offset, "x" if order is None else f"x[:, {list(order)}]")
-    evidence, own, site = {}, {}, difference.site
+    evidence, site = {}, difference.site
+    own: Ways = {}
     if factor.numel() == offset.numel() == 1 and not ours.steps and not _is_a_size(difference, factor):
         own = ways.inserted(site.node, site.reader, formula(factor, offset, "{}"), "")
     if site.node.origin.call == "scaled_dot_product_attention" and (at := ways.call_of(site.node)):
