@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+
 import torch
 
 from portproof.diagnose import ways
@@ -45,17 +47,21 @@ def worded(difference: Difference, factor: torch.Tensor, offset: torch.Tensor) -
                 )
     weighted = formula(factor, offset, "the term")
     problem = f"A loss term is weighted differently: the reference has {weighted}."
-    does = [constant_words(ours), constant_words(theirs)]
-    return Diagnosis(
-        "loss-scale",
-        problem,
-        f"Use {weighted}.",
-        does[0],
-        does[1],
-        blamed,
-        confirmed=not _divides_by_data(ours),
-        line="call",
-    )
+    does, fix = (constant_words(ours), constant_words(theirs)), f"Use {weighted}."
+    own = _in_the_sum(difference, formula(factor, offset, "$it"))
+    is_constant = not _divides_by_data(ours)
+    return Diagnosis("loss-scale", problem, fix, *does, blamed, confirmed=is_constant, line="call", ways=own)
+
+
+def _in_the_sum(difference: Difference, code: str) -> Ways:
+    """A term that is reported too is weighted where it is added."""
+    site, found = difference.site, {}
+    for reader in [site.reader] if site.reader else difference.ours.side.graph.consumers.get(site.node, ()):
+        at = ways.call_of(reader)
+        if at and reader.op == "add" and isinstance(total := reading.syntax(at), ast.BinOp):
+            operand = total.left if reader.arguments["self"] is site.node else total.right
+            found["in the sum"] = [Replace(reading.read(at.file).place(operand), code)]
+    return found
 
 
 def explain(difference: Difference) -> Diagnosis | None:
