@@ -49,6 +49,11 @@ SPELLINGS = {
             lambda m, x: norm_and_out(m, m.g(x.tanh()) + (x + m.f(x))), f=dense(6, 6, False), g=dense(6, 6), **AFTER
         ),
     ],
+    "residual": [
+        (4, 6),
+        spelling(lambda m, x: m.g(m.f(x).tanh()) + x, f=dense(6, 5), g=dense(5, 6)),
+        spelling(lambda m, x: x + m.b + m.f(x).tanh() @ m.w, f=dense(6, 5), w=(5, 6), b=6),
+    ],
     "product": [
         (4, 6),
         spelling(lambda m, x: m.out(x * m.g * x.sigmoid() * 2 + m.b), g=6, b=6, **OUT),

@@ -92,7 +92,7 @@ def weight_norm(new: Maker, node: Node, v: Node, g: Node, dim: int) -> Node:
 @rule(Pattern("sum", self=WEIGHTED))
 def weighted_sum(new: Maker, node: Node, product: Node, x: Node, w: Node) -> Node | None:
     """sum(x * v, axis), as the scores of additive attention are often written, is a dense layer with one output."""
-    axes = node.arguments.get("dim") or ()
+    axes = list(node.arguments.get("dim") or ())
     if len(axes) != 1 or x.shape != product.shape or not x.shape:
         return None
     axis = axes[0] % len(x.shape)

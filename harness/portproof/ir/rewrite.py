@@ -57,7 +57,7 @@ class Maker:
 
     def __call__(self, function: Any, shape: Sequence[int], /, **arguments: Any) -> Node:
         op = function.__name__.partition(".")[0]
-        fields = {"function": function, "arguments": arguments, "result": None}
+        fields: dict[str, Any] = {"function": function, "arguments": arguments, "result": None}
         return self.keep(replace(self.root, op=op, kind=kind_of(op, function), shape=tuple(shape), **fields))
 
     def _pointwise(self, function: Any, left: Node, right: Node | float, **more: Any) -> Node:

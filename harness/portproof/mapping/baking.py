@@ -91,7 +91,7 @@ class Layer:
         return next((leaf for role in roles for leaf in reversed(self.roles) if self.roles[leaf] == role), None)
 
 
-_SHIFTS = ("shift", "mean")
+_SHIFTS: tuple[Role, ...] = ("shift", "mean")
 
 
 def _is_fixed(unit: Unit) -> bool:

@@ -9,11 +9,13 @@ import torch
 from portproof.ir.node import Node, ancestry
 from portproof.mapping.alignment import Alignment
 from portproof.mapping.diagnosis import Diagnosis
+from portproof.mapping.effects import MAY_CANCEL
 from portproof.mapping.structure import Structure
 from portproof.mapping.words import kind_in_words
 from portproof.report.text import some_of
 
 _MOST_LISTED = 40
+_NORMS = ("normalisation", "batch norm")
 
 
 def left_over(alignment: Alignment, side: Structure) -> list[Node]:
@@ -34,7 +36,8 @@ def could_be_mapped(alignment: Alignment) -> bool:
         for unit in side.using.get(leaf.name, [None])
     )
     # A norm that has no partner is in another place: it has no spelling that pairs so badly.
-    are_norms = all(unit and kind_in_words(unit) in ("normalisation", "batch norm") for unit in units)
+    paired = {*alignment.pairer.partners, *(unit for unit, takers in alignment.pairer.takers.items() if takers)}
+    are_norms = all(unit and unit not in paired and kind_in_words(unit) in _NORMS for unit in units)
     return sum(ours.values()) == sum(theirs.values()) > 0 and not are_norms
 
 
@@ -43,8 +46,11 @@ def is_certain(alignment: Alignment, diagnosis: Diagnosis) -> bool:
     port, mapping = alignment.port, alignment.mapping
     if could_be_mapped(alignment):
         upstream = ancestry([*diagnosis.blamed, *filter(None, [diagnosis.end])])[0]
+        # Such a difference may be one that a later layer makes up for, if only it were mapped.
+        may_cancel = diagnosis.cause in MAY_CANCEL - {"activation"}
         return (
             bool(diagnosis.patches)
+            and not may_cancel
             and _lacking(alignment, port).keys().isdisjoint(upstream)
             and not _borrowed(alignment, diagnosis)
         )

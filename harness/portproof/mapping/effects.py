@@ -12,7 +12,7 @@ from portproof.mapping.matching import ROUNDING
 from portproof.mapping.probe import Probe
 
 # A bias before a norm, a factor that moves past a layer, an order that is changed and changed back.
-_MAY_CANCEL = frozenset({"bias", "scale", "activation", "layout", "layer-order", "wiring", "unexplained"})
+MAY_CANCEL = frozenset({"bias", "scale", "activation", "layout", "layer-order", "wiring", "unexplained"})
 _TRIALS = 8  # each runs the whole port
 
 
@@ -52,7 +52,7 @@ def _suspects(diagnoses: list[Diagnosis]) -> Iterator[list[Diagnosis]]:
     yield diagnoses
     mistakes: dict[tuple[str, str], list[Diagnosis]] = {}
     for each in diagnoses:
-        if each.cause in _MAY_CANCEL:
+        if each.cause in MAY_CANCEL:
             mistakes.setdefault((each.cause, each.group), []).append(each)
     groups = list(mistakes.values())
     for suspects in (*groups, *(first + second for first, second in itertools.pairwise(groups))):

@@ -193,7 +193,9 @@ class Pairer:
 
     def _linked_partners(self, unit: Unit, piece: int, linker: Linker) -> list[Unit]:
         if unit.kernel:
-            cells = unit.kernel[0].arranged(lambda positions: positions[unit.pieces[piece]][-1:])
+            rows = (cells.arranged(lambda positions: positions[unit.pieces[piece]][-1:]) for cells in unit.kernel)
+            holding = (each for each in rows if each.is_view or int(each.positions.reshape(-1)[-1]) >= 0)
+            cells = next(holding, unit.kernel[0])
             links = linker.mapping.of(cells.leaf)
             if any(link.port.positions.numel() < cells.leaf.size for link in links):
                 # Not the first row, which an embedding's padding may leave unpaired.

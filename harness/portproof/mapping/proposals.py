@@ -114,10 +114,7 @@ def from_equal_values(
     port: Mapping[str, Weight], ours: Weights, reference: Mapping[str, Weight], theirs: Weights
 ) -> list[Link]:
     """Links between the weights that hold the same numbers as built, in any order, or as parts of one another."""
-    sides = [
-        {leaf: value for name, leaf in leaves_for(side, weights).items() if _is_telling(value := values(name).float())}
-        for side, weights, values in (("port", port, ours), ("reference", reference, theirs))
-    ]
+    sides = [_telling(leaves_for("port", port), ours), _telling(leaves_for("reference", reference), theirs)]
     by_print: dict[object, list[Node]] = {}
     for leaf, value in sides[1].items():
         by_print.setdefault(_fingerprint(value), []).append(leaf)
@@ -128,14 +125,16 @@ def from_equal_values(
             listed = Cells(leaf, value.flatten().argsort()), Cells(equal[0], other.flatten().argsort())
             mapping.add(next(_equal_parts(leaf, value, equal[0], other), None) or Link(*listed))
     rest = [[leaf for leaf in side if not mapping.of(leaf)] for side in sides]
-    for leaf, other in itertools.islice(itertools.product(*rest), _MOST_PAIRS if mapping.links else 0):
-        for link in itertools.islice(_equal_parts(leaf, sides[0][leaf], other, sides[1][other]), 1):
+    for leaf, part in itertools.islice(itertools.product(*rest), _MOST_PAIRS if mapping.links else 0):
+        for link in itertools.islice(_equal_parts(leaf, sides[0][leaf], part, sides[1][part]), 1):
             mapping.add(link)
     return [replace(link, is_given=True) for link in mapping.links if not mapping.lacks(Cells.whole(link.port.leaf))]
 
 
-def _is_telling(value: torch.Tensor) -> bool:
-    return value.numel() > 1 and bool(value.min() < value.max())
+def _telling(leaves: Mapping[str, Node], weights: Weights) -> dict[Node, torch.Tensor]:
+    """A weight that is full of one number equals too many others."""
+    values = {leaf: weights(name).float() for name, leaf in leaves.items() if leaf.size > 1}
+    return {leaf: value for leaf, value in values.items() if bool(value.min() < value.max())}
 
 
 def _fingerprint(value: torch.Tensor) -> object:

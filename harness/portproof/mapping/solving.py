@@ -21,7 +21,7 @@ from portproof.mapping.alignment import Alignment
 from portproof.mapping.cells import behind_moves
 from portproof.mapping.index_maps import equal_rows, strided_views
 from portproof.mapping.layout import Layout
-from portproof.mapping.mapping import Link
+from portproof.mapping.mapping import Link, links_between
 from portproof.mapping.matching import Cut, relative_error
 from portproof.mapping.pairing import Option
 from portproof.mapping.regions import Region, blocks_of, ends_of, meet
@@ -78,31 +78,58 @@ class Solver:
         alignment, fitting = self._alignment, [option for option in by_shape if option.fits]
         readers = alignment.reference.reading.get(behind_moves(holds), ()) if holds else None
         is_plain = fitting and _is_plain(alignment.port, unit, fitting[0])
-        if is_plain and (readers is None or fitting[0].references[0] in readers):
+        is_rivalled = any(_is_a_share(alignment.reference, each) and self._open(each) for each in readers or ())
+        if is_plain and not is_rivalled and (readers is None or fitting[0].references[0] in readers):
             return by_shape
         if unit in alignment.pairer.partners or not self._open(unit):
             return by_shape
         solutions = self._remembered(unit, holds)
         sure, unsure = ([each.option for each in solutions if each.agrees == agrees] for agrees in (True, False))
-        return [*sure, *(option for option in fitting if not option.is_linked)] or unsure or by_shape
+        fitting = [option for option in fitting if not option.is_linked]
+        if all(use.role in _SHIFTS for use in unit.uses) and not is_plain:
+            return [*sure, *unsure] or by_shape  # by its shape, a bias fits the shift of any norm
+        if is_plain and is_rivalled:
+            return [*fitting, *(option for option in sure if option.references != fitting[0].references)]
+        return [*sure, *fitting] or unsure or by_shape
 
     def for_the_rest(self, unit: Unit) -> list[Option]:
         """For what a unit's partner has no place for, such as a bias that the reference adds later."""
         port, partners = self._alignment.port, self._alignment.pairer.partners.get(unit, ())
+        if partners and unit.kind == "linear" and not unit.bias and (earlier := self._earlier_bias(unit, partners[0])):
+            return earlier
         is_open = any(port.is_trainable(use.cells.leaf) for use in self._open(unit))
         if not is_open or not partners or not all(option.fits for option in partners) or port.norm_after(unit):
             return []
         return [replace(each.option, covers_port=False) for each in self._remembered(unit, None) if each.option.way()]
 
+    def _earlier_bias(self, unit: Unit, partner: Option) -> list[Option]:
+        """As in (x + b) + f(x), where the bias is read before the layers that tell which one it is."""
+        port, other = self._alignment.port, partner.reference
+        if not partner.fits or not other.bias or any(self._mapping.of(cells.leaf) for cells in other.bias):
+            return []
+        for each in port.units[: port.units.index(unit)]:
+            is_bare = each.uses and all(use.role == "shift" and self._mapping.lacks(use.cells) for use in each.uses)
+            ours = [use.cells.without_repeats() for use in each.uses] if is_bare else []
+            if ours and ours[0].shape == other.bias[0].shape and meet(port, each, unit):
+                links = list(links_between(ours, other.bias))
+                return [Option(other, way=links.copy, covers_port=False, is_solved=True, claims=False)]
+        return []
+
     def _remembered(self, unit: Unit, holds: Node | None) -> list[Solution]:
         """Trials of other pairings pass the same unit again and again, most often with nothing changed for it."""
         candidates = [other for other in self._alignment.pairer.candidates(unit) if self._may_hold(other, unit)]
         links = (link for each in (unit, *candidates) for leaf in each.weights for link in self._mapping.of(leaf))
-        key = holds, len(self._cuts), frozenset((link.port.key, link.reference.key) for link in links)
+        key = (
+            holds,
+            tuple(candidates),
+            len(self._cuts),
+            frozenset((link.port.key, link.reference.key) for link in links),
+        )
         known = self._memory.setdefault(unit, {})
         if key not in known:
             trials = max(_TRIALS >> len(known), _FEWEST_TRIALS)
             known[key] = self._solve(unit, candidates, trials) or self._behind_a_fault(unit, candidates)
+            known[key] = known[key] or self._by_place(unit, candidates)
         return known[key]
 
     def _may_hold(self, other: Unit, unit: Unit) -> bool:
@@ -137,6 +164,21 @@ class Solver:
                 solver._replay.values[ours] = layout.apply(self._value(theirs), ours.shape)
                 if found := solver._solve(unit, [other], _FEWEST_TRIALS):
                     return found
+        return []
+
+    def _by_place(self, unit: Unit, candidates: list[Unit]) -> list[Solution]:
+        """A bias whose sum has another size than the reference's, as when a token has been selected from it."""
+        ours = [use for use in self._open(unit) if use.role in _SHIFTS]
+        for other in candidates:
+            matches = [
+                _Match(use, theirs, link, True)
+                for use, theirs in itertools.product(ours, self._open(other))
+                if theirs.role == use.role and use.cells.without_repeats().shape == theirs.cells.without_repeats().shape
+                for link in links_between([use.cells.without_repeats()], [theirs.cells.without_repeats()])
+            ]
+            is_one_sum = len({(match.ours.site, match.theirs.site) for match in matches}) == 1
+            if is_one_sum and self._is_in_place(unit, matches[0]):
+                return [Solution(self._option(matches, False, other.end), False)]
         return []
 
     def _is_in_place(self, unit: Unit, match: _Match) -> bool:
@@ -303,10 +345,11 @@ def _has_many_axes(unit: Unit) -> bool:
 
 
 def _is_a_share(side: Structure, unit: Unit) -> bool:
-    """Bare products of one tensor that are joined at once are one layer, which the reference may split elsewhere."""
+    """One of several bare products of a tensor, or of its parts, that are joined or summed at once into one layer."""
     beside = side.reading.get(behind_moves(unit.operand), []) if unit.operand and not unit.bias else []
-    joins = [{node for node in ends_of(side, each) if node.op == "cat"} for each in (unit, *beside) if len(beside) > 1]
-    return sum(not joins[0].isdisjoint(each) for each in joins[1:]) > 1
+    beside = [each for each in beside if each.kind == "linear" and not each.bias and each is not unit]
+    joins = {node for node in ends_of(side, unit) if node.op in ("cat", "add")} if beside else set()
+    return any(not joins.isdisjoint(ends_of(side, each)) for each in beside)
 
 
 def _projections(end: Node) -> torch.Tensor:
