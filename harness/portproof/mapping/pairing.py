@@ -133,7 +133,10 @@ class Pairer:
         """The reference's units that may hold this one's weights in any form, the nearest first."""
         sources = (unit, *self.port.upstream[unit])
         paired = [other for each in sources for option in self.partners.get(each, ()) for other in option.references]
-        near = self._nearby(unit) | dict.fromkeys(paired, -1.0)
+        reached = max((other.site.index for other in paired), default=-1)
+        earlier = (other for other in self.reference.units if other.kind == "affine" and other.site.index < reached)
+        passed_over = [other for other in earlier if self.is_free(other)][-2:]  # as the bias of (x + b) + f(x) is
+        near = dict.fromkeys(passed_over, 1.0) | self._nearby(unit) | dict.fromkeys(paired, -1.0)
         wanted = self.forced.get(self.port.name(unit))
         if wanted:
             return [other for other in self.reference.units if self.reference.name(other) in wanted]

@@ -33,7 +33,8 @@ _PROJECTIONS, _GUESSES = 2, 4
 _TOLERANCE = 1e-4
 # Unmapped weights all take one value, which every index map leaves alone. So a region need not be linear in them.
 _UNIFORM = 0.7
-_TRIALS, _FEWEST_TRIALS = 160, 16  # pairs of ends for one unit; half as many each time that it is solved again
+_TRIALS, _FEWEST_TRIALS = 128, 16  # pairs of ends for one unit; fewer as searches repeat or find nothing
+_MAPS = 400  # index maps that are fitted for one unit
 _WORK = 5e7  # the elements that those may compute in all
 
 Gradients = dict[Node, torch.Tensor]  # by weight: (elements, projections)
@@ -68,6 +69,8 @@ class Solver:
         """`known` gives any node of the reference, and the port's leaves and nodes up to the unit to be solved."""
         self._alignment, self._mapping, self._hints = alignment, alignment.mapping, hints
         self._cuts, self._known, self._memory = cuts, known, memory
+        self._could_pair = functools.cache(self._is_possible)
+        self._maps = iter(range(_MAPS))
         self._replay = Replay(known)
         self._value = self._replay.value
         self._backward = functools.cache(self._differentiate)
@@ -127,7 +130,8 @@ class Solver:
         )
         known = self._memory.setdefault(unit, {})
         if key not in known:
-            trials = max(_TRIALS >> len(known), _FEWEST_TRIALS)
+            in_vain = sum(not found for each in self._memory.values() for found in each.values())
+            trials = max(_TRIALS >> max(len(known), in_vain // 2), _FEWEST_TRIALS)
             known[key] = self._solve(unit, candidates, trials) or self._behind_a_fault(unit, candidates)
             known[key] = known[key] or self._by_place(unit, candidates)
         return known[key]
@@ -228,11 +232,15 @@ class Solver:
         our_region = functools.cache(lambda end: Region(port, end, lambda node: node.index < unit.site.index))
         held = {cut.reference for cut in self._cuts.values()}
         their_region = functools.cache(lambda end: Region(reference, end, held.__contains__))
-        our_ends = ends_of(port, unit)
+        our_ends, wanted = ends_of(port, unit), self._open(unit)
+
+        def has_a_place(end: Node) -> bool:
+            return any(itertools.starmap(self._could_pair, itertools.product(wanted, their_region(end).uses)))
+
         # The nearest ends of every candidate first, so that a short budget leaves none of them out.
         by_distance = itertools.zip_longest(*(ends_of(reference, other) for other in candidates))
         for end in dict.fromkeys(end for row in by_distance for end in row if end):
-            for ours in (each for each in our_ends if each.size == end.size and their_region(end).uses):
+            for ours in (each for each in our_ends if each.size == end.size and has_a_place(end)):
                 for layout in layouts.likely(end.shape, ours.shape, self._hints)[:3]:
                     yield our_region(ours), their_region(end), layout
 
@@ -263,7 +271,7 @@ class Solver:
         for use, other in itertools.product(sorted(ours.uses, key=lambda use: use not in unit.uses), theirs.uses):
             if use not in unit.uses and not any(match.ours in unit.uses for match in found):
                 break  # the other units' weights matter only to the values of a region that this one has a place in
-            for link in self._links(use, other, gradients):
+            for link in self._links(use, other, gradients) if self._could_pair(use, other) else ():
                 sides = [(taken[cells.leaf], cells.listed()) for cells in (link.port, link.reference)]
                 is_new = not any(bool(mask[positions].any()) for mask, positions in sides)
                 if is_new or _identity(link) in map(_identity, self._mapping.of(link.port.leaf)):
@@ -273,14 +281,30 @@ class Solver:
                     break
         return [match for match in found if len(unit.pieces) > 1 or not self._is_other_size(match, found)]
 
+    def _is_possible(self, ours: Use, theirs: Use) -> bool:
+        """A shift is never a factor; and a weight that has its partner can only be read there again."""
+        if (ours.role in _SHIFTS) != (theirs.role in _SHIFTS) and "other" not in (ours.role, theirs.role):
+            return False
+        if any(link.reference.leaf.name == theirs.cells.leaf.name for link in self._mapping.of(ours.cells.leaf)):
+            return True
+        return self._mapping.lacks(ours.cells) and self._mapping.lacks(theirs.cells)
+
     def _links(self, ours: Use, theirs: Use, gradients: Gradients) -> Iterator[Link]:
         port, reference = self._alignment.port, self._alignment.reference
         left, right = ours.cells.leaf, theirs.cells.leaf
+        # Its rows are never all read, and those of tables that are summed have equal gradients.
+        is_table = any(
+            use.site.kind == "move" or use.site.inputs[0] in side.graph.masks
+            for side, use in ((port, ours), (reference, theirs))
+        )
         blocks = functools.cache(lambda: (blocks_of(port, ours), blocks_of(reference, theirs)))
-        for rows in equal_rows(gradients[left][ours.elements], gradients[right][theirs.elements], _TOLERANCE):
+        for rank, rows in enumerate(
+            equal_rows(gradients[left][ours.elements], gradients[right][theirs.elements], _TOLERANCE)
+        ):
+            if next(self._maps, None) is None or (rank > 3 and not is_table):
+                return
             here, there = ours.elements[rows[0]], theirs.elements[rows[1]]
-            may_overlap = "move" not in (ours.site.kind, theirs.site.kind)  # the rows of a table are never all read
-            for own, other in strided_views(blocks()[0], here, blocks()[1], there, may_overlap):
+            for own, other in strided_views(blocks()[0], here, blocks()[1], there, not is_table):
                 if relative_error(gradients[left][own.listed()], gradients[right][other.listed()]) <= _TOLERANCE:
                     yield Link(own, other, offset=theirs.offset - ours.offset)
 
