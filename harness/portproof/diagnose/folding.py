@@ -20,7 +20,7 @@ from portproof.mapping.cells import behind_moves
 from portproof.mapping.diagnosis import Diagnosis
 from portproof.report.finding import Finding
 from portproof.report.text import some_of
-from portproof.source.edits import Candidate, Insert, Replace
+from portproof.source.edits import Candidate, Edit, Insert, Replace
 
 STRUCTURAL = frozenset({"extra-layer", "missing-layer", "layer-shape", "layer-order", "wiring", "bias"})
 _SETTINGS = (
@@ -188,9 +188,15 @@ def _moved(extra: Located, missing: Located, is_late: bool) -> Diagnosis:
 
 def _candidates(group: list[Located], transplants: Transplants | None) -> Iterator[Candidate]:
     """Each mends as many of a finding's layers as can be mended."""
-    # A layer that is missing before several readers is added once.
-    gaps = {(d.graft.ours if d.missing and d.graft else d): d for d in reversed([each.diagnosis for each in group])}
-    for edits in ways.together(*(each.ways for each in reversed(gaps.values()) if each.ways)).values():
+    parts: dict[object, dict[str, Sequence[Edit]]] = {}
+    for diagnosis in (each.diagnosis for each in group if each.diagnosis.ways):
+        # A layer that is missing before several readers is added once, in a statement that serves them all.
+        known = parts.setdefault(diagnosis.counterparts if diagnosis.missing else diagnosis, {})
+        both = {**diagnosis.ways, **known}
+        order = sorted(both, key=lambda name: bool(known) and ways.IN_A_STATEMENT not in name)
+        known.clear()
+        known.update((name, both[name]) for name in order)
+    for edits in ways.together(*parts.values()).values():
         yield Candidate(tuple(edits))
     if transplants is not None:
         # A guess that drops an epsilon may fit the probes; the reference's own formula fits all inputs.

@@ -22,7 +22,7 @@ from portproof.source.edits import Define, Edit, Insert, InsertLayer, Remove, Re
 from portproof.source.models import once_built, path_code
 
 Ways = Mapping[str, Sequence[Edit]]
-WHERE_USED = "where it is used"
+WHERE_USED, IN_A_STATEMENT = "where it is used", "in a statement"
 _OTHER_NAMES = {
     "eps": "layer_norm_eps",
     "p": "dropout",
@@ -245,7 +245,10 @@ def inserted(after: Node | None, before: Node | None, function: str, module: str
                 code = (function or f"self.{name}({{}})").format("$it")
                 called[f"{side} the call {level}"] = [*made, Replace(at, code)]
                 if isinstance(variable := reading.syntax(at), ast.Name):
-                    called[f"in a statement {level}"] = [*made, Insert(at, f"$it = {code}".replace("$it", variable.id))]
+                    called[f"{IN_A_STATEMENT} {level}"] = [
+                        *made,
+                        Insert(at, f"$it = {code}".replace("$it", variable.id)),
+                    ]
     # Code in a function that others call too is the last to change.
     is_deeper = after and before and len(after.origin.places) > len(before.origin.places)
     ranks = ("in", "before", "after", "beside") if is_deeper else ("after", "in", "before", "beside")

@@ -136,7 +136,7 @@ class _Round:
             if not any(self._keeps([(finding, each)]) for each in chosen):
                 # Behind a second fault, the right edit does not show in the outputs.
                 own = itertools.islice(self._applicable(_own(finding, guesses=True)), 2)
-                any(self._keeps([(finding, each)]) for each in own if len(self._findings) > 1)
+                any(self._keeps([(finding, each)]) for each in own if len(self._findings) > 1 or screen is None)
 
     def _guesses(self, finding: Finding) -> list[Candidate]:
         places = [

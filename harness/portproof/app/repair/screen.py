@@ -62,6 +62,9 @@ def _measures(comparison: Comparison, check: str) -> Iterator[tuple[Errors, floa
             if name in reference.passes and (observed := reference.observed(name, which)):
                 run = _Pass(comparison, name, which, observed)
                 yield (run.gradients, _GRADIENTS) if check == "gradients" else (run.outputs, _OUTPUTS)
+        for other in reference.on_other_batches() if check == "losses" else ():
+            if observed := other.observed("losses", "probe"):
+                yield _Pass(comparison.against(other), "losses", "probe", observed).outputs, _OUTPUTS
 
 
 def _loaded(comparison: Comparison) -> Functions:
