@@ -197,7 +197,7 @@ def _candidates(group: list[Located], transplants: Transplants | None) -> Iterat
         known.clear()
         known.update((name, both[name]) for name in order)
     for edits in ways.together(*parts.values()).values():
-        yield Candidate(tuple(edits))
+        yield Candidate(tuple(edits), group[0].diagnosis.beside_diff)
     if transplants is not None:
         # A guess that drops an epsilon may fit the probes; the reference's own formula fits all inputs.
         is_formula = group[0].diagnosis.cause == "loss-formula"

@@ -46,6 +46,7 @@ class Diagnosis:
     line: Literal["setting", "call", "between"] = "setting"
     places: tuple[Place, ...] = ()  # if the blamed nodes' are not the lines to show
     ways: Mapping[str, Sequence[Edit]] = field(default_factory=dict)  # to mend the source, by name, the best first
+    beside_diff: str = ""  # said in place of `fix` once one of those has worked
     graft: Graft | None = None  # from which more of those are made
     # The kind of layer that only the port has, or only the reference. One of each may be a layer that has moved.
     extra: str = ""

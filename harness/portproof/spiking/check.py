@@ -114,6 +114,8 @@ class _Check:
                 each.hold(max(flaws[site].error, 1e-9) if site in flaws else 0.0, 0.0)
         names = {site: pair.name for site, pair in self.pairs.items()}
         for finding, sites in findings.of_neurons(flaws, names, self.port):
+            paired = [self.pairs[site].activation.result for site in sites if site in self.pairs]
+            finding = replace(finding, reference_where=paired[0].origin.places[:1] if paired else ())
             # A tolerance allows for the error of an approximation, and not for a wrong neuron.
             is_allowed = flaws[sites[0]].is_approximation and real.error <= real.tolerance
             finding = replace(finding, severity="warning") if is_allowed else finding

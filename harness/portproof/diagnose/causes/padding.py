@@ -70,6 +70,7 @@ def propose(segment: Segment) -> Iterator[Diagnosis]:
                 group=f"{ours.kind} {ours.fill} {theirs.fill} {max(theirs.stride) > 1}",
                 confirmed=not _depends_on_size(theirs),
                 ways=mended(found),
+                beside_diff="Pad as the reference does.",
             )
 
 
