@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from portproof.ledger.entry import Entry
+from portproof.ledger.entry import Entry, Omission
 from portproof.report.finding import MODEL_CHECKS
 from portproof.report.report import Report, Side
 from portproof.report.text import as_line, place_text
@@ -98,8 +98,8 @@ def _of_checks(report: Report, *checks: str) -> _Standing:
     for check in checks:
         if report.checks.get(check) not in ("pass", "warn"):
             return _Standing("unchecked", report.reasons.get(check, ""))
-    left = [each for each in report.ledger if each.check in checks and not _is_measured(each)]
-    for each in (*left, *(each for each in report.not_compared if each.check in checks and each.subject)):
+    left: list[Entry | Omission] = [*(each for each in report.ledger if not _is_measured(each)), *report.not_compared]
+    for each in (each for each in left if each.check in checks and each.subject):
         return _Standing("unchecked", f"Not compared: {each.subject}. {each.reason}", in_part=True)
     return _Standing("done")
 

@@ -30,7 +30,7 @@ def text(content: str, style: str = "") -> Text:
     return Text(as_text(content), style, overflow="fold")
 
 
-def hanging(label: Text, content: str, width: int, style: str = "", indent: int | None = None) -> Iterator[Verbatim]:
+def hanging(label: Text, content: str, width: int, style: str = "", indent: int | None = None) -> Iterator[Text]:
     """Prose after a label. Code stays whole, to be pasted: what is in backticks, and every line after the first."""
     first, *rest = as_text(content).split("\n")
     margin = " " * (len(label) if indent is None else indent)
