@@ -1,5 +1,6 @@
 """The command, the folder that it writes, and .onnx files as references."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -46,7 +47,7 @@ def test_a_port_is_held_to_an_onnx_file(onnx_file):
 
 def test_summary_lists_an_onnx_files_weights(onnx_file, capsys):
     assert run(["summary", str(onnx_file)]) == 0
-    assert "stem.weight" in capsys.readouterr().out
+    assert re.search(r"stem(_1)?\.weight", capsys.readouterr().out)  # early Keras 3 numbers every scope
 
 
 def test_weights_are_exported_from_an_onnx_file(model, onnx_file, tmp_path):
@@ -95,7 +96,7 @@ def test_the_draft_is_readable_honest_and_a_gate_for_its_own_edits(onnx_file, tm
     (tmp_path / "r.json").unlink()
     assert sorted(p.name for p in draft.iterdir()) == ["port.py", "port.toml", "reference.onnx", "weights.safetensors"]
     source = (draft / "port.py").read_text()
-    assert "self.stem = nn.Conv2d(3, 4" in source and "onnx2torch" not in source
+    assert re.search(r"self\.stem(_1)? = nn\.Conv2d\(3, 4", source) and "onnx2torch" not in source
     assert "for inference only" in source and "for inference only" in capsys.readouterr().out
 
     (draft / "port.py").write_text(source.replace("F.relu(", "F.elu("))
