@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -72,8 +73,25 @@ def test_the_wheel_works_from_another_directory(checkout, tmp_path, tf112_python
 
     assert findings(python, checkout, "--html", "report.html") == (0, [])
     assert subprocess.run([python.with_name("portproof"), "explain", "padding"], cwd=checkout).returncode == 0
+    assert b"--ports" in subprocess.check_output([python, "-m", "pytest", "--help"], cwd=checkout)
     # An old interpreter must not be shown the packages that lie beside the installed worker.
     (checkout / "reference.py").write_text("import tensorflow as tf\ndef build(): return tf.layers.Dense(2)")
     command = [python, "-m", "portproof", "summary", "reference:build", "--input", "x=2,3"]
     printed = subprocess.check_output([*command, "--reference-python", tf112_python], cwd=checkout, text=True)
     assert "TensorFlow 1.12" in printed or "Keras 2.1" in printed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_compares_fixes_and_gates(checkout, tmp_path, source):
+    python = environment_without(tmp_path / "env", "portproof")
+    package = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        subprocess.run([sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT], check=True)
+        (package,) = tmp_path.glob("*.whl")
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    subprocess.run([python, "-m", "pip", "install", "--no-deps", package], check=True, env=variables)
+    break_port(checkout)
+    for words, status in (("compare .", 1), ("fix .", 0), ("lock .", 0), ("compare . --locked", 0)):
+        done = subprocess.run([python.with_name("portproof"), *words.split()], cwd=checkout, env=variables)
+        assert done.returncode == status, words

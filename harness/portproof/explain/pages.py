@@ -1,4 +1,4 @@
-"""The causes as `portproof explain` prints them, and as docs/causes.md. Run this module to print the latter."""
+"""The causes as `portproof explain` prints them. Run this module to print their index, docs/causes.md."""
 
 from __future__ import annotations
 
@@ -20,8 +20,7 @@ def listing(width: int = 80) -> str:
     for area in AREAS:
         lines.append(area)
         for cause in in_area(area).values():
-            summary = cause.summary + ("" if cause.severity == "error" else f" ({cause.severity})")
-            lines.append(_labelled(f"  {cause.name}", summary, column, width))
+            lines.append(_labelled(f"  {cause.name}", _summary(cause), column, width))
         lines.append("")
     return "\n".join([*lines, "Run `portproof explain CAUSE` for what each framework does, and the recipe."])
 
@@ -39,20 +38,18 @@ def markdown() -> str:
     parts = [
         "<!-- Made from harness/portproof/explain/causes/ by `python -m portproof.explain.pages > docs/causes.md`. -->",
         "# Causes",
-        "Every finding names one of these causes. `portproof explain CAUSE` prints the same text.",
-        "\n".join(
-            ["| area | causes |", "| --- | --- |"]
-            + [f"| {area} | {' '.join(f'[`{c.name}`](#{c.name})' for c in in_area(area).values())} |" for area in AREAS]
-        ),
-        _CONVENTION,
+        "```sh\nportproof explain padding\n```",
+        "Every finding names one of these causes. `explain` prints what each framework does, how the mistake shows, "
+        "and a recipe that is tested against TensorFlow. A cause is an error unless it is marked otherwise.",
     ]
     for area in AREAS:
-        parts.append(f"## {area.capitalize()}")
-        for cause in in_area(area).values():
-            parts += [f"### {cause.name}", f"{cause.severity.capitalize()}: {cause.summary}."]
-            parts.append("\n".join(f"- **{label}.** {prose}" for label, prose in _prose(cause)))
-            parts += [f"Example: {example.title}.\n\n```python\n{_code(example)}\n```" for example in cause.examples]
+        rows = [f"| `{cause.name}` | {_summary(cause)} |" for cause in in_area(area).values()]
+        parts += [f"## {area.capitalize()}", "\n".join(["| cause | the mistake |", "| --- | --- |", *rows])]
     return "\n\n".join(parts)
+
+
+def _summary(cause: Cause) -> str:
+    return cause.summary + ("" if cause.severity == "error" else f" ({cause.severity})")
 
 
 def _prose(cause: Cause) -> Iterator[tuple[str, str]]:
