@@ -26,6 +26,7 @@ def run(tmp_path, monkeypatch, source):
     return audit(Script("train.py"))
 
 
+@pytest.mark.slow
 def test_the_command_passes_arguments_on_and_works_with_loader_workers(tmp_path, capsys):
     file = tmp_path / "report.json"
     status = cli.run(["audit", str(CLASSIFIER), "--steps", "12", "--json", str(file), "--", "--workers", "1"])
@@ -59,7 +60,7 @@ def test_a_missing_script_is_named(tmp_path, capsys):
     assert "There is no file" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("method", sandbox.METHODS)
+@pytest.mark.parametrize("method", ["overlay", pytest.param("mirror", marks=pytest.mark.slow)])
 def test_a_module_runs_in_the_sandbox_and_its_lines_are_the_users(make_folder, monkeypatch, method):
     files = {"project/__init__.py": "", "project/sizes.py": "", "best.pt": "a week of training"}
     source = "from . import sizes\n" + TRAIN + "torch.save(model, 'best.pt'); torch.save(model, 'last.pt')\n"
