@@ -46,7 +46,7 @@ class Solution:
     agrees: bool  # the two regions give the same values too, not only the same gradients
 
 
-Memory = dict[Unit, dict[object, list[Solution]]]
+Memory = dict[Unit, dict[tuple[object, ...], list[Solution]]]
 
 
 @dataclass(frozen=True)
@@ -129,6 +129,8 @@ class Solver:
             frozenset((link.port.key, link.reference.key) for link in links),
         )
         known = self._memory.setdefault(unit, {})
+        if key not in known and sum(not found for (held, *_), found in known.items() if held is holds) > 1:
+            return []
         if key not in known:
             in_vain = sum(not found for each in self._memory.values() for found in each.values())
             trials = max(_TRIALS >> max(len(known), in_vain // 2), _FEWEST_TRIALS)
