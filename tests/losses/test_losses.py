@@ -82,7 +82,7 @@ FAULTS = [
     (squared, lambda o, y, m: {"fit": fit(o, y) / 2}, VALUES, "loss-scale", "term * 2"),
     (squared, lambda o, y, m: {"fit": fit(o, y), "more": o.abs().mean()}, VALUES, "loss-missing", "Leave it out"),
     (huber, lambda o, y, m: {"fit": F.huber_loss(o, y)}, VALUES, "loss-arguments", "delta=0.3"),
-    (column, lambda o, y, m: {"fit": (o[:, :1] - y[:, 0]).abs().mean()}, VALUES, "loss-broadcast", "view_as"),
+    (column, lambda o, y, m: {"fit": (o[:, :1] - y[:, 0]).abs().mean()}, VALUES, "loss-broadcast", "squeeze"),
     (divergence, lambda o, y, m: {"kl": F.kl_div(o.log_softmax(1), y)}, VALUES, "loss-scale", "multiply by 3"),
     (
         divergence,

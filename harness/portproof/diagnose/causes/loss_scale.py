@@ -33,7 +33,8 @@ def worded(difference: Difference, factor: torch.Tensor, offset: torch.Tensor) -
             if abs((ratio / count if sums else ratio * count) - 1) < 1e-4:
                 does = [f"sums over {count:,} elements", f"averages over {count:,} elements"][:: 1 if ratio > 1 else -1]
                 problem, name = f"The loss {does[0]} where the reference {does[1]}.", "mean" if ratio > 1 else "sum"
-                fix = f"Take their {name} instead."
+                scaling = f"{'divide' if ratio > 1 else 'multiply'} by {count}"
+                fix = f"Take their {name} instead, which at this size is to {scaling}."
                 own = _reduced(node, name) if count == whole else {}
                 return Diagnosis(
                     "loss-scale",
