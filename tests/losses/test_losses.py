@@ -166,7 +166,7 @@ def frozen_head(x):
 
 
 GRADIENTS = [
-    (tf.tanh, torch.tanh, lambda x: x.tanh().detach(), "Remove the detach"),
+    (tf.tanh, torch.tanh, lambda x: x.tanh().detach(), "Remove the `.detach()`"),
     (tf.tanh, torch.tanh, torch.no_grad()(torch.tanh), "no_grad"),
     (tf.tanh, torch.tanh, hooked, "hook"),
     (frozen_head, lambda x: x.tanh() * x.sigmoid().detach(), lambda x: x.tanh() * x.sigmoid(), ".detach()"),

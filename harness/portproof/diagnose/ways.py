@@ -83,7 +83,7 @@ def is_method(at: Place) -> bool:
 
 def subject(at: Place) -> str:
     """The part of a call that is the tensor it works on."""
-    return "$receiver" if is_method(at) or isinstance(reading.syntax(at), ast.Subscript) else "$0"
+    return "$receiver" if is_method(at) or isinstance(reading.syntax(at), ast.Subscript | ast.Attribute) else "$0"
 
 
 def _parameters(at: Place) -> list[str]:

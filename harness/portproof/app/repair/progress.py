@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from portproof.report.finding import Finding
+from portproof.report.finding import MODEL_CHECKS, Finding
 from portproof.report.report import Report
 
 
@@ -31,6 +31,13 @@ def mends(finding: Finding, before: Report, after: Report) -> bool:
     # Its entries still differ, for a fault that this one hid. That one must lie elsewhere.
     is_elsewhere = all(each.reference and set(each.reference).isdisjoint(finding.reference) for each in new)
     return bool(finding.reference) and is_elsewhere and _layers_agreeing(after) > _layers_agreeing(before)
+
+
+def only_moves(finding: Finding, before: Report, after: Report) -> bool:
+    """Whether a new error has appeared in an earlier check, where this finding can't have hidden it."""
+    stages = [check for check in before.checks if check not in MODEL_CHECKS]
+    earlier = () if finding.check not in stages else (*MODEL_CHECKS, *stages[: stages.index(finding.check)])
+    return any(each.check in earlier and not is_open(each, before) for each in failing(after))
 
 
 def helps(before: Report, after: Report) -> bool:

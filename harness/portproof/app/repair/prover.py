@@ -186,6 +186,9 @@ class _Round:
         if attempt is None:
             return False
         before, after = self.latest.report, attempt.report
+        # `fix` may go on from an edit that trades one error for another; `compare` would have to call it confirmed.
+        if not self._takes_help and any(progress.only_moves(finding, before, after) for finding, _ in chosen):
+            return False
         if all(progress.mends(finding, before, after) for finding, _ in chosen):
             self.mended |= {id(finding): self._proved(finding, candidate, after) for finding, candidate in chosen}
         elif not (self._takes_help and len(chosen) == 1 and progress.helps(before, after)):

@@ -13,6 +13,7 @@ from portproof.checks.losses.backward import Backward, Mismatch
 from portproof.diagnose import ways
 from portproof.diagnose.causes import soft_labels
 from portproof.diagnose.grafting import Site, described, replacing
+from portproof.diagnose.ways import Ways
 from portproof.ir.code import as_code, in_words, spelling
 from portproof.ir.node import Node, ancestry
 from portproof.ir.place import Place
@@ -85,28 +86,27 @@ def _restored(backward: Backward, patches: Patches) -> Iterator[Diagnosis]:
             replace(each, function=torch.ops.aten.alias.default) if each.op == "detach" else each for each in now
         ]
         edits = {node: replace(each, tracked=True, index=-1) for node, each in zip(nodes, through, strict=True)}
-        how = "detach" if nodes[0].tracked else "torch.no_grad()"
-        places = () if nodes[0].tracked else (*_no_grad_lines(nodes[0]), *nodes[0].origin.places[::-1])
-        own = (
-            ways.removed(nodes[:1])
-            if nodes[0].tracked
-            else {"on": [Replace(at, "torch.enable_grad()") for at in _no_grad_lines(nodes[0])]}
-        )
-        problem = f"The gradient is cut off by {how} in {{layers}}; in the reference it flows on."
+        how, fix, own, places = _stopped_by(nodes[0])
+        within = f" in {nodes[0].origin.layer}" * bool(nodes[0].origin.layer)
+        problem = f"The gradient is cut off by `{how}`{within}; in the reference it flows on."
         does = ("stops the gradient here", "lets it through")
         yield Diagnosis(
-            "gradient",
-            problem,
-            f"Remove the {how}.",
-            *does,
-            (nodes[0],),
-            (),
-            edits,
-            True,
-            line="call",
-            places=places,
-            ways=own,
+            "gradient", problem, fix, *does, (nodes[0],), (), edits, True, line="call", places=places, ways=own
         )
+
+
+def _stopped_by(node: Node) -> tuple[str, str, Ways, tuple[Place, ...]]:
+    """What the user wrote, the fix, its edits, and the lines to show if they are not the node's."""
+    at = ways.call_of(node)
+    written = reading.syntax(at)
+    if at and reading.called(written) == "sample":
+        return ".sample()", "Use `.rsample()`.", {"reparametrised": [Replace(at, "$receiver.rsample($args)")]}, (at,)
+    if node.tracked:
+        how = ".data" if getattr(written, "attr", "") == "data" else ".detach()"
+        return how, f"Remove the `{how}`.", ways.removed([node]), ()
+    blocks = _no_grad_lines(node)
+    own = {"switched on": [Replace(block, "torch.enable_grad()") for block in blocks]} if blocks else {}
+    return "torch.no_grad()", "Remove the `torch.no_grad()`.", own, (*blocks, *node.origin.places[::-1])
 
 
 def _no_grad_lines(node: Node) -> list[Place]:

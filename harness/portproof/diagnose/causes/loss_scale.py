@@ -48,10 +48,10 @@ def worded(difference: Difference, factor: torch.Tensor, offset: torch.Tensor) -
                 )
     weighted = formula(factor, offset, "the term")
     problem = f"A loss term is weighted differently: the reference has {weighted}."
-    does, fix = (constant_words(ours), constant_words(theirs)), f"Use {weighted}."
+    words = problem, f"Use {weighted}.", constant_words(ours), constant_words(theirs)
     own = _in_the_sum(difference, formula(factor, offset, "$it"))
     is_constant = not _divides_by_data(ours)
-    return Diagnosis("loss-scale", problem, fix, *does, blamed, confirmed=is_constant, line="call", ways=own)
+    return Diagnosis("loss-scale", *words, blamed, confirmed=is_constant, line="call", ways=own)
 
 
 def _in_the_sum(difference: Difference, code: str) -> Ways:
