@@ -13,7 +13,7 @@ TAPE = 'module = "project.tape"'
     [
         ({"pictures()": 'pictures("absent_")'}, ["before its first step", "KeyError", "train.py:7"]),
         ({"    scheduler.step()": "    1 / 0"}, ["after step 3", "ZeroDivisionError", "train.py:17"]),
-        ({"        optimizer.step()\n": ""}, ["300 gradients"]),
+        pytest.param({"        optimizer.step()\n": ""}, ["300 gradients"], marks=pytest.mark.slow),
         ({"range(100)": "range(0)"}, ["ended before any optimizer took a step"]),
     ],
 )
