@@ -133,7 +133,8 @@ class Trainer(abc.ABC):
             done = self.call(first_batch + calls - 1, trial)
             arrivals += done.arrivals
             computed.update((name, computed.get(name, 0) + values) for name, values in done.computed.items())
-            if not self.optimizers or {each.name for each in arrivals}.issuperset(self.learning):
+            is_single = self.length == 1 and arrivals  # a weight may get a gradient from some batches only
+            if not self.optimizers or is_single or {each.name for each in arrivals}.issuperset(self.learning):
                 break
         return Cycle(calls, arrivals, computed)
 

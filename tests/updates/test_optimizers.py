@@ -22,6 +22,7 @@ from updates.updates_kit import Pair, keras_reference, port
         ("keras.optimizers.Adamax(0.01)", "Adam", "optimizer", "Adamax", "running maximum"),
     ],
 )
+@pytest.mark.slow
 def test_the_default_is_named_and_the_fix_agrees(
     tmp_path: Path, reference: str, default: str, cause: str, named: str, warning: str | None
 ) -> None:
@@ -42,6 +43,7 @@ def test_the_default_is_named_and_the_fix_agrees(
     assert [bool(warning and warning in text and "%" in text) for text in fixed.warnings] == [True] * bool(warning)
 
 
+@pytest.mark.slow
 def test_legacy_rmsprop_is_pytorchs(tmp_path: Path) -> None:
     reference = keras_reference("keras.optimizers.legacy.RMSprop(0.01, clipvalue=0.1)", package="tf_keras")
     clip = "nn.utils.clip_grad_value_(model.parameters(), 0.1)"
@@ -55,6 +57,7 @@ def test_legacy_rmsprop_is_pytorchs(tmp_path: Path) -> None:
     )
 
 
+@pytest.mark.slow
 def test_an_l2_term_and_the_equivalent_decay_are_a_note(tmp_path: Path) -> None:
     reference = keras_reference(
         "keras.optimizers.SGD(0.1, 0.9)", layer="kernel_regularizer=keras.regularizers.L2(0.01)"

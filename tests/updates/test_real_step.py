@@ -225,3 +225,8 @@ def test_tf_train_rmsprop_needs_the_class_that_the_fix_gives(tmp_path: Path, tf1
     result.passes()
     assert not result.warnings
     pair.compare(*fixed, (decay, "0.999")).only_error("averaging", located=False)
+
+
+def test_the_optimizer_may_hold_a_weight_that_is_never_used(plain):
+    spare = ("    params = list", "    model[0].spare = nn.Parameter(torch.ones(3))\n    params = list")
+    plain.compare(spare, ("def step(", "def unused(")).passes()

@@ -47,6 +47,7 @@ def test_a_drop_at_step_100000(tmp_path: Path) -> None:
     assert "one step after" in early.warnings[0]
 
 
+@pytest.mark.slow
 def test_how_the_scheduler_is_stepped(tmp_path: Path) -> None:
     pair = pair_for(tmp_path, "schedules.ExponentialDecay(0.1, 1, 0.9)", "ExponentialLR(optimizer, 0.9)")
     tick = "if scheduler: scheduler.step()"

@@ -130,6 +130,7 @@ def check_gan(pair: Pair) -> None:
     assert [finding.check for finding in wrong_loss.of("error")] == ["updates"]
 
 
+@pytest.mark.slow
 def test_a_gan(tmp_path: Path) -> None:
     check_gan(Pair(tmp_path, EAGER, PORT, SETTINGS))
 

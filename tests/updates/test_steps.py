@@ -98,6 +98,7 @@ def step(model, optimizer, x, y):
 """
 
 
+@pytest.mark.slow
 def test_the_references_own_step_is_followed(tmp_path: Path) -> None:
     clip = "for clip, limit in ((nn.utils.clip_grad_value_, 0.2), (nn.utils.clip_grad_norm_, 0.5)): "
     clip += "clip(optimizer.param_groups[0]['params'], limit)"
@@ -129,6 +130,7 @@ def test_a_pytorch_reference(tmp_path: Path) -> None:
     pair.compare(("0.95", "0.9")).only_error("schedule")
 
 
+@pytest.mark.slow
 def test_training_that_drifts_from_itself_is_not_failed(tmp_path: Path) -> None:
     steps = SETTINGS + "[train]\nsteps = 30"
     reference, ours = keras_reference("keras.optimizers.Adam(1.0)"), port("optim.Adam(params, lr=1.0, eps=1e-7)")
@@ -164,6 +166,7 @@ def test_an_l2_term_in_the_step_stands_for_a_regulariser(tmp_path: Path) -> None
     assert "step()" in pair.compare(("0.01 *", "0.02 *")).only_error("weight-decay", located=False).fix
 
 
+@pytest.mark.slow
 def test_an_l2_term_in_the_step_stands_for_a_decay(tmp_path: Path) -> None:
     term = "    loss = loss + 0.01 * sum(p.square().sum() for p in model.parameters())\n    loss.backward()"
     source = edited(port("optim.SGD(params, lr=0.1)"), ("    loss.backward()", term))
@@ -175,6 +178,7 @@ def test_an_l2_term_in_the_step_too_faint_for_the_curves(plain: Pair) -> None:
     assert finding.port == ("0.weight",)
 
 
+@pytest.mark.slow
 def test_an_l2_term_in_both_steps(tmp_path: Path) -> None:
     step = """
     def step(model, optimizer, x, y):

@@ -81,10 +81,17 @@ def measure(sides: Sides, found: Sequence[Finding]) -> Excess:
     is_across = not (measured.is_of_losses and port.has_losses)
     excess = Excess(is_across=is_across, keep=measured.keep, limit=_ACROSS if is_across else _LIMIT)
     excess.limit = max(sides.loosened(excess.limit), 30 * torch.finfo(sides.comparison.precision).eps)
-    if any(each.cause == "zero-grad" for each in found) or (
-        port.length != measured.length and port.optimizers and sides.reference.weights
-    ):
-        owed.leave("The step takes its gradients at other times than the reference's. Mend that first.")
+    if uncleared := [each for each in found if each.cause == "zero-grad"]:
+        if sides.comparison.fails(uncleared):
+            owed.leave("Old gradients reach the update, or none do. Mend that first.")
+        else:
+            sides.skip(SUBJECT, "The accepted `zero-grad` changes it.")
+        return Excess()
+    if port.length != measured.length and port.optimizers and sides.reference.weights:
+        owed.leave(
+            f"The port takes {port.length} calls of its step to update every weight for the first time, and the "
+            f"reference {measured.length}. Make them the same."
+        )
         return Excess()
 
     last = experiments.last_count(port) if port.own_step or max(measured.counts) > 1 else 1

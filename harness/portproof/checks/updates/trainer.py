@@ -70,6 +70,11 @@ class TorchTrainer(Trainer):
         # A step that saves a checkpoint now and then must not overwrite the user's; a plateau needs a real metric.
         self._stack.enter_context(wrapped(torch, "save", lambda *args, **kwargs: None))
         self._stack.enter_context(wrapped(ReduceLROnPlateau, "step", lambda *args, **kwargs: None))
+        self._reached = list(self.patterns)  # the weights that the default step trains
+        if self.has_losses and not self.own_step:
+            with self._stack:
+                self._reached = list(self.losses_gradient(0))
+                self._stack = self._stack.pop_all()
         return self
 
     def __exit__(self, *problem: Any) -> None:
@@ -177,7 +182,7 @@ class TorchTrainer(Trainer):
         else:
             # Through autograd, so that the user's hooks on the parameters run.
             sparse = {id(each.weight) for each in program.model.modules() if getattr(each, "sparse", False) is True}
-            parameters = [program.tensor(name) for name in self.patterns]
+            parameters = [program.tensor(name) for name in self._reached]
             zeros = [each.new_zeros(()).expand_as(each) for each in parameters]
             given = [zero.to_sparse(1) if id(p) in sparse else zero for p, zero in zip(parameters, zeros, strict=True)]
             torch.autograd.backward(parameters, given)

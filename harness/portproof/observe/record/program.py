@@ -198,20 +198,10 @@ class Program:
         return {str(name): term for name, term in terms.items()}
 
     def step(self, batch: Batch) -> Any:
-        if any(self.tensor(name).data_ptr() == value.data_ptr() for name, value in self.built.items()):
-            self.load({name: self.tensor(name) for name in self.built})
-        if self.functions.has("step"):
-            fixed = {"model": self.model, "optimizer": self.optimizer, "scheduler": self.scheduler}
-            with self._running(True):
-                return self.functions.call("step", fixed, batch)
-        for optimizer in each_of(self.optimizer):
-            optimizer.zero_grad()
-        terms = self.losses(batch)
-        with self.functions.running(f"A training step of {self.functions.label}"):
-            terms["total"].backward()
-            for part in (*each_of(self.optimizer), *each_of(self.scheduler)):
-                part.step()
-        return terms
+        """The user's step(). Load weights first, or it trains those as built."""
+        fixed = {"model": self.model, "optimizer": self.optimizer, "scheduler": self.scheduler}
+        with self._running(True):
+            return self.functions.call("step", fixed, batch)
 
     def reset(self) -> None:
         if self.functions.has("reset"):
