@@ -124,9 +124,9 @@ def by_content(both: Both, same_epochs: bool | None) -> Reason:
     port, reference = both.port, both.reference
     sizes = [counted(len(side.distinct), "distinct sample") for side in (port, reference)]
     seen = f"In {len(port.values)} the port gave {sizes[0]}; in {len(reference.values)} the reference gave {sizes[1]}."
-    flips = [_flips(side, both) for side in (port, reference)] if both.is_picture else [{}, {}]
+    tested = [_flips(side, both) for side in (port, reference)] if both.is_picture else [{}, {}]
     shared = len(both.matches[0])
-    flips = [[name for name, does in each.items() if does and all(name in side for side in flips)] for each in flips]
+    flips = [[name for name, does in each.items() if does and all(name in side for side in tested)] for each in tested]
     if flips[0] != flips[1] and (shared or not (port.recur and reference.recur)):
         does = [f"flips pictures {' and '.join(each)} at random" if each else "does not" for each in flips]
         does[0] = does[0] if flips[0] else "does not flip pictures"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -247,7 +247,7 @@ class _Check:
         reason: Reason,
         owed: Obligation,
         severity: Severity = "error",
-        edits: list[Edit] | None = None,
+        edits: Sequence[Edit] = (),
     ) -> None:
         owed.hold(0.0 if owed.differs else 1.0, 0.0)
         if (key := (reason.cause, severity)) not in self.findings:
@@ -282,9 +282,8 @@ def _epoch_sizes(use: _Use, port: ScriptPort) -> list[int | None]:
         end = stream.steps[0] + 1 if use.name == "validation" else next(iter(history.epochs), None)
         if end is None or (stream.is_full and stream.steps[-1] < end):
             return None
-        return sum(
-            batch[at].shape[axis] for batch, step in zip(stream.batches, stream.steps, strict=True) if step < end
-        )  # type: ignore[union-attr]
+        early = [batch[at] for batch, step in zip(stream.batches, stream.steps, strict=True) if step < end]
+        return sum(each.shape[axis] for each in early if each is not None)
 
     at = use.slots[0]
     form = use.pair.forms[at]

@@ -64,7 +64,7 @@ def _leading_to(seeds: Sequence[Place], paths: Sequence[str]) -> list[tuple[read
             for name, statement in _gives(node):
                 sources.setdefault(name, []).append((file, statement))
     files = [(reading.read(place.file), place) for place in seeds]
-    found = [(file, file.statement(node)) for file, place in files if (node := file.at(place))]
+    found = [(file, file.statement(seed)) for file, place in files if (seed := file.at(place))]
     for _, statement in found:
         names = [getattr(node, "id", None) or getattr(node, "attr", None) for node in _read_by(statement)]
         found += [each for name in dict.fromkeys(names) for each in sources.pop(name or "", ()) if each not in found]

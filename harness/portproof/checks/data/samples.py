@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -133,16 +134,16 @@ class Both:
 
 def both_sides(port: Stream, reference: Stream, at: int, form: Form, seed: int) -> Both | None:
     """None if a side has no such tensor. The two may differ in the shape of a sample."""
-    ours = [batch[at] for batch in port.batches]
-    theirs = [batch[form.source] for batch in reference.batches]
+    ours: list[Any] = [batch[at] for batch in port.batches]
+    theirs: list[Any] = [batch[form.source] for batch in reference.batches]
     if not ours or not theirs or any(each is None for each in (*ours, *theirs)):
         return None
-    references = [each.argmax(-1) if form.classes < 0 else each for each in theirs]  # type: ignore[union-attr]
-    ports = [form.comparable(each, references[0]) for each in ours]  # type: ignore[arg-type]
+    references = [each.argmax(-1) if form.classes < 0 else each for each in theirs]
+    ports = [form.comparable(each, references[0]) for each in ours]
     shapes = [{each.shape[1:] for each in side} for side in (ports, references)]
     varies = any(len(each) > 1 for each in shapes) and len({len(shape) for each in shapes for shape in each}) == 1
     widest = tuple(np.max([*shapes[0], *shapes[1]], axis=0)) if varies else None
-    return Both(Samples(_stacked(ports, widest)), Samples(_stacked(references, widest)), seed)  # type: ignore[arg-type]
+    return Both(Samples(_stacked(ports, widest)), Samples(_stacked(references, widest)), seed)
 
 
 def _stacked(batches: Sequence[np.ndarray], shape: Sequence[int] | None) -> np.ndarray:

@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from torch.optim import Optimizer
@@ -66,7 +67,11 @@ def compare(comparison: Comparison, port: ScriptPort, group: GroupPair, owed: Ob
     )
     made = comparison.build_log.made(group.optimizer)
     made_at = made.places[:1] if made else ()
-    fields = {"confirmed": True, "error": float(errors[best].max()), "reference_where": group.pair.reference.step[:1]}
+    fields: dict[str, Any] = {
+        "confirmed": True,
+        "error": float(errors[best].max()),
+        "reference_where": group.pair.reference.step[:1],
+    }
     peak = max(steps, key=theirs.__getitem__)
     factor = read[peak] / theirs[peak] if theirs[peak] else 0.0
     if factor and _errors({step: rate / factor for step, rate in read.items()}, theirs).max() <= _LIMIT:
@@ -181,7 +186,8 @@ def plateau_findings(port: ScriptPort) -> Iterator[Finding]:
         is_slight = ours is not None and list(wrong) == ["patience"] and ours["patience"] == theirs["patience"]
         message = "The reference lowers its rate when a metric stalls, and the port does not do so alike."
         finding = Finding("schedule", "error", "loop", message, f"Use ReduceLROnPlateau with {settings}.", True)
-        finding = replace(finding, where=where, **({"cause": "framework", "severity": "warning"} if is_slight else {}))
+        finding = replace(finding, where=where)
+        finding = replace(finding, cause="framework", severity="warning") if is_slight else finding
         yield (
             finding.proposing(*(SetArgument(made[0], key, f"{value:g}") for key, value in wrong.items()))
             if made

@@ -258,7 +258,8 @@ class ScriptWatch(Dataflow):
                 table = getter()
                 leaf = self.value(table) if isinstance(table, nn.Parameter) or id(table) in self.buffers else None
                 if table is not None and table.shape == weight.shape and not (leaf and leaf.weights & trained):
-                    self.follow(phase, key, *(each.detach().float().numpy() for each in (table, weight)), frames, leaf)
+                    arrays = table.detach().float().numpy(), weight.detach().float().numpy()
+                    self.follow(phase, key, *arrays, frames, leaf)
                     phase.followers[key].places = phase.followers[key].places or located(frames)
 
     def _meet(self, phase: Phase, parameters: list[torch.Tensor]) -> None:
