@@ -54,7 +54,8 @@ def _report(report: Report) -> Iterator[str]:
         yield "\n".join(f"- Remark: {_prose(remark)}" for remark in report.remarks)
     if report.losses:
         rows = ([_code(row.name), *map(value_text, (row.reference, row.port, row.ratio))] for row in report.losses)
-        yield _folded("Loss terms", _table(["term", "reference", "port", "ratio"], rows))
+        table = _table(["term", "reference", "port", "ratio"], rows)
+        yield _folded("Loss terms", f"{wording.losses_caption(report)}\n\n{table}".lstrip())
     if report.layers:
         yield _folded(f"Both architectures ({counted(len(report.layers), 'layer')})", _layers(report.layers))
     if steps := checklist(report):

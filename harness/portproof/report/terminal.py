@@ -291,7 +291,9 @@ def _losses(report: Report) -> Blocks:
         ]
         for row in report.losses
     ]
-    return _table(["loss term", "reference", "port", "ratio", "of gradient"], rows)
+    if caption := wording.losses_caption(report):
+        yield columns([[text(caption, "dim")]], indent=1)
+    yield from _table(["loss term", "reference", "port", "ratio", "of gradient"], rows)
 
 
 def _curves(report: Report) -> Blocks:

@@ -54,6 +54,12 @@ def coverage_text(report: Report) -> str:
     return "" if not total or paired is None else f"{paired:,} of {counted(total, 'reference weight')} paired"
 
 
+def losses_caption(report: Report) -> str:
+    if not report.losses or all(report.checks.get(check) != "fail" for check in ("architecture", "forward")):
+        return ""
+    return "The networks differ, so the port's loss terms are given the reference's outputs."
+
+
 def left_out(report: Report) -> dict[str, str]:
     """By reason, the parts of checks that were not compared."""
     parts: dict[str, list[str]] = {}
