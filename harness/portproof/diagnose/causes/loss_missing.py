@@ -39,6 +39,9 @@ def _penalties(comparison: Comparison, finding: Finding) -> list[str]:
     """One coefficient on many weights is better written as a rule than as a list."""
     squares = finding.evidence.get("l2", {}).get("coefficients", {})
     names = [link.port.leaf.name for name in squares for link in comparison.mapping.of_reference(name)[:1]]
+    if 0 < len(names) == len(squares) < 3:
+        pairs = zip(squares.values(), names, strict=True)
+        return [" + ".join(f"{number(each)} * {path_code('model', name)}.square().sum()" for each, name in pairs)]
     if len(names) < 3 or len({number(float(f"{each:.4g}")) for each in squares.values()}) > 1:
         return []
     learnt = [name for name, weight in comparison.port.weights.items() if weight.trainable]

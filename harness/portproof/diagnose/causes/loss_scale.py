@@ -57,7 +57,7 @@ def worded(difference: Difference, factor: torch.Tensor, offset: torch.Tensor) -
 def _in_the_sum(difference: Difference, code: str) -> Ways:
     """A term that is reported too is weighted where it is added."""
     site, found = difference.site, {}
-    for reader in [site.reader] if site.reader else difference.ours.side.graph.consumers.get(site.node, ()):
+    for reader in difference.ours.side.graph.consumers.get(site.node, ()):
         at = ways.call_of(reader)
         if at and reader.op == "add" and isinstance(total := reading.syntax(at), ast.BinOp):
             operand = total.left if reader.arguments["self"] is site.node else total.right
