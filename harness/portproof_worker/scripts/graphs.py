@@ -36,7 +36,7 @@ class ScriptNotes(Notes):
         graph = operation.graph
         if not graph.building_function:
             self.top = graph
-        elif ops.executing_eagerly_outside_functions() or not getattr(graph, "is_control_flow_graph", False):
+        elif not getattr(graph, "is_control_flow_graph", False) or ops.executing_eagerly_outside_functions():
             return
         super()._annotate(operation, **given)
 
