@@ -12,7 +12,7 @@ Calls = Callable[[Sequence[Arrays]], List[Dict[str, np.ndarray]]]
 
 NOISE = 1e-4  # of an output's largest value; another batch size takes other kernels, which round differently
 # `history` is the outputs for history_batches(), kept only if they depend on earlier calls.
-# `mixes` is None if it can't be told; `takes_one` is whether a lone sample gives what it gives in a batch.
+# `mixes` is None if it can't be told; `takes_one` is whether a single sample gives what it gives in a batch.
 Behaviour = NamedTuple(
     "Behaviour", [("history", List[Dict[str, np.ndarray]]), ("mixes", Optional[bool]), ("takes_one", bool)]
 )
@@ -73,7 +73,7 @@ def differ(first: Arrays, second: Arrays) -> bool:
 
 
 def mixed(base: np.ndarray, first_changed: np.ndarray, rest_changed: np.ndarray) -> bool:
-    """A cell that answers to the first sample and also to the others belongs to neither, whatever the layout."""
+    """An element that answers to the first sample and also to the others belongs to neither, whatever the layout."""
     if not base.shape == first_changed.shape == rest_changed.shape:
         return False
     return bool((moved(base, first_changed) & moved(base, rest_changed)).any())

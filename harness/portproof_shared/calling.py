@@ -25,7 +25,7 @@ class Functions:
         self.surroundings = surroundings
         self.by_position = by_position  # port.toml names no inputs, so parameters can't be expected to
         self.table: Dict[str, Callable[..., Any]] = {}
-        self.absent: Set[str] = set()  # what it imports in vain, and is given stand-ins for
+        self.absent: Set[str] = set()  # what it imports in vain, and is given stubs for
 
     def has(self, name: str) -> bool:
         return name in self.table

@@ -13,7 +13,7 @@ import numpy as np
 from portproof_shared import training_probes as probes
 from portproof_shared.errors import UserError
 from portproof_shared.reachable import Slot
-from portproof_shared.trainer import Arrival, Cycle, Trainer, Trial
+from portproof_shared.trainer import Arrival, Cycle, StepTrial, Trainer
 from portproof_shared.training_probes import Arrays, Description, proportion, rounded
 
 _LATE = (77777, 7777, 777, 77)  # cycles; by then a ramp has ended, and a periodic one is unlikely to be at its start
@@ -46,7 +46,7 @@ def treatment(trainer: Trainer) -> Treatment:
 
     def dry(size: float, written: float) -> Tuple[Cycle, Arrays]:
         trainer.load({name: trainer.start[name] for name in names})
-        cycle = trainer.cycle(Trial(size, keep=0.0, written=written))
+        cycle = trainer.cycle(StepTrial(size, keep=0.0, written=written))
         scalars.append(trainer.scalars())
         return cycle, trainer.read(names)
 
@@ -104,7 +104,7 @@ def _discover(trainer: Trainer) -> Cycle:
     trainer.restart()
     arrivals: List[Arrival] = []
     for calls in range(1, 129):
-        done = trainer.call(calls - 1, Trial(0.0, keep=1.0))
+        done = trainer.call(calls - 1, StepTrial(0.0, keep=1.0))
         is_new = {each.name for each in done.arrivals} - {each.name for each in arrivals}
         trainer.length = calls if is_new else trainer.length
         arrivals += done.arrivals
@@ -121,7 +121,7 @@ def _discover(trainer: Trainer) -> Cycle:
     if not trainer.optimizers:
         scalars = []
         for batch in range(3):
-            trainer.call(batch, Trial(0.0))
+            trainer.call(batch, StepTrial(0.0))
             scalars.append(trainer.scalars())
         trainer.counters = _counters(scalars)
     return cycle
@@ -148,10 +148,10 @@ def minimised(trainer: Trainer, count: int, keep: float) -> Tuple[Arrays, range]
     for size in (factor, 0.0) if has_offset else (factor,):
         trainer.restart()
         if count:
-            first_batch = trainer.cycle(Trial(factor=size, keep=1.0)).calls
+            first_batch = trainer.cycle(StepTrial(factor=size, keep=1.0)).calls
             trainer.wind(count - 1)
             trainer.load({name: trainer.start[name] for name in trainer.learning})
-        cycle = trainer.cycle(Trial(factor=size, keep=keep), first_batch)
+        cycle = trainer.cycle(StepTrial(factor=size, keep=keep), first_batch)
         readings.append(cycle.gradients)
     offsets = readings[1] if has_offset else {}
     gradients = {name: (values - offsets.get(name, 0)) / factor for name, values in readings[0].items()}
@@ -191,10 +191,10 @@ def last_count(trainer: Trainer) -> int:
 
 def _runs_at(trainer: Trainer, count: int) -> bool:
     trainer.restart()
-    trainer.cycle(Trial(0.0, keep=1.0))
+    trainer.cycle(StepTrial(0.0, keep=1.0))
     trainer.wind(count + _WINDOW)
     try:
-        trainer.cycle(Trial(0.0, keep=1.0))
+        trainer.cycle(StepTrial(0.0, keep=1.0))
     except UserError:
         return False
     return True
@@ -212,7 +212,7 @@ def whole_steps(trainer: Trainer, length: int) -> List[Arrays]:
     seen = [trainer.look(trainer.start)]
     for number, size in enumerate(_WHOLE_STEP_SIZES):
         for call in range(length):
-            trainer.call(number * length + call, Trial(size))
+            trainer.call(number * length + call, StepTrial(size))
         seen.append(trainer.look(trainer.start))
     return [{name: after[name] - seen[number][name] for name in after} for number, after in enumerate(seen[1:])]
 
@@ -225,7 +225,7 @@ def curves(trainer: Trainer, steps: int) -> Dict[str, List[float]]:
         for term, value in trainer.losses(step).items() if trainer.has_losses else ():
             found.setdefault(term, []).append(value)
         if step < steps:
-            trainer.call(step, Trial())
+            trainer.call(step, StepTrial())
     return found
 
 
@@ -270,14 +270,14 @@ def averaged(trainer: Trainer, count: int, window: int) -> Shares:
         }
 
     trainer.restart()
-    trainer.cycle(Trial(0.0))
+    trainer.cycle(StepTrial(0.0))
     trainer.wind(count - 1)
     before = {path: values for path, (_, values) in others().items()}
     moved = {name: trainer.start[name] + np.float32(0.5 * _size(trainer.start[name])) * trainer.patterns[name]
              for name in trainer.learning}  # fmt: skip
     for _ in range(window):
         trainer.load(moved)
-        trainer.cycle(Trial(0.0))
+        trainer.cycle(StepTrial(0.0))
     weights = {name: probes.sampled(trainer.read([name])[name]) for name in trainer.learning}
     found: Shares = {}
     for path, (shape, after) in others().items():
@@ -298,7 +298,7 @@ def first_gradients(trainer: Trainer, built: Arrays) -> List[Arrays]:
     trainer.restart()
     trainer.load({name: built[name] for name in built if name in trainer.start})
     cycles = range(FIRST_UPDATES if trainer.is_small else 1)
-    return [trainer.cycle(Trial(keep=1.0), number * trainer.length).gradients for number in cycles]
+    return [trainer.cycle(StepTrial(keep=1.0), number * trainer.length).gradients for number in cycles]
 
 
 def record(trainer: Trainer, treated: Treatment, built: Arrays, steps: int) -> Tuple[Description, Dict[str, Arrays]]:

@@ -9,7 +9,7 @@ from portproof_shared.lazy import Lazy
 
 # Prime, so that the rows of a tiled kernel don't repeat.
 POOL_SIZE = 262147
-SAMPLED_CELLS = 256
+SAMPLED_ELEMENTS = 256
 _SPACING = 100003
 # How large a layer's result is meant to be. Epsilons show when it is quiet, and clipping when it is loud.
 LEVELS = {"probe": 1.0, "quiet": 0.01, "loud": 6.0}
@@ -30,17 +30,17 @@ def probe_value(recipe: Recipe, shape: Sequence[int], seed: int) -> np.ndarray:
     size = int(np.prod(shape, dtype=np.int64))
     start = recipe["index"] * _SPACING % POOL_SIZE
     pool = _pool(seed)
-    cells = pool[start : start + size]
-    cells = np.concatenate([cells, pool[: min(size - cells.size, start)]])
+    elements = pool[start : start + size]
+    elements = np.concatenate([elements, pool[: min(size - elements.size, start)]])
     if recipe["kind"] == "kernel":
-        cells = cells * np.float32(recipe["spread"] * 3**0.5)
+        elements = elements * np.float32(recipe["spread"] * 3**0.5)
     elif recipe["kind"] == "scale":
-        cells = np.float32(1) + cells * np.float32(0.5)
+        elements = np.float32(1) + elements * np.float32(0.5)
     else:
-        cells = np.copysign(np.float32(0.05), cells) + cells * np.float32(0.25)
+        elements = np.copysign(np.float32(0.05), elements) + elements * np.float32(0.25)
     if size > POOL_SIZE:
-        cells = np.tile(cells, size // POOL_SIZE + 1)[:size]
-    return cells.reshape(shape)
+        elements = np.tile(elements, size // POOL_SIZE + 1)[:size]
+    return elements.reshape(shape)
 
 
 def probe_weights(
@@ -56,11 +56,11 @@ def probe_weights(
     return Lazy(drawn, value)
 
 
-def sample_cells(size: int) -> np.ndarray:
+def sample_elements(size: int) -> np.ndarray:
     """The flat positions at which a large tensor, such as a gradient, is stored."""
-    if size <= SAMPLED_CELLS:
+    if size <= SAMPLED_ELEMENTS:
         return np.arange(size)
-    return np.sort(np.arange(SAMPLED_CELLS, dtype=np.int64) * 2654435761 % size)
+    return np.sort(np.arange(SAMPLED_ELEMENTS, dtype=np.int64) * 2654435761 % size)
 
 
 def _as_matrix(shape: Sequence[int]) -> Tuple[int, int]:

@@ -1,6 +1,6 @@
-"""Research code imports packages that it never uses. One that is absent gets a stand-in, which fails when used.
+"""Research code imports packages that it never uses. One that is absent gets a stub, which fails when used.
 
-Stand-ins never enter sys.modules, so libraries still find the package missing.
+Stubs never enter sys.modules, so libraries still find the package missing.
 """
 
 import ast
@@ -42,27 +42,27 @@ class _StandIn(type):
     def __getattr__(cls, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
-        return _stand_in(cls.__name__ + "." + name, cls._problem)
+        return _stub(cls.__name__ + "." + name, cls._problem)
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         return cls if cls.__name__.startswith(_ONLY_DRAW) else _fail(cls)
 
 
-def _fail(stand_in: Any, *_: Any) -> Any:
-    raise ImportError("{} is needed here, but: {}".format(stand_in.__name__, stand_in._problem))
+def _fail(stub: Any, *_: Any) -> Any:
+    raise ImportError("{} is needed here, but: {}".format(stub.__name__, stub._problem))
 
 
 for _use in _USES:
     setattr(_StandIn, "__{}__".format(_use), _fail)
 
 
-def _stand_in(name: str, problem: str) -> Any:
+def _stub(name: str, problem: str) -> Any:
     return _StandIn(name, (), {"_problem": problem})
 
 
 @contextlib.contextmanager
 def allowed(absent: Set[str], own_file: Optional[str]) -> Iterator[None]:
-    """Meanwhile the imports at the top of the user's files may get stand-ins. `absent` collects for what.
+    """Meanwhile the imports at the top of the user's files may get stubs. `absent` collects for what.
 
     `own_file` was written for portproof, so its imports are meant.
     """
@@ -79,18 +79,18 @@ def allowed(absent: Set[str], own_file: Optional[str]) -> Iterator[None]:
             module = real_import(name, globals, locals, fromlist, level)
         except ModuleNotFoundError as error:
             package = name.partition(".")[0]
-            # A package that is there in part is of another version, which no stand-in mends.
+            # A package that is there in part is of another version, which no stub mends.
             if error.name != package or _is_guarded(frame):
                 raise
             absent.add(package)
-            return _stand_in(name if fromlist else package, str(error))
+            return _stub(name if fromlist else package, str(error))
         gone = _removed(module, fromlist)
         if not gone or _is_guarded(frame):
             return module
         absent.update(name + "." + member for member in gone)
         problem = "this version of {} no longer has it".format(name)
         members = {member: getattr(module, member) for member in fromlist if member not in gone}
-        return SimpleNamespace(**members, **{member: _stand_in(name + "." + member, problem) for member in gone})
+        return SimpleNamespace(**members, **{member: _stub(name + "." + member, problem) for member in gone})
 
     builtins.__import__ = forgiving_import
     try:

@@ -12,7 +12,7 @@ from portproof_shared.training_probes import Arrays, positions
 SMALL_MODEL = 10**6  # elements; steps are then cheap enough to take many
 
 
-class Trial(NamedTuple):
+class StepTrial(NamedTuple):
     """What is changed in one call of the step. With the defaults, nothing is."""
 
     size: Optional[float] = None  # of the made-up gradients that take the place of the model's
@@ -22,7 +22,7 @@ class Trial(NamedTuple):
     written: float = 0.0
 
 
-NEXT_STEP = Trial(1e-3)  # so faint a gradient leaves the update to the optimizer's state
+NEXT_STEP = StepTrial(1e-3)  # so faint a gradient leaves the update to the optimizer's state
 
 
 class Arrival(NamedTuple):
@@ -83,7 +83,7 @@ class Trainer(abc.ABC):
     def read(self, names: Iterable[str]) -> Arrays: ...
 
     @abc.abstractmethod
-    def call(self, batch: int, trial: Trial) -> Cycle:
+    def call(self, batch: int, trial: StepTrial) -> Cycle:
         """One call of the step, on the batch of this number."""
 
     @abc.abstractmethod
@@ -125,7 +125,7 @@ class Trainer(abc.ABC):
         """Scaled so that it reaches the update at this size."""
         return np.asarray(self.patterns[name] * np.float32(size / self.scales.get(name, 1.0)))
 
-    def cycle(self, trial: Trial, first_batch: int = 0) -> Cycle:
+    def cycle(self, trial: StepTrial, first_batch: int = 0) -> Cycle:
         """A loss scaler skips updates until its gradients are finite, so the number of calls is not fixed."""
         arrivals: List[Arrival] = []
         computed: Arrays = {}

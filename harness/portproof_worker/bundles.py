@@ -6,7 +6,7 @@ from typing import Any, Dict, List, Tuple
 import numpy as np
 import tensorflow as tf
 
-_SMALL = 2**16  # cells; a larger tensor is not worth a copy
+_SMALL = 2**16  # elements; a larger tensor is not worth a copy
 
 
 class Bundle:

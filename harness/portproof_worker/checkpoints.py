@@ -53,7 +53,7 @@ def _newest_in(folder: str) -> str:
     raise UserError("{} holds several checkpoints ({}). Name one of them.".format(folder, some(prefixes)))
 
 
-class Reader:
+class CheckpointReader:
     """A TensorFlow checkpoint's arrays, by key."""
 
     def __init__(self, path: str) -> None:
@@ -97,7 +97,7 @@ class Checkpoint:
     def __init__(self, path: str) -> None:
         self._path = path
         self._label = os.path.basename(path)
-        self.reader = None if path.lower().endswith(KERAS_SUFFIXES) else Reader(path)
+        self.reader = None if path.lower().endswith(KERAS_SUFFIXES) else CheckpointReader(path)
         self._restored: List[str] = []
         self._missed: List[str] = []
         self._averaged: List[str] = []
@@ -145,7 +145,7 @@ class Checkpoint:
             )
         return remarks
 
-    def _by_name(self, reader: Reader, variables: Mapping[str, Any], session: Any) -> List[str]:
+    def _by_name(self, reader: CheckpointReader, variables: Mapping[str, Any], session: Any) -> List[str]:
         keys = reader.keys_by_name()
         restored = []
         for name, variable in variables.items():
@@ -166,7 +166,7 @@ class Checkpoint:
                 self._averaged.append(key + AVERAGE)
         return restored
 
-    def _by_object(self, reader: Reader, variables: Mapping[str, Any], model: Any) -> List[str]:
+    def _by_object(self, reader: CheckpointReader, variables: Mapping[str, Any], model: Any) -> List[str]:
         children = [child.local_name for child in reader.object_graph().nodes[0].children]  # type: ignore[union-attr]
         self._averaged += [child for child in children if re.search(r"(^|_)ema($|_)|average", child)]
         for root in self._roots(model, children):

@@ -5,10 +5,10 @@ from typing import Any, Dict, Iterator, List, Optional, Tuple
 
 import numpy as np
 
-from portproof_shared.probes import sample_cells
+from portproof_shared.probes import sample_elements
 from portproof_worker.export import Exported
 from portproof_worker.naming import unique
-from portproof_worker.nodes import Node
+from portproof_worker.nodes import OpNode
 from portproof_worker.roles import CONVOLUTIONS, MOVES, PRODUCTS, consumers
 
 _SMALLEST_KERNEL = 10
@@ -49,23 +49,23 @@ class ConstantWeights:
         return new
 
 
-def _name(node: Node, layer: str, role: str) -> str:
+def _name(node: OpNode, layer: str, role: str) -> str:
     """A frozen variable keeps its name; an array that was passed in has none worth showing."""
     own = node.name.rpartition(">")[2].replace("/ReadVariableOp", "").replace("/resource", "")
     nameless = "/" not in own or own.rpartition("/")[2].startswith(("Const", "y", "b_", "filter_"))
     return "{}/{}".format(layer, role) if nameless else own
 
 
-def _digest(node: Node) -> Any:
+def _digest(node: OpNode) -> Any:
     value = node.attrs["value"]
-    return value.shape, hashlib.sha1(value.flat[sample_cells(value.size)].tobytes()).hexdigest()
+    return value.shape, hashlib.sha1(value.flat[sample_elements(value.size)].tobytes()).hexdigest()
 
 
-def _is_float_constant(node: Optional[Node]) -> bool:
+def _is_float_constant(node: Optional[OpNode]) -> bool:
     return node is not None and node.op == "Const" and getattr(node.attrs["value"], "dtype", np.dtype(int)).kind == "f"
 
 
-def _constant_kernel(product: Node, by_name: Dict[str, Node]) -> Optional[Node]:
+def _constant_kernel(product: OpNode, by_name: Dict[str, OpNode]) -> Optional[OpNode]:
     if product.op not in CONVOLUTIONS + PRODUCTS + ("GatherV2",):
         return None
     node = by_name[product.inputs[0 if product.op == "GatherV2" else min(1, len(product.inputs) - 1)][0]]
@@ -76,13 +76,13 @@ def _constant_kernel(product: Node, by_name: Dict[str, Node]) -> Optional[Node]:
 
 def _looks_learned(value: np.ndarray) -> bool:
     """Blur, Sobel, Fourier and mel matrices repeat their values; a colour matrix is tiny."""
-    cells = np.abs(value.flat[sample_cells(value.size)])
-    return value.ndim > 1 and value.size >= _SMALLEST_KERNEL and len(np.unique(cells)) > 0.97 * cells.size
+    elements = np.abs(value.flat[sample_elements(value.size)])
+    return value.ndim > 1 and value.size >= _SMALLEST_KERNEL and len(np.unique(elements)) > 0.97 * elements.size
 
 
 def _vectors_after(
-    product: Node, readers: Dict[str, List[Tuple[Node, int]]], by_name: Dict[str, Node]
-) -> Iterator[Node]:
+    product: OpNode, readers: Dict[str, List[Tuple[OpNode, int]]], by_name: Dict[str, OpNode]
+) -> Iterator[OpNode]:
     node = product
     while len(readers[node.name]) == 1:
         node, position = readers[node.name][0]
@@ -93,7 +93,7 @@ def _vectors_after(
                 yield from _vectors_behind(by_name[name], by_name, 6) or ()
 
 
-def _vectors_behind(node: Node, by_name: Dict[str, Node], depth: int) -> Optional[List[Node]]:
+def _vectors_behind(node: OpNode, by_name: Dict[str, OpNode], depth: int) -> Optional[List[OpNode]]:
     """The constant vectors that a value is computed from, or None if anything else goes into it."""
     if node.op == "Const":
         is_vector = _is_float_constant(node) and node.attrs["value"].ndim > 0

@@ -4,14 +4,14 @@ import collections
 from typing import Any, Callable, Dict, Iterable, Iterator, List, Optional, Set, Tuple
 
 from portproof_shared.operations import BRANCHES, DRAWS, LOOPS, WRITES
-from portproof_worker.nodes import Body, Node, Reader, Ref, ref_of
+from portproof_worker.nodes import GraphBody, GraphReader, OpNode, Ref, ref_of
 from portproof_worker.samples import settings_of
 
 # These hand a variable on, unread.
 _CARRIERS = {"Identity", "Enter", "Switch", *WRITES}
 
 
-def called_functions(node: Node) -> List[str]:
+def called_functions(node: OpNode) -> List[str]:
     values: List[Any] = []
     for value in node.attrs.values():
         values.extend(value if isinstance(value, list) else [value])
@@ -33,9 +33,9 @@ class Exported:
 
         With `updates`, as in graph mode, only the writes that they or the outputs wait for take place.
         """
-        self._reader = Reader(graph)
-        self._whole: Dict[str, Body] = {}
-        self.functions: Dict[str, Body] = collections.OrderedDict()
+        self._reader = GraphReader(graph)
+        self._whole: Dict[str, GraphBody] = {}
+        self.functions: Dict[str, GraphBody] = collections.OrderedDict()
         self.paths = list(outputs)
         body = self._reader.top([ref_of(tensor) for tensor in outputs.values()])
         for node in body.nodes:
@@ -52,19 +52,19 @@ class Exported:
         self.written = {target.attrs["name"] for _, target in writes}
         self.body = self._pruned(body, writes, lambda target: is_weight(target.attrs["name"]))
 
-    def nodes(self) -> Iterator[Node]:
+    def nodes(self) -> Iterator[OpNode]:
         for body in [self.body, *self.functions.values()]:
             yield from body.nodes
 
-    def variables(self) -> List[Node]:
+    def variables(self) -> List[OpNode]:
         return [node for node in self.body.nodes if node.op == "Variable"]
 
-    def _function(self, name: str) -> Body:
+    def _function(self, name: str) -> GraphBody:
         if name not in self._whole:
             self._whole[name] = self._reader.function(name)
         return self._whole[name]
 
-    def _writes(self, body: Body) -> Iterator[Tuple[Node, str]]:
+    def _writes(self, body: GraphBody) -> Iterator[Tuple[OpNode, str]]:
         """Each node that writes, with the name of the source or argument that it writes to."""
         by_name = {node.name: node for node in body.nodes}
         for node in body.nodes:
@@ -80,7 +80,7 @@ class Exported:
                     name = by_name[name].inputs[0][0]
                 yield node, name
 
-    def _pruned(self, body: Body, writes: List[Tuple[Node, Any]], always: Callable[[Any], bool]) -> Body:
+    def _pruned(self, body: GraphBody, writes: List[Tuple[OpNode, Any]], always: Callable[[Any], bool]) -> GraphBody:
         by_name = {node.name: node for node in body.nodes}
         for node in body.nodes:
             if node.op in DRAWS:
@@ -90,7 +90,7 @@ class Exported:
             if node.note.get("backward"):
                 self._extract_backward(node, body, by_name)
 
-        def sources(node: Node) -> List[str]:
+        def sources(node: OpNode) -> List[str]:
             return [name for name, _ in node.inputs] + node.after
 
         roots = [ref[0] for ref in body.returns] + [node.name for node, target in writes if always(target)]
@@ -106,9 +106,9 @@ class Exported:
                 if name not in self.functions:
                     whole = self._function(name)
                     self.functions[name] = self._pruned(whole, list(self._writes(whole)), lambda target: True)
-        return Body(body.arguments, nodes, body.returns)
+        return GraphBody(body.arguments, nodes, body.returns)
 
-    def _extract_backward(self, node: Node, body: Body, by_name: Dict[str, Node]) -> None:
+    def _extract_backward(self, node: OpNode, body: GraphBody, by_name: Dict[str, OpNode]) -> None:
         """Turn a custom gradient into a function of the upstream gradients and of what it saved.
 
         The saved tensors become further inputs of the node; its own outputs come last among the arguments.
@@ -130,12 +130,12 @@ class Exported:
                 saved.extend(ref for ref in inner.inputs if ref[0] in earlier - {node.name} and ref not in saved)
                 nodes.append(inner)
         name = "{}/backward#{}".format(node.name, len(self.functions))
-        self.functions[name] = Body([], nodes, [result and (result, 0) for result in backward["results"]])
+        self.functions[name] = GraphBody([], nodes, [result and (result, 0) for result in backward["results"]])
         node.attrs["backward"] = {"name": name, "upstream": backward["upstream"], "saved": saved}
         node.inputs = node.inputs + saved
 
 
-def _is_pivot(node: Optional[Node], by_name: Dict[str, Node]) -> bool:
+def _is_pivot(node: Optional[OpNode], by_name: Dict[str, OpNode]) -> bool:
     """Whether waiting for this node puts another inside a TensorFlow 1 loop or branch."""
     if node is None or node.op not in ("Identity", "Merge"):
         return False
@@ -143,7 +143,7 @@ def _is_pivot(node: Optional[Node], by_name: Dict[str, Node]) -> bool:
     return any(name in by_name and by_name[name].op == wanted for name, _ in node.inputs)
 
 
-def _ancestors(by_name: Dict[str, Node], roots: Iterable[str], sources: Callable[[Node], List[str]]) -> Set[str]:
+def _ancestors(by_name: Dict[str, OpNode], roots: Iterable[str], sources: Callable[[OpNode], List[str]]) -> Set[str]:
     found: Set[str] = set()
     stack = list(roots)
     while stack:

@@ -20,7 +20,7 @@ from portproof_worker.traceable import sizes_as_numbers
 from portproof_worker.versions import framework_name, keras_package, tf1
 
 
-class Use:
+class BuiltGraph:
     """One graph with the reference built in it."""
 
     def __init__(self, session: Any, built: Any, tensors: Dict[str, Any]) -> None:
@@ -74,7 +74,7 @@ class GraphSide(Side):
         self.traced("eval", self.batch())
 
     @contextlib.contextmanager
-    def use(self, batch: Batch) -> Iterator[Use]:
+    def use(self, batch: Batch) -> Iterator[BuiltGraph]:
         graph = tf.Graph()
         config = tf1.ConfigProto(allow_soft_placement=True, device_count={"GPU": 0})
         config.graph_options.rewrite_options.disable_meta_optimizer = True
@@ -86,11 +86,11 @@ class GraphSide(Side):
             with noting_constructors():
                 built = split_build(self.functions.call("build"), self.functions.label)
             tensors = {name: tf1.placeholder(value.dtype, value.shape) for name, value in batch.items()}
-            use = Use(session, built, tensors)
+            use = BuiltGraph(session, built, tensors)
             yield use
             self._counters.notice(use.variables())
 
-    def start(self, use: Use) -> None:
+    def start(self, use: BuiltGraph) -> None:
         """Give each variable the side's current value of that name, or else its first one."""
         use.load(self._values)
         fresh = [variable for name, variable in use.variables().items() if name not in self._values]
@@ -178,7 +178,7 @@ class GraphSide(Side):
     def _holds(self, name: str, variable: Any) -> bool:
         return name in self._values and self._values[name].shape == tuple(variable.shape.as_list())
 
-    def _meet(self, use: Use, numpy_drew: bool) -> None:
+    def _meet(self, use: BuiltGraph, numpy_drew: bool) -> None:
         """Take in the variables that no earlier graph had."""
         new = {name: variable for name, variable in use.variables().items() if name not in self._values}
         assigned = {name for name, variable in new.items() if hasattr(variable, "_assign_placeholder")}
@@ -212,7 +212,7 @@ def _keras_updates(layers: Iterable[Any], inputs: List[Any]) -> List[Any]:
     return [update for layer in keeping if layer.updates for update in layer.get_updates_for(inputs)]
 
 
-def _fitting(batch: Batch, use: Use) -> Dict[str, np.ndarray]:
+def _fitting(batch: Batch, use: BuiltGraph) -> Dict[str, np.ndarray]:
     """The fixed batch, for initialisers that depend on data, in the shapes of this graph."""
     return {name: np.resize(batch[name], tensor.shape.as_list()) for name, tensor in use.tensors.items()}
 

@@ -23,7 +23,7 @@ _RENAMED = {
 _RESULT_TYPES = ("DstT", "dtype", "out_type", "output_type", "out_idx", "element_dtype", "index_type", "Tout")
 
 
-class Node:
+class OpNode:
     """One operation. `top` is true if it sits in the traced graph itself, under this name."""
 
     def __init__(self, name: str, op: str, inputs: List[Ref], attrs: Dict[str, Any]) -> None:
@@ -34,10 +34,10 @@ class Node:
         self.top = False
 
 
-class Body:
+class GraphBody:
     """A graph or a function: `returns` may hold None for a gradient that doesn't flow."""
 
-    def __init__(self, arguments: List[str], nodes: List[Node], returns: List[Any]) -> None:
+    def __init__(self, arguments: List[str], nodes: List[OpNode], returns: List[Any]) -> None:
         self.arguments, self.nodes, self.returns = arguments, nodes, returns
 
 
@@ -51,14 +51,14 @@ def ref_of(tensor: Any) -> Ref:
     return tensor.op.name, tensor.value_index
 
 
-class Reader:
+class GraphReader:
     def __init__(self, graph: Any) -> None:
         self._graph = graph
         self._definition = graph.as_graph_def()
         self._library = {function.signature.name: function for function in self._definition.library.function}
         self._signatures: Dict[str, Any] = {}
 
-    def top(self, returns: List[Ref]) -> Body:
+    def top(self, returns: List[Ref]) -> GraphBody:
         def locate(text: str) -> Ref:
             name, _, index = text.partition(":")
             return name, int(index or 0)
@@ -66,9 +66,9 @@ class Reader:
         nodes = [self._node(definition, locate) for definition in self._definition.node]
         for node in nodes:
             node.top = True
-        return self._inlined(Body([], _in_order(nodes), returns))
+        return self._inlined(GraphBody([], _in_order(nodes), returns))
 
-    def function(self, name: str) -> Body:
+    def function(self, name: str) -> GraphBody:
         function = self._library[name]
         by_name = {definition.name: definition for definition in function.node_def}
 
@@ -86,7 +86,7 @@ class Reader:
         nodes = [self._node(definition, locate) for definition in function.node_def]
         returns = [locate(function.ret[output.name]) for output in function.signature.output_arg]
         arguments = [argument.name for argument in function.signature.input_arg]
-        return self._inlined(Body(arguments, _in_order(nodes), returns))
+        return self._inlined(GraphBody(arguments, _in_order(nodes), returns))
 
     def _signature(self, op: str) -> Any:
         if op in self._library:
@@ -105,7 +105,7 @@ class Reader:
             else:
                 yield output.name, 1
 
-    def _node(self, definition: Any, locate: Callable[[str], Ref]) -> Node:
+    def _node(self, definition: Any, locate: Callable[[str], Ref]) -> OpNode:
         attrs = {}
         for declared in self._signature(definition.op).attr:
             if declared.name in _RESULT_TYPES or "type" not in declared.type:
@@ -114,7 +114,7 @@ class Reader:
         if definition.op in OVERFLOWING and _attribute(definition.attr["T"]) in NARROW_INTEGERS:
             attrs["T"] = _attribute(definition.attr["T"])
         inputs = [locate(text) for text in definition.input if text[0] != "^"]
-        node = Node(definition.name, _RENAMED.get(definition.op, definition.op), inputs, attrs)
+        node = OpNode(definition.name, _RENAMED.get(definition.op, definition.op), inputs, attrs)
         node.after = [text[1:] for text in definition.input if text[0] == "^"]
         node.outputs = sum(count for _, count in self._output_counts(definition))
         if NOTE in definition.attr:
@@ -122,8 +122,8 @@ class Reader:
             node.op, node.inputs = node.note.get("stands_for", node.op), node.inputs[node.note.get("results", 0) :]
         return node
 
-    def _inlined(self, body: Body) -> Body:
-        nodes: List[Node] = []
+    def _inlined(self, body: GraphBody) -> GraphBody:
+        nodes: List[OpNode] = []
         aliases: Dict[Ref, Ref] = {}
         for node in body.nodes:
             if node.op in CALLS or node.op in self._library:
@@ -141,10 +141,10 @@ class Reader:
 
         for node in nodes:
             node.inputs = [resolve(ref) for ref in node.inputs]
-        return Body(body.arguments, nodes, [resolve(ref) for ref in body.returns])
+        return GraphBody(body.arguments, nodes, [resolve(ref) for ref in body.returns])
 
 
-def _moved_into(call: Node, called: Body, aliases: Dict[Ref, Ref]) -> List[Node]:
+def _moved_into(call: OpNode, called: GraphBody, aliases: Dict[Ref, Ref]) -> List[OpNode]:
     """The called function's nodes, renamed to stand where the call stood."""
 
     def inside(name: Optional[str]) -> Any:
@@ -184,7 +184,7 @@ def _attribute(value: Any) -> Any:
     return getattr(value, kind) if kind else None
 
 
-def _in_order(nodes: List[Node]) -> List[Node]:
+def _in_order(nodes: List[OpNode]) -> List[OpNode]:
     """As made where that can be run. A TensorFlow 1 loop's results come after all that enters it."""
     by_name = {node.name: node for node in nodes}
     enters: Dict[str, List[str]] = {}
@@ -192,7 +192,7 @@ def _in_order(nodes: List[Node]) -> List[Node]:
         if node.op == "Enter":
             enters.setdefault(node.attrs["frame_name"], []).append(node.name)
 
-    def earlier(node: Node) -> List[Node]:
+    def earlier(node: OpNode) -> List[OpNode]:
         names = [name for name, _ in node.inputs] + node.after
         if node.op == "Exit":
             enter = node

@@ -9,7 +9,7 @@ import numpy as np
 from portproof_shared.batches import other_batches
 from portproof_shared.errors import UserError
 from portproof_shared.operations import DRAWS, tap_key
-from portproof_shared.probes import sample_cells
+from portproof_shared.probes import sample_elements
 from portproof_shared.tracefile import TraceWriter
 from portproof_worker import taps
 from portproof_worker.nodes import as_array
@@ -136,7 +136,7 @@ def tapped(traced: Pass, log: Mapping[str, Any]) -> Dict[str, Dict[str, np.ndarr
 
 
 def _store(writer: TraceWriter, name: str, weights: str, traced: Pass, fetched: Fetches) -> None:
-    gradients = {key: value.reshape(-1)[sample_cells(value.size)] for key, value in fetched["gradients"].items()}
+    gradients = {key: value.reshape(-1)[sample_elements(value.size)] for key, value in fetched["gradients"].items()}
     groups = {"outputs": fetched["outputs"], "updated": fetched["updated"], "gradients": gradients}
     groups.update(tapped(traced, fetched["taps"]))
     prefix = "observed/{}/{}".format(name, weights)

@@ -5,7 +5,7 @@ from typing import Any, Dict, Iterator, Optional, Sequence, Set
 
 import numpy as np
 
-from portproof_shared.probes import sample_cells
+from portproof_shared.probes import sample_elements
 
 
 def is_random(operation_type: str) -> bool:
@@ -14,7 +14,7 @@ def is_random(operation_type: str) -> bool:
 
 def is_plain(value: np.ndarray) -> bool:
     """Zeros, ones, an identity, a forget bias: what an initialiser makes without drawing."""
-    return len(np.unique(value.flat[sample_cells(value.size)])) <= 2
+    return len(np.unique(value.flat[sample_elements(value.size)])) <= 2
 
 
 def numpy_state() -> Any:
@@ -22,7 +22,7 @@ def numpy_state() -> Any:
     return state[1].tobytes(), state[2]
 
 
-def _first_cells(tensor: Any) -> Optional[bytes]:
+def _first_elements(tensor: Any) -> Optional[bytes]:
     if not hasattr(tensor, "_numpy") or not tensor.dtype.is_floating or not tensor._shape_tuple():
         return None
     return tensor._numpy().flat[:4].tobytes()
@@ -34,7 +34,7 @@ class Origins:
     def __init__(self) -> None:
         self._drawn: Set[int] = set()
         self._writes: Dict[int, int] = {}
-        self._drawn_cells: Set[bytes] = set()
+        self._drawn_elements: Set[bytes] = set()
         self._numpy_drew = False
 
     @contextlib.contextmanager
@@ -66,15 +66,15 @@ class Origins:
             return
         kind = kind.decode() if isinstance(kind, bytes) else kind
         sources = [getattr(getattr(tensor, "handle", tensor), "_id", None) for tensor in inputs]
-        # No callback sees a variable being read, or its value passing through NumPy; its cells give it away.
+        # No callback sees a variable being read, or its value passing through NumPy; its elements give it away.
         for tensor, source in zip(inputs, sources):
-            if source is not None and source not in self._drawn and _first_cells(tensor) in self._drawn_cells:
+            if source is not None and source not in self._drawn and _first_elements(tensor) in self._drawn_elements:
                 self._drawn.add(source)
         if kind == "AssignVariableOp" and sources[0] is not None:
             self._writes[sources[0]] = self._writes.get(sources[0], 0) + 1
             if sources[1] in self._drawn:
                 self._drawn.add(sources[0])
-                self._drawn_cells.add(_first_cells(inputs[1]) or b"")
+                self._drawn_elements.add(_first_elements(inputs[1]) or b"")
             else:
                 self._drawn.discard(sources[0])
         elif is_random(kind) or not self._drawn.isdisjoint(sources):

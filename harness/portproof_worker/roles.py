@@ -8,7 +8,7 @@ import numpy as np
 from portproof_shared.operations import BRANCHES, LOOPS, WRITES
 from portproof_shared.probes import Recipe
 from portproof_worker.export import Exported, called_functions
-from portproof_worker.nodes import Body, Node
+from portproof_worker.nodes import GraphBody, OpNode
 
 CONVOLUTIONS = ("Conv2D", "Conv3D", "Conv", "DepthwiseConv2dNative", "Conv2DBackpropInput", "Conv3DBackpropInputV2")
 PRODUCTS = ("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum")
@@ -23,8 +23,8 @@ _GAIN = 1.3
 _LOOP_GAIN = 0.8
 
 
-class Use(NamedTuple):
-    node: Node
+class Reading(NamedTuple):
+    node: OpNode
     position: int
     in_loop: bool
     following: Tuple[str, ...]  # the types of the operations that read its result
@@ -34,19 +34,19 @@ class Use(NamedTuple):
         return self.node.op in PRODUCTS or (self.node.op in CONVOLUTIONS and self.position == 1)
 
 
-def consumers(body: Body) -> Dict[str, List[Tuple[Node, int]]]:
-    found: Dict[str, List[Tuple[Node, int]]] = collections.defaultdict(list)
+def consumers(body: GraphBody) -> Dict[str, List[Tuple[OpNode, int]]]:
+    found: Dict[str, List[Tuple[OpNode, int]]] = collections.defaultdict(list)
     for node in body.nodes:
         for position, (name, _) in enumerate(node.inputs):
             found[name].append((node, position))
     return found
 
 
-def weight_uses(exported: Exported) -> Dict[str, List[Use]]:
+def weight_uses(exported: Exported) -> Dict[str, List[Reading]]:
     """By variable, the first operations that compute with it."""
     readers = {id(body): consumers(body) for body in [exported.body, *exported.functions.values()]}
 
-    def follow(body: Body, name: str, in_loop: bool) -> Iterator[Use]:
+    def follow(body: GraphBody, name: str, in_loop: bool) -> Iterator[Reading]:
         for node, position in readers[id(body)][name]:
             if node.op in LOOPS or node.op in BRANCHES:
                 at = position - (node.op in BRANCHES)
@@ -55,12 +55,12 @@ def weight_uses(exported: Exported) -> Dict[str, List[Use]]:
             elif (node.op in MOVES + _ALSO_PASSING and position == 0) or node.op in ("Split", "SplitV", "ConcatV2"):
                 yield from follow(body, node.name, in_loop or node.op == "Enter")
             elif node.op not in _SIZES_ONLY and node.op not in WRITES:
-                yield Use(node, position, in_loop, tuple(after.op for after, _ in readers[id(body)][node.name]))
+                yield Reading(node, position, in_loop, tuple(after.op for after, _ in readers[id(body)][node.name]))
 
     return {node.attrs["name"]: list(follow(exported.body, node.name, False)) for node in exported.variables()}
 
 
-def recipe_for(name: str, built: np.ndarray, trainable: bool, uses: Sequence[Use], index: int) -> Recipe:
+def recipe_for(name: str, built: np.ndarray, trainable: bool, uses: Sequence[Reading], index: int) -> Recipe:
     shape = built.shape
     if any(use.node.op.startswith("FakeQuant") and use.position for use in uses):
         return {"kind": "built"}  # the ends of a range, which must stay in order
@@ -77,7 +77,7 @@ def recipe_for(name: str, built: np.ndarray, trainable: bool, uses: Sequence[Use
     return {"kind": "scale" if _is_scale(name, built, trainable, uses) else "offset", "index": index}
 
 
-def _fan_in(use: Use, shape: Tuple[int, ...]) -> float:
+def _fan_in(use: Reading, shape: Tuple[int, ...]) -> float:
     node, size = use.node, float(np.prod(shape))
     if node.op == "DepthwiseConv2dNative":
         return float(np.prod(shape[:-2]))
@@ -100,7 +100,7 @@ def _contracted(equation: str, position: int, shape: Tuple[int, ...]) -> float:
     return float(np.prod([size for letter, size in zip(letters, shape) if letter not in result]))
 
 
-def _is_scale(name: str, built: np.ndarray, trainable: bool, uses: Sequence[Use]) -> bool:
+def _is_scale(name: str, built: np.ndarray, trainable: bool, uses: Sequence[Reading]) -> bool:
     """Whether a vector multiplies or must be positive, as against being added."""
     for use in uses:
         if use.node.op.startswith("FusedBatchNorm"):
@@ -131,7 +131,7 @@ def loud_kernels(exported: Exported, loudness: Dict[str, Any], limit: float) -> 
     return found
 
 
-def first_kernels(exported: Exported, kernels: Dict[str, List[Use]]) -> Set[str]:
+def first_kernels(exported: Exported, kernels: Dict[str, List[Reading]]) -> Set[str]:
     """Those with no other before them. Scaled together with the biases, they set how large every later result is."""
     sites = {use.node.name for uses in kernels.values() for use in uses}
     later: Set[str] = set()

@@ -9,17 +9,17 @@ import numpy as np
 from portproof_shared.ownership import short_name
 from portproof_shared.tracefile import TraceWriter
 from portproof_worker.export import Exported
-from portproof_worker.nodes import Body, Node
+from portproof_worker.nodes import GraphBody, OpNode
 from portproof_worker.side import Side
 
-_INLINE_CELLS = 16
+_INLINE_ELEMENTS = 16
 
 
 def store_graph(writer: TraceWriter, name: str, exported: Exported, side: Side) -> None:
     def constant(value: Any) -> Any:
         if not isinstance(value, np.ndarray):
             return value
-        if value.size <= _INLINE_CELLS and value.dtype.kind in "biuf":
+        if value.size <= _INLINE_ELEMENTS and value.dtype.kind in "biuf":
             return {"cells": value.reshape(-1).tolist(), "dtype": value.dtype.name, "shape": value.shape}
         key = "constant/{}{}/{}".format(value.dtype.name, value.shape, hashlib.sha1(value.tobytes()).hexdigest())
         if not writer.has_array(key):
@@ -31,7 +31,7 @@ def store_graph(writer: TraceWriter, name: str, exported: Exported, side: Side) 
         text = linecache.getline(file, line).strip()
         return [short_name(file, side.functions.surroundings.folder), line, False, text]
 
-    def stored(node: Node) -> Dict[str, Any]:
+    def stored(node: OpNode) -> Dict[str, Any]:
         attrs = dict(node.attrs)
         if node.op == "Variable" and attrs["name"] not in side.weights:
             value = side.read(attrs["name"])
@@ -50,7 +50,7 @@ def store_graph(writer: TraceWriter, name: str, exported: Exported, side: Side) 
         }
         return {key: value for key, value in entry.items() if value}
 
-    def body(of: Body) -> Dict[str, Any]:
+    def body(of: GraphBody) -> Dict[str, Any]:
         return {"arguments": of.arguments, "nodes": [stored(node) for node in of.nodes], "returns": of.returns}
 
     functions = {function: body(inner) for function, inner in exported.functions.items()}

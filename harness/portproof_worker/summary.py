@@ -14,13 +14,13 @@ def variable_row(name: str, value: Any, trainable: Optional[bool]) -> Dict[str, 
     """Also describes the port's tensors, so that both sides are measured alike."""
     value = np.asarray(value)
     numeric = value.size and value.dtype.kind not in "OSU"
-    cells = value.astype(np.float64) if numeric else None
+    elements = value.astype(np.float64) if numeric else None
     return {
         "name": name,
         "shape": list(value.shape),
         "trainable": trainable,
-        "mean": None if cells is None else float(cells.mean()),
-        "deviation": None if cells is None else float(cells.std()),
+        "mean": None if elements is None else float(elements.mean()),
+        "deviation": None if elements is None else float(elements.std()),
     }
 
 
@@ -71,7 +71,7 @@ def of_checkpoint(job: Mapping[str, Any]) -> Optional[Dict[str, Any]]:
         return {"framework": "Keras weights", "inputs": [], "layers": [], "variables": rows}
     if kind != "checkpoint":
         return None
-    reader = checkpoints.Reader(path)
+    reader = checkpoints.CheckpointReader(path)
     keys = sorted(set(reader.shapes) - {checkpoints.OBJECT_GRAPH}, key=_natural)
     rows = [variable_row(key.replace("/.ATTRIBUTES/VARIABLE_VALUE", ""), reader.get(key), None) for key in keys]
     averages = [key for key in keys if key.endswith(checkpoints.AVERAGE) and key[: -len(checkpoints.AVERAGE)] in keys]

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from portproof_shared.operations import DRAWS
 from portproof_shared.reachable import Reachable
-from portproof_shared.trainer import Arrival, Cycle, Trainer, Trial
+from portproof_shared.trainer import Arrival, Cycle, StepTrial, Trainer
 from portproof_shared.training_probes import Arrays, Description, pattern, schedule_steps, walk_length, walked_schedule
 from portproof_worker import compiled, taps
 from portproof_worker import training_hooks as hooks
@@ -38,7 +38,7 @@ class EagerTrainer(Trainer):
         self._marks = self._reach([*self._code, [value for value in own if type(value) is int]]).marks()
         self._reached: Optional[List[str]] = None  # the weights that the losses depend on
         self._sparse: Dict[str, bool] = {}
-        self._trial, self._cycle = Trial(), Cycle(1, [], {})
+        self._trial, self._cycle = StepTrial(), Cycle(1, [], {})
         held = [each for each in tf.nest.flatten(side.optimizer) if hasattr(each, "apply_gradients")]
         self.optimizers = [each for each in map(optimizers.innermost, held) if optimizers.has_rate(each)]
         for each in {*held, *self.optimizers}:
@@ -111,12 +111,12 @@ class EagerTrainer(Trainer):
         return collections.OrderedDict((term, float(value)) for term, value in terms.items())
 
     def losses_gradient(self, batch: int) -> Arrays:
-        self._trial = Trial()
+        self._trial = StepTrial()
         with self._running():
             found = self._default_gradients(batch)
         return {name: self.take(name, self._dense(gradient)) for name, gradient in found.items()}
 
-    def call(self, batch: int, trial: Trial) -> Cycle:
+    def call(self, batch: int, trial: StepTrial) -> Cycle:
         if not self.own_step and self._reached is None:
             with self._running():
                 found = self._default_gradients(batch) if self.has_losses else self.start

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tensorflow.python.util import nest
 
 from portproof_shared.errors import UserError
-from portproof_shared.trainer import Arrival, Cycle, Trainer, Trial
+from portproof_shared.trainer import Arrival, Cycle, StepTrial, Trainer
 from portproof_shared.training_probes import Arrays, Description, pattern, schedule_steps, walk_length, walked_schedule
 from portproof_worker import training_hooks as hooks
 from portproof_worker import training_optimizers as optimizers
@@ -137,7 +137,7 @@ class GraphTrainer(Trainer):
             name: self.value(self.variables[name]) if name in self.variables else self.start[name] for name in names
         }
 
-    def call(self, batch: int, trial: Trial) -> Cycle:
+    def call(self, batch: int, trial: StepTrial) -> Cycle:
         feed = self._use.feed(self.side.batch(batch))
         feed.update({self._factor: trial.factor, self._is_real: trial.keep is None, self._keep: trial.keep or 0.0})
         for name, tensors in self._gradients.items() if trial.size is not None else ():
@@ -195,7 +195,7 @@ class GraphTrainer(Trainer):
         makers = ancestors(rate.op)
         read = [name for name, each in self.variables.items() if each.op in makers]
         self.restart()
-        every = len(_rates_in(self.cycle(Trial(0.0)), optimizer))
+        every = len(_rates_in(self.cycle(StepTrial(0.0)), optimizer))
         paces = {name: self.counters[name] / every for name in read if name in self.counters}
         fastest = max(map(abs, paces.values()), default=1)
         marks = sorted({mark / fastest for mark in _constants(makers)})
@@ -203,7 +203,7 @@ class GraphTrainer(Trainer):
             last = total_steps or walk_length(marks + self.marks(), self.is_small)
             self.restart()
             walked = [
-                each for _ in range(last * self.length) for each in _rates_in(self.call(0, Trial(0.0)), optimizer)
+                each for _ in range(last * self.length) for each in _rates_in(self.call(0, StepTrial(0.0)), optimizer)
             ]
             return walked_schedule(walked[:last], marks)
         steps, rates = schedule_steps([*marks, total_steps or 0]), []

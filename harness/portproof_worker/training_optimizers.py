@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 import sys
-from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Sequence, Tuple
 
 import numpy as np
 import tensorflow as tf
@@ -144,8 +144,8 @@ def clipped(optimizer: Any, pairs: Pairs) -> Pairs:
     return pairs
 
 
-def counter(optimizer: Any) -> Optional[Any]:
-    """The variable in which a Keras optimizer counts its calls."""
+def counter(optimizer: Any) -> Any:
+    """The variable in which a Keras optimizer counts its calls. None for one of tf.train."""
     if is_tf_train(optimizer):
         return None
     if _is_legacy(optimizer) or not hasattr(optimizer, "_iterations"):  # early Keras 3 has only the public one

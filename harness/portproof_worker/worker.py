@@ -22,7 +22,7 @@ from portproof_worker import importing, keras2, reads
 
 def serve(scratch: str) -> None:
     with open(os.path.join(scratch, JOB), encoding="utf-8") as file:
-        job = dict(json.load(file), progress=os.path.join(scratch, PROGRESS))
+        job: Dict[str, Any] = dict(json.load(file), progress=os.path.join(scratch, PROGRESS))
     if sys.argv[2:]:  # a script in the sandbox, which ends it with our parent, and may show it other paths
         job["folder"], job["reference"]["words"] = os.getcwd(), sys.argv[2:]
     else:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import portproof
-from portproof.checks.init.distribution import Sample, gap
+from portproof.checks.init.distribution import StartingValues, gap
 from portproof.checks.init.initialisers import described, matching_call, result_of
 from portproof_shared.probes import abridged, unabridged
 
@@ -26,7 +26,7 @@ RECIPES = re.findall(r"^\| `(\w+\(.*?\))`.*? \| (.*?) \| `(nn\.init.*)` \|$", PA
 
 
 def differ(reference, port):
-    return gap(Sample.of(reference), Sample.of(port), True) > 1
+    return gap(StartingValues.of(reference), StartingValues.of(port), True) > 1
 
 
 def from_keras(initialiser, shape):
@@ -62,14 +62,14 @@ def test_the_manuals_recipe_and_the_advice_match_keras_and_another_start_does_no
         reference = from_keras(initialiser, shape)
         assert differ(reference, torch.rand(reference.shape) * 0.4 - 0.1)
         assert not differ(reference, eval(recipe, {"nn": nn, "w": torch.empty(reference.shape)}))
-        advice = matching_call(Sample.of(reference), tuple(reference.shape))
+        advice = matching_call(StartingValues.of(reference), tuple(reference.shape))
         assert advice.partition("(")[0] == recipe.partition("(")[0]
-        assert gap(Sample.of(reference), result_of(advice, tuple(reference.shape)), True) <= 1, advice
+        assert gap(StartingValues.of(reference), result_of(advice, tuple(reference.shape)), True) <= 1, advice
 
 
 @pytest.mark.parametrize("initialiser", ["Identity(0.5)", "RandomNormal(1, 0.02)", "Constant(0.1)", "HeUniform()"])
 def test_the_advice_for_other_initialisers_matches_keras(initialiser):
-    reference = Sample.of(from_keras(initialiser, (48, 48)))
+    reference = StartingValues.of(from_keras(initialiser, (48, 48)))
     assert gap(reference, result_of(matching_call(reference, (48, 48)), (48, 48)), False) <= 1
 
 
@@ -89,7 +89,7 @@ def test_an_abridged_weight_keeps_its_distribution(shape):
 def test_keras_default_is_never_taken_for_another(shape):
     """With few outputs, Xavier's deviation is within a per cent of Kaiming's."""
     torch.manual_seed(0)
-    samples = [Sample.of(nn.init.xavier_uniform_(torch.empty(shape))) for _ in range(100)]
+    samples = [StartingValues.of(nn.init.xavier_uniform_(torch.empty(shape))) for _ in range(100)]
     assert sum("xavier_uniform_" in matching_call(each, shape) for each in samples) >= 98
     assert not any("normal" in described(each, shape) for each in samples)
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from portproof.checks.preprocessing.diagnosis import Diagnosis, diagnose, surveyed
+from portproof.checks.preprocessing.diagnosis import PipelineDiagnosis, diagnose, surveyed
 from portproof_shared.survey import Unusable, make_plan, survey
 
 
@@ -34,7 +34,7 @@ def photos(tmp_path_factory: pytest.TempPathFactory) -> dict[str, str]:
 
 
 @pytest.fixture
-def compared(photos: dict[str, str]) -> Callable[..., Diagnosis]:
+def compared(photos: dict[str, str]) -> Callable[..., PipelineDiagnosis]:
     """compared(reference, port, samples): the port's three-axis results are channels-first."""
 
     def runner(function: Callable[[str], object], channels_first: bool) -> Callable[[str], np.ndarray]:
@@ -47,7 +47,9 @@ def compared(photos: dict[str, str]) -> Callable[..., Diagnosis]:
 
         return run
 
-    def compare(reference: Callable, port: Callable, samples: Sequence[str] = ("wide.png", "tall.png")) -> Diagnosis:
+    def compare(
+        reference: Callable, port: Callable, samples: Sequence[str] = ("wide.png", "tall.png")
+    ) -> PipelineDiagnosis:
         paths = [photos.get(name, name) for name in samples]
         theirs, ours = runner(reference, False), runner(port, True)
         plan = make_plan(theirs, paths, (2, 32, 40, 3))

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import portproof_worker
-from portproof_shared.probes import POOL_SIZE, SAMPLED_CELLS, probe_value, sample_cells
+from portproof_shared.probes import POOL_SIZE, SAMPLED_ELEMENTS, probe_value, sample_elements
 
 KERNEL = {"kind": "kernel", "spread": 0.02, "index": 5}
 
@@ -26,10 +26,10 @@ def test_each_weight_and_each_seed_has_values_of_its_own() -> None:
     assert len(np.unique(values, axis=0)) == 1000
 
 
-@pytest.mark.parametrize("size", [0, 1, SAMPLED_CELLS, SAMPLED_CELLS + 1, 4096, 10**9])
-def test_sampled_cells_are_distinct_and_in_range(size: int) -> None:
-    cells = sample_cells(size)
-    assert len(set(cells)) == min(size, SAMPLED_CELLS) and (cells < size).all()
+@pytest.mark.parametrize("size", [0, 1, SAMPLED_ELEMENTS, SAMPLED_ELEMENTS + 1, 4096, 10**9])
+def test_sampled_elements_are_distinct_and_in_range(size: int) -> None:
+    elements = sample_elements(size)
+    assert len(set(elements)) == min(size, SAMPLED_ELEMENTS) and (elements < size).all()
 
 
 def test_old_numpy_makes_the_same_values(tf112_python: str) -> None:

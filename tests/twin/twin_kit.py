@@ -19,7 +19,7 @@ from portproof.project.options import Options
 from portproof.project.project import Project
 from portproof.report.finding import CHECKS
 from portproof_shared.calling import Functions
-from portproof_shared.probes import sample_cells
+from portproof_shared.probes import sample_elements
 from portproof_shared.surroundings import Surroundings
 from portproof_shared.tracefile import TraceWriter
 
@@ -117,8 +117,8 @@ def twin_errors(reference: TracedReference, opaque: bool = True) -> dict[str, fl
             floor = 1e-2 * max(np.linalg.norm(gradient) for gradient in seen.gradients.values())
             for key, weight in weights.items():
                 got = torch.zeros_like(weight) if weight.grad is None else weight.grad
-                cells = got.reshape(-1)[sample_cells(got.numel())]
-                errors[f"gradient {key}"] = _error(cells, seen.gradients.get(key, np.zeros(len(cells))), floor)
+                elements = got.reshape(-1)[sample_elements(got.numel())]
+                errors[f"gradient {key}"] = _error(elements, seen.gradients.get(key, np.zeros(len(elements))), floor)
     return errors
 
 

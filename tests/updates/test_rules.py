@@ -8,7 +8,7 @@ import tensorflow as tf
 import tf_keras
 import torch
 
-from portproof.checks.updates.recipes import Recipe
+from portproof.checks.updates.recipes import OptimizerRecipe
 from portproof.checks.updates.rules import TOLERANCE, Response
 from portproof.checks.updates.stub import Stub
 from portproof_shared.training_probes import NOTHING_AROUND, stub_rates
@@ -43,7 +43,7 @@ def test_the_recipe_moves_the_weights_as_tensorflow_does(name):
     optimizer, weight = make(), StubWeight("kernel", False, name.endswith("sparse"), True)
     moves = stub_moves(optimizer, weight, FALLING, NOTHING_AROUND)
     response = Response(type(optimizer).__name__, settings(optimizer), NOTHING_AROUND, FALLING, moves)
-    recipe = Recipe.exact(response.rule, 0.01)
+    recipe = OptimizerRecipe.exact(response.rule, 0.01)
     assert recipe.callee == callee
     assert response.gap(recipe.response(FALLING).moves) < TOLERANCE
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from portproof.observe.events.build import watching
-from portproof.observe.events.writes import Origin
+from portproof.observe.events.writes import Provenance
 
 ARRAY = np.arange(12, dtype=np.float32).reshape(3, 4)
 
@@ -47,7 +47,7 @@ def test_a_load_is_seen_and_survives_casts_and_copies(load):
             layer = copy.deepcopy(layer.double())
             layer.weight.data[0].zero_()
     assert log.loaded(layer.weight)
-    assert log.origin(layer.bias) == Origin.RANDOM
+    assert log.origin(layer.bias) == Provenance.RANDOM
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_an_initialiser_after_a_load_is_seen_with_its_line(initialise):
         state_dict(layer)
         initialise(layer)
     history = log.history(layer.weight)
-    assert history[-1].origin == Origin.RANDOM
+    assert history[-1].origin == Provenance.RANDOM
     assert history[-1].places[0].line == initialise.__code__.co_firstlineno
     assert "load_state_dict" in [write.action for write in history]
 
@@ -76,7 +76,7 @@ def test_an_initialiser_after_a_load_is_seen_with_its_line(initialise):
 def test_unwritten_memory_and_literals():
     with watching() as log:
         made = [torch.empty(3), torch.Tensor(3, 2), torch.tensor(1.5), torch.ones(2) * 3]
-    assert [log.origin(tensor) for tensor in made] == [Origin.EMPTY] * 2 + [Origin.CONSTANT] * 2
+    assert [log.origin(tensor) for tensor in made] == [Provenance.EMPTY] * 2 + [Provenance.CONSTANT] * 2
 
 
 def test_a_loose_load_lists_what_it_missed(tmp_path):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from portproof.app.convert.target import Target
+from portproof.app.convert.target import Destination
 from portproof.app.session import verify
 from portproof.errors import UserError
 from portproof.project.options import Options, chosen_checks
@@ -115,7 +115,7 @@ def export(
     from portproof.app.convert import export as exporting
 
     table, state = (None if each is None else Path(each) for each in (mapping, optimizer))
-    target = Target(Path(output), table, force, overwrite, averaged, state)
+    target = Destination(Path(output), table, force, overwrite, averaged, state)
     for name, kind in (("trace", Path), ("reference_python", os.fspath)):
         if options.get(name) is not None:
             options[name] = kind(options[name])

@@ -74,7 +74,9 @@ def isolated(work: Callable[[Project, Options, Pending | None], Result], project
     options = with_its_checks(project, options)
     if not project.port.words or options.unprotected:
         return work(project, options, None)
-    return in_sandbox(work, project, options, _recording(project, options))
+    pending = _recording(project, options)
+    assert pending is not None  # a script's reference is TensorFlow's
+    return in_sandbox(work, project, options, pending)
 
 
 def imported(project: Project, options: Options) -> tuple[Project, Options]:

@@ -13,7 +13,7 @@ from torch.autograd.graph import Node
 from torch.utils.data import SequentialSampler
 
 from portproof.audit.losses import DIFFERENCES, LOSSES, PRODUCTS
-from portproof.audit.scene import TOO_FEW, Batch, Call, Forward, Observer, Scene, Watch
+from portproof.audit.scene import TOO_FEW, Batch, Forward, Observer, Scene, TorchCall, Watched
 from portproof.ir.place import Place
 from portproof.observe.events.writes import Write
 from portproof.report.finding import Finding
@@ -24,7 +24,7 @@ _REMEMBERED = 32  # of the loaders' first tensors, and of their latest
 
 
 @dataclass(frozen=True)
-class Site:
+class Argument:
     """An argument of one call: a model's "input" or a loss's "target"."""
 
     role: str
@@ -33,7 +33,7 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Source:
+class LoaderTensor:
     """A tensor in a DataLoader's batch."""
 
     batch: Batch  # without its tensors
@@ -42,15 +42,15 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Part:
+class BatchSample:
     """A sample of what one site was given in one pass."""
 
-    site: Site
+    site: Argument
     sizes: tuple[int, ...]  # of its first two axes; time may come before the batch
     elements: torch.Tensor
     spread: torch.Tensor  # of each row: unmoved by flips and shifts
     made: Write | None
-    source: Source | None
+    source: LoaderTensor | None
     behind: int  # how many batches its loader has given since
     labels: torch.Tensor | None  # one class for each row, if that is what it holds
 
@@ -62,30 +62,30 @@ class Part:
 class Batches(Observer):
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)
-        self._parts: dict[Site, list[Part]] = defaultdict(list)
-        self._inputs: list[Part] = []
-        self._sources: list[Source] = []
+        self._parts: dict[Argument, list[BatchSample]] = defaultdict(list)
+        self._inputs: list[BatchSample] = []
+        self._sources: list[LoaderTensor] = []
 
     def after_batch(self, batch: Batch) -> None:
         found = [(slot, _sampled(tensor)) for slot, tensor in enumerate(batch.tensors) if _is_batched(tensor)]
-        self._sources += [Source(replace(batch, tensors=[]), slot, elements) for slot, elements in found]
+        self._sources += [LoaderTensor(replace(batch, tensors=[]), slot, elements) for slot, elements in found]
         del self._sources[_REMEMBERED:-_REMEMBERED]
 
     def before_forward(self, forward: Forward) -> None:
-        sites = ((Site("input", forward.places, index), tensor) for index, tensor in enumerate(forward.inputs))
+        sites = ((Argument("input", forward.places, index), tensor) for index, tensor in enumerate(forward.inputs))
         self._inputs = [part for site, tensor in sites if forward.with_gradients and (part := self._part(site, tensor))]
 
     def after_forward(self, forward: Forward, outputs: list[torch.Tensor]) -> None:
         for part in self._inputs:
             self.pin(outputs, part)
 
-    def after_call(self, call: Call) -> None:
+    def after_call(self, call: TorchCall) -> None:
         if call.outputs and call.outputs[0].requires_grad:
             for index, target in enumerate(self._targets(call)):
-                if part := self._part(Site("target", call.places, index), target):
+                if part := self._part(Argument("target", call.places, index), target):
                     self.pin(call.outputs, part)
 
-    def _targets(self, call: Call) -> list[torch.Tensor]:
+    def _targets(self, call: TorchCall) -> list[torch.Tensor]:
         if call.name in LOSSES:
             return [call.argument(1, "target")]
         if self.scene.forward or any(isinstance(tensor, torch.nn.Parameter) for tensor in call.inputs):
@@ -97,7 +97,7 @@ class Batches(Observer):
             return [t for t in fixed if t.shape == call.outputs[0].shape and bool(((t == 0) | (t == 1)).all())]
         return fixed if call.name == "gather" else []
 
-    def _part(self, site: Site, tensor: torch.Tensor) -> Part | None:
+    def _part(self, site: Argument, tensor: torch.Tensor) -> BatchSample | None:
         if not _is_batched(tensor):
             return None
         elements, history = _sampled(tensor), self.scene.build.history(tensor)
@@ -107,24 +107,24 @@ class Batches(Observer):
         behind = source and sum(each.batch.loader is source.batch.loader and each.slot == source.slot for each in since)
         labels = _labels(tensor) if site.role == "target" else None
         made = history[-1] if history else None
-        return Part(site, tensor.shape[:2], elements, spread, made, source, behind or 0, labels)
+        return BatchSample(site, tensor.shape[:2], elements, spread, made, source, behind or 0, labels)
 
     def before_backward(self, roots: list[torch.Tensor], nodes: list[Node]) -> None:
         for site, part in {part.site: part for part in self.pinned(nodes)}.items():
             self._parts[site].append(part)
 
-    def watches(self, crash: BaseException | None) -> Iterator[Watch]:
+    def watches(self, crash: BaseException | None) -> Iterator[Watched]:
         series = [parts for parts in self._parts.values() if len(parts) > _FEWEST_REPEATS]
         otherwise = "No model's input was seen beside its targets." if len(self.scene.steps.steps) > 4 else TOO_FEW
         stale = list(self._stale(series))
-        yield Watch("preprocessing", "each part of the batch is renewed", stale, len(series) > 1, otherwise)
+        yield Watched("preprocessing", "each part of the batch is renewed", stale, len(series) > 1, otherwise)
         sizes = {size for parts in series if parts[0].site.role == "input" for size in parts[0].sizes}
         labelled = [parts for parts in series if parts[0].rows in sizes and all(p.labels is not None for p in parts)]
         found = [finding for parts in labelled if not stale and (finding := _unshuffled(parts))]
         otherwise = "No class labels were seen, one for each sample." if series else otherwise
-        yield Watch("preprocessing", "the classes are mixed", found[:1], bool(labelled), otherwise)
+        yield Watched("preprocessing", "the classes are mixed", found[:1], bool(labelled), otherwise)
 
-    def _stale(self, series: list[list[Part]]) -> Iterator[Finding]:
+    def _stale(self, series: list[list[BatchSample]]) -> Iterator[Finding]:
         stale = [
             parts
             for parts in series
@@ -169,7 +169,7 @@ def _labels(target: torch.Tensor) -> torch.Tensor | None:
     return rows.long().argmax(1).cpu() if is_binary and bool((rows.sum(1) == 1).all()) else None
 
 
-def _unshuffled(parts: list[Part]) -> Finding | None:
+def _unshuffled(parts: list[BatchSample]) -> Finding | None:
     batches = [part.labels for part in parts if part.labels is not None and part.rows >= 4]
     if len(batches) <= _FEWEST_REPEATS:
         return None
@@ -202,7 +202,7 @@ def _mixing(labels: torch.Tensor) -> float:
     return 1 - int((counts * (counts - 1)).sum()) / (len(labels) * (len(labels) - 1))
 
 
-def _belong(stale: Part, moving: Part) -> bool:
+def _belong(stale: BatchSample, moving: BatchSample) -> bool:
     """Whether two parts are of one batch. A generator's noise belongs with the real samples of its step."""
     is_noise = stale.made is not None and stale.made.action in ("randn", "rand", "normal")
     same_rows = max(stale.rows, moving.rows) % min(stale.rows, moving.rows) == 0
@@ -211,20 +211,20 @@ def _belong(stale: Part, moving: Part) -> bool:
     return stale.rows == moving.rows and (moving.site.role == "target" or is_noise)
 
 
-def _pairs(parts: list[Part]) -> Iterator[tuple[Part, Part, int]]:
+def _pairs(parts: list[BatchSample]) -> Iterator[tuple[BatchSample, BatchSample, int]]:
     """Consecutive passes, with the number of rows that both have: the last batch may be short."""
     for first, second in itertools.pairwise(parts):
         if first.elements.shape[1] == second.elements.shape[1]:
             yield first, second, min(len(first.elements), len(second.elements))
 
 
-def _repeats(parts: list[Part]) -> bool:
+def _repeats(parts: list[BatchSample]) -> bool:
     # Not all: a part taken once an epoch changes between epochs.
     same = sum(torch.equal(first.elements[:rows], second.elements[:rows]) for first, second, rows in _pairs(parts))
     return same >= max(_FEWEST_REPEATS, 0.6 * (len(parts) - 1))
 
 
-def _is_renewed(parts: list[Part]) -> bool:
+def _is_renewed(parts: list[BatchSample]) -> bool:
     """Whether each pass has other samples, as against the same ones augmented."""
     if all(part.source for part in parts) and not _repeats(parts):
         return True
@@ -240,7 +240,7 @@ def _likeness(first: torch.Tensor, second: torch.Tensor) -> float:
     return float((first * second).sum() / (first.norm() * second.norm()).clamp(min=1e-20))
 
 
-def _is_data(part: Part) -> bool:
+def _is_data(part: BatchSample) -> bool:
     """Some things repeat by design: a GAN's ones and zeros, a contrastive loss's arange, a causal mask."""
     elements = part.elements
     if any(torch.equal(elements[period:], elements[:-period]) for period in range(1, len(elements) // 2 + 1)):

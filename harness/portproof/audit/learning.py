@@ -10,14 +10,14 @@ import torch
 from torch import nn
 from torch.autograd.graph import Node
 
-from portproof.audit.scene import NO_BACKWARD, TOO_FEW, Call, Observer, Scene, Watch, graph_behind
-from portproof.audit.start import Start
+from portproof.audit.scene import NO_BACKWARD, TOO_FEW, Observer, Scene, TorchCall, Watched, graph_behind
+from portproof.audit.start import StartObserver
 from portproof.checks.init.setup import Setup, layer_of
 from portproof.ir.place import Place
 from portproof.observe.events.order import not_optimized, order_findings
 from portproof.observe.events.steps import Step, parameters_of
 from portproof.observe.events.tensors import checksum
-from portproof.observe.events.writes import Origin
+from portproof.observe.events.writes import Provenance
 from portproof.report.finding import Finding
 from portproof.report.text import counted
 
@@ -27,7 +27,7 @@ _FEWEST_PASSES = 10  # before an optimizer that has not stepped counts as forgot
 
 
 @dataclass
-class Cut:
+class GradientStop:
     """A call that gradients don't pass, and the parameters behind it."""
 
     name: str
@@ -38,7 +38,7 @@ class Cut:
 
 
 @dataclass
-class Use:
+class ParameterUse:
     """How a parameter was computed with."""
 
     places: tuple[Place, ...]
@@ -47,30 +47,30 @@ class Use:
 
 
 class Learning(Observer):
-    def __init__(self, scene: Scene, start: Start) -> None:
+    def __init__(self, scene: Scene, start: StartObserver) -> None:
         super().__init__(scene)
         self._start = start
-        self._cuts: dict[tuple[str, tuple[Place, ...], tuple[int, ...]], Cut] = {}
-        self._uses: dict[int, Use] = {}
+        self._cuts: dict[tuple[str, tuple[Place, ...], tuple[int, ...]], GradientStop] = {}
+        self._uses: dict[int, ParameterUse] = {}
         self._switched_off: tuple[Place, ...] = ()
         self._checksums: dict[int, int] = {}
         self._frozen_at: dict[int, tuple[Place, ...]] = {}
         self._had_gradient = False
 
-    def before_call(self, call: Call) -> None:
+    def before_call(self, call: TorchCall) -> None:
         if call.name == "set_grad_enabled" and not call.args[0] and torch.is_grad_enabled():
             self._switched_off = call.places
         elif call.name == "requires_grad" and not call.argument(1, "requires_grad", True):
             self._frozen_at[id(call.args[0])] = call.places
 
-    def after_call(self, call: Call) -> None:
+    def after_call(self, call: TorchCall) -> None:
         scene, enabled = self.scene, torch.is_grad_enabled()
         if not enabled and scene.forward is None:
             return
         passes = len(scene.steps.backwards)
         parameters = [id(tensor) for tensor in call.inputs if id(tensor) in scene.used]
         for key in parameters:
-            use = self._uses.setdefault(key, Use(call.places))
+            use = self._uses.setdefault(key, ParameterUse(call.places))
             use.passes.add(passes)
             use.training |= not scene.stack or scene.stack[-1].training
         sources = [tensor for tensor in call.inputs if tensor.requires_grad]
@@ -78,7 +78,7 @@ class Learning(Observer):
             name, places = (call.name, call.places) if enabled else ("no_grad", self._switched_off)
             site = (name, call.places, tuple(parameters))
             behind = self._cuts[site].behind if site in self._cuts else frozenset()
-            cut = self._cuts.setdefault(site, Cut(name, places, scene.forward is not None, behind))
+            cut = self._cuts.setdefault(site, GradientStop(name, places, scene.forward is not None, behind))
             if len(cut.passes - {passes}) < 2:  # one line may serve many layers, but the passes are alike
                 cut.behind |= {*map(id, sources), *(id(getattr(n, "variable", None)) for n in graph_behind(sources))}
             cut.passes.add(passes)
@@ -92,16 +92,16 @@ class Learning(Observer):
     def before_step(self, step: Step) -> None:
         self._had_gradient |= any(parameter.grad is not None for parameter in parameters_of(step.optimizer))
 
-    def watches(self, crash: BaseException | None) -> Iterator[Watch]:
+    def watches(self, crash: BaseException | None) -> Iterator[Watched]:
         scene, log = self.scene, self.scene.steps
         setup = self._start.setup()
         is_judged = bool(log.backwards) and (crash is None or bool(log.steps))
         reaching = self._unreached(setup) if log.steps else ()
-        yield Watch("gradients", "each optimized weight gets one", reaching, bool(log.backwards), NO_BACKWARD)
+        yield Watched("gradients", "each optimized weight gets one", reaching, bool(log.backwards), NO_BACKWARD)
         left_out = self._left_out(setup) if is_judged else ()
-        yield Watch("updates", "each weight with a gradient is optimized", left_out, is_judged, NO_BACKWARD)
+        yield Watched("updates", "each weight with a gradient is optimized", left_out, is_judged, NO_BACKWARD)
         order = order_findings(log, {id(tensor): name for name, tensor in scene.tensors().items()}, "updates")
-        yield Watch("updates", "the order of the loop's calls", order, is_judged and len(log.steps) > 1, TOO_FEW)
+        yield Watched("updates", "the order of the loop's calls", order, is_judged and len(log.steps) > 1, TOO_FEW)
 
     def _unreached(self, setup: Setup) -> Iterator[Finding]:
         log = self.scene.steps
@@ -194,7 +194,10 @@ class Learning(Observer):
         steps = self.scene.steps.steps
         seen_enough = sum(bool(step.with_gradient) for step in steps) >= _FEWEST_PASSES
         return (
-            seen_enough and tensor.ndim > 1 and self.scene.build.origin(tensor) == Origin.CONSTANT and not tensor.any()
+            seen_enough
+            and tensor.ndim > 1
+            and self.scene.build.origin(tensor) == Provenance.CONSTANT
+            and not tensor.any()
         )
 
     def _frozen_head(self, setup: Setup) -> Iterator[Finding]:
@@ -208,7 +211,7 @@ class Learning(Observer):
             and id(tensor) in own
             and setup.is_frozen(name)
             and tensor.ndim > 1
-            and self.scene.build.origin(tensor) == Origin.RANDOM
+            and self.scene.build.origin(tensor) == Provenance.RANDOM
             and not setup.feeds.get(layer_of(name))
             and id(tensor) in self._uses
             and self._uses[id(tensor)].training

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch.autograd.graph import Node
 
-from portproof.audit.scene import Call, Observer, Scene, Watch, made_at
+from portproof.audit.scene import Observer, Scene, TorchCall, Watched, made_at
 from portproof.ir.place import Place
 from portproof.report.finding import Finding
 
@@ -32,7 +32,7 @@ class Losses(Observer):
         self._pending: Finding | None = None  # about the call now running, which may raise
         self._seen = False
 
-    def before_call(self, call: Call) -> None:
+    def before_call(self, call: TorchCall) -> None:
         if not any(tensor.requires_grad for tensor in call.inputs):
             return
         self._pending = None
@@ -51,7 +51,7 @@ class Losses(Observer):
             if first.requires_grad != second.requires_grad and first.ndim != second.ndim:
                 self._pending = _broadcast(call, first, second) if first.numel() == second.numel() else None
 
-    def after_call(self, call: Call) -> None:
+    def after_call(self, call: TorchCall) -> None:
         if self._pending and call.outputs:
             self.pin(call.outputs, self._pending)
             self._pending = None
@@ -60,13 +60,13 @@ class Losses(Observer):
         for finding in self.pinned(nodes):
             self._found.setdefault((finding.cause, finding.where[:1]), finding)
 
-    def watches(self, crash: BaseException | None) -> Iterator[Watch]:
+    def watches(self, crash: BaseException | None) -> Iterator[Watched]:
         found = [*self._found.values(), *([self._pending] if crash is not None and self._pending else [])]
         otherwise = "The loss is made with none of PyTorch's loss functions, nor with a difference from a target."
-        yield Watch("losses", "what the loss functions are given", found, self._seen, otherwise)
+        yield Watched("losses", "what the loss functions are given", found, self._seen, otherwise)
 
 
-def _broadcast(call: Call, prediction: torch.Tensor, target: torch.Tensor) -> Finding | None:
+def _broadcast(call: TorchCall, prediction: torch.Tensor, target: torch.Tensor) -> Finding | None:
     pairs = list(zip(prediction.shape[::-1], target.shape[::-1], strict=False))
     if any(a != b and 1 not in (a, b) for a, b in pairs):
         return None
@@ -86,7 +86,7 @@ def _broadcast(call: Call, prediction: torch.Tensor, target: torch.Tensor) -> Fi
     )
 
 
-def _wrong_scale(call: Call, prediction: torch.Tensor) -> Finding | None:
+def _wrong_scale(call: TorchCall, prediction: torch.Tensor) -> Finding | None:
     """Judged by the values where they can tell, so a softmax written by hand counts too."""
     values = prediction.detach().float()
     if not values.ndim or not values.numel():

@@ -13,10 +13,10 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 
 from portproof.audit.losses import LOSSES
-from portproof.audit.scene import NO_MODEL, NO_VALIDATION, Call, Forward, Observer, Scene, Watch
+from portproof.audit.scene import NO_MODEL, NO_VALIDATION, Forward, Observer, Scene, TorchCall, Watched
 from portproof.ir.place import Place
 from portproof.observe.events.steps import Step
-from portproof.observe.events.writes import Origin
+from portproof.observe.events.writes import Provenance
 from portproof.observe.record.places import user_places
 from portproof.report.finding import Finding
 
@@ -69,7 +69,7 @@ class Modes(Observer):
         elif any(output.requires_grad for output in outputs):
             run.resting.append(module)
 
-    def after_call(self, call: Call) -> None:
+    def after_call(self, call: TorchCall) -> None:
         if self._run and call.name in _DROPOUTS and call.argument(1, "p", 0.5) > 0:
             module, training = self.scene.stack[-1], call.argument(2, "training", call.kwargs.get("train", True))
             self._add(self._run, module, training, call.outputs)
@@ -109,15 +109,15 @@ class Modes(Observer):
             for norm in run.resting
             if isinstance(norm, _NormBase)
             and norm.running_mean is not None
-            and self.scene.build.origin(norm.running_mean) == Origin.CONSTANT
+            and self.scene.build.origin(norm.running_mean) == Provenance.CONSTANT
             and not norm.num_batches_tracked
             and any(parameter.requires_grad for parameter in norm.parameters())
         ]
 
-    def watches(self, crash: BaseException | None) -> Iterator[Watch]:
-        yield Watch("forward", "the mode of training passes", self._trains_resting(), bool(self._trained), NO_MODEL)
+    def watches(self, crash: BaseException | None) -> Iterator[Watched]:
+        yield Watched("forward", "the mode of training passes", self._trains_resting(), bool(self._trained), NO_MODEL)
         seen = not self._trained.isdisjoint(self._evaluated)
-        yield Watch("forward", "the mode of validation passes", self._scores_training(), seen, NO_VALIDATION)
+        yield Watched("forward", "the mode of validation passes", self._scores_training(), seen, NO_VALIDATION)
 
     def _trains_resting(self) -> Iterator[Finding]:
         log = self.scene.steps

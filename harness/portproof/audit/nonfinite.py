@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import torch
 from torch.autograd.graph import Node
 
-from portproof.audit.scene import NO_BACKWARD, Observer, Scene, Watch, made_at
-from portproof.observe.events.non_finite import NonFiniteMode, Source
+from portproof.audit.scene import NO_BACKWARD, Observer, Scene, Watched, made_at
+from portproof.observe.events.non_finite import NonFiniteMode, NonFiniteSource
 from portproof.observe.events.steps import Step, parameters_of
 from portproof.report.finding import Finding
 
@@ -33,20 +33,20 @@ class NonFinite(Observer):
 
     def before_backward(self, roots: list[torch.Tensor], nodes: list[Node]) -> None:
         for root in (root for root in roots if not self._found and not root.isfinite().all()):
-            unknown = Source("something", False, made_at(root.grad_fn), True, False)
+            unknown = NonFiniteSource("something", False, made_at(root.grad_fn), True, False)
             self._found = _finding(self.mode.source([root]) or unknown, len(self.scene.steps.steps) + 1, "the loss")
 
     def before_step(self, step: Step) -> None:
         # A gradient scaler overflows on purpose, and then skips the step or tells a fused optimizer to.
         if not self._found and not step.finite and getattr(step.optimizer, "found_inf", None) is None:
             source = self._of_gradients(parameters_of(step.optimizer))
-            unknown = Source("something", True, step.places, True, False)
+            unknown = NonFiniteSource("something", True, step.places, True, False)
             self._found = _finding(source or unknown, len(self.scene.steps.steps), "the weights")
 
-    def _of_gradients(self, parameters: list[torch.Tensor]) -> Source | None:
+    def _of_gradients(self, parameters: list[torch.Tensor]) -> NonFiniteSource | None:
         return self.mode.source(each.grad for each in parameters if each.grad is not None)
 
-    def watches(self, crash: BaseException | None) -> Iterator[Watch]:
+    def watches(self, crash: BaseException | None) -> Iterator[Watched]:
         found, log = self._found, self.scene.steps
         if not found and not log.steps and (source := self._of_gradients(self.scene.parameters())):
             found = _finding(source, 1, "every gradient, so that no step is taken")
@@ -54,10 +54,10 @@ class NonFinite(Observer):
         if not found and crash is not None and (accidents := self.mode.accidents()):
             found = _finding(accidents[0], len(log.steps) + 1, "the line where the script stops")
         subject = "losses and gradients are finite"
-        yield Watch("forward", subject, [found] if found else [], bool(log.backwards), NO_BACKWARD)
+        yield Watched("forward", subject, [found] if found else [], bool(log.backwards), NO_BACKWARD)
 
 
-def _finding(source: Source, step: int, reaches: str) -> Finding:
+def _finding(source: NonFiniteSource, step: int, reaches: str) -> Finding:
     value = "NaN" if source.is_nan else "an infinity"
     what, fix = f"The data holds {value}", "Find the values that are not finite in the data, and drop or fill them."
     if source.operation:

@@ -11,7 +11,7 @@ import torch
 from torch.autograd.graph import Node
 
 from portproof.audit.losses import BINARY_LOSSES, CLASS_LOSSES
-from portproof.audit.scene import TOO_FEW, Call, Observer, Scene, Watch
+from portproof.audit.scene import TOO_FEW, Observer, Scene, TorchCall, Watched
 from portproof.ir.place import Place
 from portproof.observe.events.lines import argument_lines
 from portproof.observe.events.steps import Step, parameters_of
@@ -29,7 +29,7 @@ class Progress(Observer):
         self._starts: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._guesses: dict[tuple[tuple[Place, ...], int], list[float]] = defaultdict(list)  # by line and classes
 
-    def after_call(self, call: Call) -> None:
+    def after_call(self, call: TorchCall) -> None:
         if call.name in CLASS_LOSSES | BINARY_LOSSES and call.kwargs.get("reduction", "mean") == "mean":
             prediction = call.inputs[0]
             classes = 2 if call.name in BINARY_LOSSES else prediction.shape[min(1, prediction.ndim - 1)]
@@ -52,14 +52,14 @@ class Progress(Observer):
                 curves[event.places].append(event.loss)
         return curves
 
-    def watches(self, crash: BaseException | None) -> Iterator[Watch]:
-        yield Watch("updates", "the optimizer keeps its state", self._forgetful(), self._is_long_enough(), TOO_FEW)
+    def watches(self, crash: BaseException | None) -> Iterator[Watched]:
+        yield Watched("updates", "the optimizer keeps its state", self._forgetful(), self._is_long_enough(), TOO_FEW)
 
-    def falling_loss(self) -> Watch:
+    def falling_loss(self) -> Watched:
         if _is_warming_up(self.scene.steps.steps):
-            return Watch("updates", "the loss falls", (), False, "The rate is still warming up. Raise --steps.")
+            return Watched("updates", "the loss falls", (), False, "The rate is still warming up. Raise --steps.")
         seen = self._is_long_enough() and any(len(losses) >= _FEWEST_STEPS for losses in self.curves().values())
-        return Watch("updates", "the loss falls", self._stalled() if seen else (), seen, TOO_FEW)
+        return Watched("updates", "the loss falls", self._stalled() if seen else (), seen, TOO_FEW)
 
     def _is_long_enough(self) -> bool:
         return len(self.scene.steps.steps) >= _FEWEST_STEPS

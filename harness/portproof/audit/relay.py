@@ -16,7 +16,7 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
-from portproof.audit.scene import Batch, Call, Forward, Observer, Scene, graph_behind, node_of, notes
+from portproof.audit.scene import Batch, Forward, Observer, Scene, TorchCall, graph_behind, node_of, notes
 from portproof.ir.place import Place
 from portproof.observe.events.patching import wrapped
 from portproof.observe.events.steps import Listener, Step, watching_steps
@@ -92,7 +92,7 @@ class Relay(TorchFunctionMode, Listener):
         operands = () if name.endswith("_like") or name.startswith("new") else (*args, *kwargs.values())
         inputs = list(tensors_in(args[:1] if name in _READ_ONLY_THE_FIRST else operands))
         stock = [module for module in self._scene.stack[-1:] if type(module).__module__.startswith("torch.")]
-        call = Call(name, args, kwargs, inputs, built_at(stock[0])[:1] if stock else ())
+        call = TorchCall(name, args, kwargs, inputs, built_at(stock[0])[:1] if stock else ())
         is_readable = not any(map(_is_unusual, inputs))
         if is_readable:
             self._tell("before_call", call)
@@ -107,7 +107,7 @@ class Relay(TorchFunctionMode, Listener):
                 self._tell("after_call", call)
         return result
 
-    def _note(self, call: Call) -> None:
+    def _note(self, call: TorchCall) -> None:
         nodes = [node for output in call.outputs if (node := node_of(output))]
         for node in nodes:
             notes(node).setdefault("places", (*call.layer, *call.places))

@@ -18,9 +18,9 @@ from portproof.audit.modes import Modes
 from portproof.audit.nonfinite import NonFinite
 from portproof.audit.progress import Progress
 from portproof.audit.relay import MAX_PASSES_A_STEP, Relay
-from portproof.audit.scene import Scene, Watch
+from portproof.audit.scene import Scene, Watched
 from portproof.audit.schedules import Schedules
-from portproof.audit.start import Start
+from portproof.audit.start import StartObserver
 from portproof.audit.state import State
 from portproof.audit.time_axis import TimeAxis
 from portproof.checks.init.timeline import timeline
@@ -46,7 +46,7 @@ def audit(script: Script, steps: int = 20, strict: bool = False) -> Report:
     unimported = _UNSEEN_READERS - sys.modules.keys()
     with watching() as build:
         scene = Scene(build)
-        start, modes, progress, finite = Start(scene), Modes(scene), Progress(scene), NonFinite(scene)
+        start, modes, progress, finite = StartObserver(scene), Modes(scene), Progress(scene), NonFinite(scene)
         observers = [start, Batches(scene), finite, modes, Losses(scene), TimeAxis(scene), Learning(scene, start)]
         observers += [Schedules(scene), State(scene), progress]
 
@@ -86,7 +86,7 @@ def audit(script: Script, steps: int = 20, strict: bool = False) -> Report:
     return assemble_audit(script.name, script.folder, ledger, outcome, CHECKS, strict)
 
 
-def _enter(watch: Watch, ledger: Ledger, outcome: Outcome) -> None:
+def _enter(watch: Watched, ledger: Ledger, outcome: Outcome) -> None:
     if (findings := list(watch.findings)) or watch.seen:
         outcome.observed(ledger.owe(watch.check, watch.subject), findings)
     else:

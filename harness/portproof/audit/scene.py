@@ -26,7 +26,7 @@ TOO_FEW = "Too few steps were seen. Raise --steps."
 
 
 @dataclass
-class Call:
+class TorchCall:
     """One call of a PyTorch function. `outputs` is empty until it has returned."""
 
     name: str  # without underscores at either end, so `x - y`, `y.__rsub__(x)` and `x.sub_(y)` read alike
@@ -64,7 +64,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Watch:
+class Watched:
     """One entry of the ledger. It passes only if the script did what is watched for, and did it right."""
 
     check: str
@@ -148,10 +148,10 @@ class Observer:
     def __init__(self, scene: Scene) -> None:
         self.scene = scene
 
-    def before_call(self, call: Call) -> None:
+    def before_call(self, call: TorchCall) -> None:
         """A function is about to run, and may raise."""
 
-    def after_call(self, call: Call) -> None:
+    def after_call(self, call: TorchCall) -> None:
         """A function has returned."""
 
     def before_forward(self, forward: Forward) -> None:
@@ -172,7 +172,7 @@ class Observer:
     def after_batch(self, batch: Batch) -> None:
         """A DataLoader has given a batch."""
 
-    def watches(self, crash: BaseException | None) -> Iterable[Watch]:
+    def watches(self, crash: BaseException | None) -> Iterable[Watched]:
         """Asked once the script has stopped."""
         raise NotImplementedError
 

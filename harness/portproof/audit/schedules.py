@@ -11,7 +11,7 @@ import torch
 from torch.optim import lr_scheduler
 
 from portproof.audit.loops import Loop, enclosing_loops, passes
-from portproof.audit.scene import Observer, Scene, Watch
+from portproof.audit.scene import Observer, Scene, Watched
 from portproof.ir.place import Place
 from portproof.observe.events.steps import Step, parameters_of
 from portproof.report.finding import Finding
@@ -28,7 +28,7 @@ class Schedules(Observer):
         if self.scene.steps.schedulers and step.optimizer not in self._loops:
             self._loops[step.optimizer] = enclosing_loops()
 
-    def watches(self, crash: BaseException | None) -> Iterator[Watch]:
+    def watches(self, crash: BaseException | None) -> Iterator[Watched]:
         log = self.scene.steps
         members = [member for scheduler in log.schedulers for member in _members(scheduler)[1:]]
         outermost = [scheduler for scheduler in log.schedulers if scheduler not in members]
@@ -36,7 +36,7 @@ class Schedules(Observer):
             seen = bool(self._stepped_at(scheduler) or self._stepped_by_epoch(scheduler))
             otherwise = "The scheduler took no step within the audited steps. Raise --steps."
             subject = f"the pace of scheduler {number}, a {type(scheduler).__name__}"
-            yield Watch("updates", subject, self._findings(scheduler), seen, otherwise)
+            yield Watched("updates", subject, self._findings(scheduler), seen, otherwise)
 
     def _findings(self, scheduler: Any) -> Iterator[Finding]:
         log = self.scene.steps

@@ -9,16 +9,16 @@ from collections.abc import Hashable, Iterator
 import torch
 from torch import nn
 
-from portproof.audit.scene import Call, Observer, Scene, Watch
+from portproof.audit.scene import Observer, Scene, TorchCall, Watched
 from portproof.checks.init import fresh, loading
 from portproof.checks.init.setup import Setup, layer_of
 from portproof.observe.events.steps import Step
 from portproof.observe.events.tensors import storage_of
-from portproof.observe.events.writes import Origin
+from portproof.observe.events.writes import Provenance
 from portproof.report.finding import Finding
 
 
-class Start(Observer):
+class StartObserver(Observer):
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)
         self.read_arrays = False  # the script has opened a file of arrays
@@ -27,7 +27,7 @@ class Start(Observer):
         # For each tensor, the parameters that it passed through last.
         self._latest: weakref.WeakKeyDictionary[torch.UntypedStorage, frozenset[int]] = weakref.WeakKeyDictionary()
 
-    def after_call(self, call: Call) -> None:
+    def after_call(self, call: TorchCall) -> None:
         if self.scene.forward is None or len(self.scene.steps.steps) > 1:
             return
         own = frozenset(id(tensor) for tensor in call.inputs if isinstance(tensor, nn.Parameter))
@@ -63,9 +63,9 @@ class Start(Observer):
     def _owners(self) -> dict[int, int]:
         return {id(p): id(model) for model in reversed(self.scene.models()) for p in model.parameters()}
 
-    def watches(self, crash: BaseException | None) -> Iterator[Watch]:
+    def watches(self, crash: BaseException | None) -> Iterator[Watched]:
         seen = bool(self.setup().tensors)
-        yield Watch("init", "loads and initialisers", self._findings(), seen, "No weight was used.")
+        yield Watched("init", "loads and initialisers", self._findings(), seen, "No weight was used.")
 
     def _findings(self) -> Iterator[Finding]:
         setup = self.setup()
@@ -83,7 +83,7 @@ class Start(Observer):
             name: (owners.get(id(tensor)), draw)
             for name, tensor in setup.tensors.items()
             if tensor.requires_grad
-            and self.scene.build.origin(tensor) == Origin.RANDOM
+            and self.scene.build.origin(tensor) == Provenance.RANDOM
             and any(id(tensor) in event.reached for event in self.scene.steps.backwards)
             and (draw := self._draws.get(id(tensor)))
         }

@@ -15,11 +15,11 @@ from portproof.audit.scene import (
     NO_VALIDATION,
     TOO_FEW,
     Batch,
-    Call,
     Forward,
     Observer,
     Scene,
-    Watch,
+    TorchCall,
+    Watched,
     made_at,
     node_of,
     notes,
@@ -92,7 +92,7 @@ class State(Observer):
             self._kept.pop(key, None)
         self._before = {}
 
-    def before_call(self, call: Call) -> None:
+    def before_call(self, call: TorchCall) -> None:
         forward, passes = self.scene.forward, len(self.scene.steps.backwards)
         if forward is None:
             self._shuffled |= call.name == "randperm" or (call.name in ("randint", "rand", "randn") and passes > 0)
@@ -110,7 +110,7 @@ class State(Observer):
             elif forward is not None:
                 self._read(kept, forward, call)
 
-    def _read(self, kept: Kept, forward: Forward, call: Call) -> None:
+    def _read(self, kept: Kept, forward: Forward, call: TorchCall) -> None:
         self._age = max(self._age, kept.age + 1)
         if kept.passes_before < len(self.scene.steps.backwards):
             self._carried.append((self._kept.pop(id(kept.tensor)), forward.places, call.places))
@@ -124,14 +124,14 @@ class State(Observer):
         old = [node for node in nodes if made_at(node) and notes(node).setdefault("first pass", passes) < passes]
         self._spent = made_at(old[0]) if old else ()
 
-    def watches(self, crash: BaseException | None) -> Iterator[Watch]:
+    def watches(self, crash: BaseException | None) -> Iterator[Watched]:
         passes = len(self.scene.steps.backwards)
         found, seen = list(self._in_training(crash)), self._has_run and passes > 1
-        yield Watch("state", "between training batches", found, seen, TOO_FEW if self._has_run else NO_MODEL)
+        yield Watched("state", "between training batches", found, seen, TOO_FEW if self._has_run else NO_MODEL)
         is_meant = self._streams or bool(self._carried and not found)
         leaks = [self._finding(self._leaked, "validation batch")] if self._leaked and not found and not is_meant else []
         seen = len(self._validated) > len({passes for passes, _ in self._validated}) or not self._trained
-        yield Watch("state", "between validation batches", leaks, seen and bool(self._validated), NO_VALIDATION)
+        yield Watched("state", "between validation batches", leaks, seen and bool(self._validated), NO_VALIDATION)
 
     def _finding(self, carried: list[tuple[Kept, tuple[Place, ...], tuple[Place, ...]]], batch: str) -> Finding:
         names = self.scene.module_names()

@@ -14,7 +14,7 @@ from torch import nn
 from torch.autograd.graph import Node
 
 from portproof.audit.losses import LOSSES
-from portproof.audit.scene import Call, Observer, Scene, Watch
+from portproof.audit.scene import Observer, Scene, TorchCall, Watched
 from portproof.ir.place import Place
 from portproof.observe.record.setting import built_at
 from portproof.report.finding import Finding
@@ -38,7 +38,7 @@ class TimeAxis(Observer):
             self._outputs[module] = [*self._outputs.pop(module, ()), outputs[0]]
             self._called_at, self._has_time = self.scene.forward.places, True
 
-    def before_call(self, call: Call) -> None:
+    def before_call(self, call: TorchCall) -> None:
         if call.name not in LOSSES or not self._outputs or self._seen:
             return
         prediction, target = call.argument(0, "input"), call.argument(1, "target")
@@ -63,13 +63,13 @@ class TimeAxis(Observer):
     def before_backward(self, roots: list[torch.Tensor], nodes: list[Node]) -> None:
         self._outputs, self._would_crash = {}, None
 
-    def watches(self, crash: BaseException | None) -> Iterator[Watch]:
+    def watches(self, crash: BaseException | None) -> Iterator[Watched]:
         if self._has_time:
             found = self._found or (self._would_crash if crash else None)
             otherwise = "No loss function of PyTorch's was seen to depend on a stateful layer's outputs."
-            yield Watch("forward", "time and batch axes", [found] if found else [], self._seen, otherwise)
+            yield Watched("forward", "time and batch axes", [found] if found else [], self._seen, otherwise)
 
-    def _finding(self, layer: nn.Module, call: Call, steps: int, samples: int) -> Finding:
+    def _finding(self, layer: nn.Module, call: TorchCall, steps: int, samples: int) -> Finding:
         is_stock = isinstance(layer, nn.RNNBase)
         return Finding(
             "axis",

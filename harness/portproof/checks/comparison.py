@@ -81,7 +81,7 @@ class Comparison:
         values = dict(self.port.built)
         for aligned in self.passes.aligned.values():
             for unit in aligned.alignment.port.units:
-                spare = [cells.leaf.name for cells in unit.bias if unit in aligned.alignment.pairer.partners]
+                spare = [elements.leaf.name for elements in unit.bias if unit in aligned.alignment.pairer.partners]
                 values |= {name: torch.zeros_like(values[name]) for name in spare}
         paired = self.mapping.convert(lambda name: self.passes.recordings.weight(name, which))
         return Lazy(values, lambda name: paired[name] if name in paired else values[name])

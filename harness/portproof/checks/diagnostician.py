@@ -13,7 +13,7 @@ from portproof.report.finding import Finding
 
 if TYPE_CHECKING:
     from portproof.checks.comparison import Comparison
-    from portproof.checks.losses.backward import Backward, Mismatch
+    from portproof.checks.losses.backward import Backward, GradientMismatch
     from portproof.checks.passes import AlignedPass
 
 
@@ -49,7 +49,7 @@ class Diagnostician:
         """Why a pass leaves other values in these weights of the port: each finding, and the weights it is about."""
         return {}
 
-    def of_gradients(self, backward: Backward, mismatches: list[Mismatch], tolerance: float) -> list[Finding]:
+    def of_gradients(self, backward: Backward, mismatches: list[GradientMismatch], tolerance: float) -> list[Finding]:
         return []
 
     def notes(self, aligned: AlignedPass) -> list[Finding]:

@@ -102,7 +102,9 @@ class Judge:
     def sees_extremes(self) -> bool:
         """Whether the sweeps on quiet and loud weights stand for the real models."""
         alignment = self.alignment
-        is_whole = not (alignment.reference.graph.leaves("opaque") or alignment.port.graph.escapes or alignment.excused)
+        is_whole = not (
+            alignment.reference.graph.leaves("opaque") or alignment.port.graph.escapes or alignment.unexamined
+        )
         return self.twin_follows and is_whole and not self.aligned.lacks_extremes
 
     def judge(
@@ -128,7 +130,7 @@ class Judge:
             return False
         findings = retold(comparison.diagnostician.of_pass(comparison, alignment, certain, self.check))
         findings = [each.explaining(*wrong) for each in findings]
-        if alignment.diagnoses or alignment.excused or comparison.fails(comparison.findings):
+        if alignment.diagnoses or alignment.unexamined or comparison.fails(comparison.findings):
             for each in wrong:
                 each.follows |= earlier
         if wrong and not findings and not wrong[0].follows and not alignment.diagnoses:
@@ -147,14 +149,14 @@ class Judge:
     def _layers(self, is_shown_right: bool) -> Obligation:
         alignment, ledger = self.alignment, self.comparison.ledger
         layers = ledger.owe(self.check, f"each {'term' if self.name == 'losses' else 'layer'} alone, {self.mode}")
-        if not self.twin_follows or (alignment.excused and is_shown_right):
+        if not self.twin_follows or (alignment.unexamined and is_shown_right):
             ledger.skip(
                 *layers.key, "portproof's copy of the reference can't follow it. The real models were compared."
             )
             if is_shown_right:
                 alignment.diagnoses.clear()
                 alignment.patches.clear()
-        elif alignment.diagnoses or alignment.excused:
+        elif alignment.diagnoses or alignment.unexamined:
             errors = [each.error for each in alignment.diagnoses if each.error and each.error > self.aligned.tolerance]
             layers.hold(max(errors, default=math.inf), self.aligned.tolerance)
         else:
@@ -190,8 +192,8 @@ class Judge:
         mended = ledger.owe(self.check, f"{self.mode}, with the accepted fixes applied")
         recorded = ledger.owe(self.check, f"{self.mode}, the real port against its recording")
         observed = comparison.reference.observed(self.name, "probe")
-        if alignment.excused or observed is None or not self.twin_follows:
-            names = [alignment.port.name(unit) for unit in alignment.port.units if unit.end in alignment.excused]
+        if alignment.unexamined or observed is None or not self.twin_follows:
+            names = [alignment.port.name(unit) for unit in alignment.port.units if unit.end in alignment.unexamined]
             reason = f"In {self.mode}, nothing from {some_of(names, 1) or 'the accepted finding'} on could be compared."
             for each in (mended, recorded):
                 each.leave(reason)

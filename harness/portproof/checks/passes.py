@@ -216,13 +216,15 @@ class Passes:
     def _alignment(self, name: PassName, theirs: Structure, axes: inputs.Axes, graph: Graph | None = None) -> Alignment:
         batch = self.port_batch(self.reference.batch(name), axes)
         ours = Structure(graph or self.port_graph(name, batch), self.port.weights)
-        self._silent |= {cells.leaf.name for unit in ours.units if ours.norm_after(unit) for cells in unit.bias}
+        self._silent |= {elements.leaf.name for unit in ours.units if ours.norm_after(unit) for elements in unit.bias}
 
         @functools.cache
         def unpaired(key: str) -> torch.Tensor:
             built = self.port.built[key].detach().float()
             # Where the port lacks the batch norm, that is the one mistake, and the bias in its place is no other.
-            biased = (unit for unit in ours.using.get(key, ()) if any(cells.leaf.name == key for cells in unit.bias))
+            biased = (
+                unit for unit in ours.using.get(key, ()) if any(elements.leaf.name == key for elements in unit.bias)
+            )
             partners = (option.reference for unit in biased for option in alignment.pairer.partners.get(unit, ()))
             if key in self._silent or any(map(theirs.norm_after, partners)):
                 return torch.zeros_like(built)
@@ -345,12 +347,12 @@ def _mistakes(alignment: Alignment) -> int:
 
 def _disagreement(alignment: Alignment) -> int:
     misfits = any(not option.fits for options in alignment.pairer.partners.values() for option in options)
-    return _mistakes(alignment) + (misfits or bool(alignment.excused))
+    return _mistakes(alignment) + (misfits or bool(alignment.unexamined))
 
 
 def _is_clean(alignment: Alignment) -> bool:
     misfits = any(not option.fits for options in alignment.pairer.partners.values() for option in options)
-    return not alignment.diagnoses and (misfits or not alignment.excused)
+    return not alignment.diagnoses and (misfits or not alignment.unexamined)
 
 
 def _levels_that_matter(alignment: Alignment) -> list[float]:

@@ -20,7 +20,7 @@ from portproof.ir.reference import PassName
 from portproof.ledger.distance import distance, root_mean_square
 from portproof.ledger.ledger import Ledger, Obligation
 from portproof.mapping.alignment import Alignment
-from portproof.mapping.cells import Cells
+from portproof.mapping.elements import Elements
 from portproof.mapping.mapping import Link
 from portproof.report.finding import Finding, Outcome
 from portproof.report.text import some_of
@@ -208,6 +208,6 @@ def pair_by_trial(run: RealRun, alignment: Alignment) -> None:
 
 def _ways(ours: Node, theirs: Node) -> Iterator[Link]:
     if [n for n in ours.shape if n != 1] == [n for n in theirs.shape if n != 1]:
-        yield Link(Cells.whole(ours), Cells.whole(theirs).arranged(lambda positions: positions.view(ours.shape)))
+        yield Link(Elements.whole(ours), Elements.whole(theirs).arranged(lambda positions: positions.view(ours.shape)))
     if len(ours.shape) == 2 and ours.shape == theirs.shape[::-1] and min(ours.shape) > 1:
-        yield Link(Cells.whole(ours), Cells.whole(theirs).arranged(lambda positions: positions.t()))
+        yield Link(Elements.whole(ours), Elements.whole(theirs).arranged(lambda positions: positions.t()))

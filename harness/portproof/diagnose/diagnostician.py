@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 
 from portproof.checks.comparison import Comparison
 from portproof.checks.diagnostician import Diagnostician
-from portproof.checks.losses.backward import Backward, Mismatch
+from portproof.checks.losses.backward import Backward, GradientMismatch
 from portproof.checks.passes import AlignedPass
 from portproof.diagnose import folding, inference, notes, unexamined, ways
 from portproof.diagnose.causes import gradient, layer_shape, layers, loss_missing, norm_momentum, wiring
@@ -99,7 +99,7 @@ class ByCause(Diagnostician):
         return {finding: [name for name in layers if layers[name] in finding.port] for finding in findings}
 
     @_or_plainly
-    def of_gradients(self, backward: Backward, mismatches: list[Mismatch], tolerance: float) -> list[Finding]:
+    def of_gradients(self, backward: Backward, mismatches: list[GradientMismatch], tolerance: float) -> list[Finding]:
         diagnoses = gradient.explain(backward, mismatches, tolerance)
         return folding.findings([Located(each, backward.sweep.alignment) for each in diagnoses], "gradients")
 

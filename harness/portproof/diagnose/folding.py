@@ -16,8 +16,8 @@ from portproof.ir.lines import interleaved, places_of
 from portproof.ir.node import Node
 from portproof.ir.vocabulary import number_in
 from portproof.mapping.alignment import Alignment
-from portproof.mapping.cells import behind_moves
 from portproof.mapping.diagnosis import Diagnosis
+from portproof.mapping.elements import behind_views
 from portproof.report.finding import Finding
 from portproof.report.text import some_of
 from portproof.source.edits import Candidate, Edit, Insert, Replace
@@ -113,7 +113,7 @@ def _same_mistake(first: Located, second: Located) -> bool:
     if one.cause != other.cause:
         return False
     # Once the heads are mended by a graft, they are joined as if there were still as many as before.
-    layers = [{behind_moves(node).origin.layer for node in each.blamed} for each in (one, other)]
+    layers = [{behind_views(node).origin.layer for node in each.blamed} for each in (one, other)]
     if HEAD_COUNT in (one.group, other.group) and layers[0] & layers[1]:
         return True
     if one.cause == "bias" and one.group != other.group:

@@ -14,9 +14,9 @@ from portproof.diagnose.editing import reader_of
 from portproof.ir.code import as_code, spelling
 from portproof.ir.node import Node, ancestry
 from portproof.ir.replay import Patches, ReplayError
-from portproof.ir.vocabulary import PADS, number_in
+from portproof.ir.vocabulary import PADS, VIEWS, number_in
 from portproof.mapping import layout as layouts
-from portproof.mapping.cells import VIEWS, behind_moves
+from portproof.mapping.elements import behind_views
 from portproof.mapping.layout import Layout
 from portproof.mapping.matching import best_of
 from portproof.mapping.segment import Segment, Trial
@@ -88,7 +88,7 @@ class Part:
 
 def described(side: Structure, node: Node) -> str:
     """What a name in printed code stands for."""
-    source = behind_moves(node)
+    source = behind_views(node)
     if source.is_leaf:
         return (
             f"the {source.kind} {source.name}"
@@ -196,7 +196,7 @@ def smallest_difference(segment: Segment) -> Difference | None:
         else:
             held = Node("port", "constant", "constant", shape, value=layout.apply(segment.value(theirs), shape))
             held = held if site.reader else _copy_of(held)
-        trial = segment.attempt(replacing(segment, site, held), (site.node, behind_moves(theirs)))
+        trial = segment.attempt(replacing(segment, site, held), (site.node, behind_views(theirs)))
         if trial is None:
             continue
         # A pointwise operation after a graft agrees in any layout. The true one was the nearest before the graft.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from portproof.mapping.alignment import Alignment
-from portproof.mapping.baking import Layer
+from portproof.mapping.baking import FoldableLayer
 from portproof.mapping.diagnosis import Diagnosis
 
 _HINT = "If the port is never trained, say `inference = true` under [port] in port.toml instead."
@@ -23,8 +23,8 @@ def _could_be_baked(alignment: Alignment, diagnosis: Diagnosis) -> bool:
     named = diagnosis.counterparts if diagnosis.cause == "missing-layer" else diagnosis.blamed
     for unit, (option, *_) in alignment.pairer.partners.items():
         if unit.kind == option.reference.kind == "linear":
-            ours = Layer.starting_with(alignment.port, unit)
-            theirs = Layer.starting_with(alignment.reference, option.reference)
+            ours = FoldableLayer.starting_with(alignment.port, unit)
+            theirs = FoldableLayer.starting_with(alignment.reference, option.reference)
             units = (*ours.units, *theirs.units) if ours and theirs and ours.form != theirs.form else ()
             if any(each.site in named for each in units):
                 return True

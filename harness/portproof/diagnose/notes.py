@@ -45,10 +45,10 @@ def _spare_biases(alignment: Alignment, units: list[Unit]) -> Iterator[Finding]:
     blamed = {node for each in alignment.diagnoses if each.cause == "bias" for node in each.blamed}
 
     def is_spare(unit: Unit) -> bool:
-        leaves = [cells.leaf for cells in unit.bias if cells.leaf not in patched]
+        leaves = [elements.leaf for elements in unit.bias if elements.leaf not in patched]
         return any(all(link.role == "fold" for link in alignment.mapping.of(leaf)) for leaf in leaves)
 
-    units = [unit for unit in units if unit.site not in blamed and unit.end not in alignment.excused]
+    units = [unit for unit in units if unit.site not in blamed and unit.end not in alignment.unexamined]
     ours = [unit for unit in units if is_spare(unit)]
     yield from _note(
         alignment,

@@ -34,7 +34,7 @@ class Unspeakable(Exception):
 
 
 @dataclass(frozen=True)
-class Term:
+class Expression:
     code: str
     axes: Axes = ()
     binds: int = ATOM
@@ -43,12 +43,12 @@ class Term:
     def within(self, binds: int) -> str:
         return self.code if self.binds >= binds else f"({self.code})"
 
-    def then(self, suffix: str, axes: Sequence[int | None]) -> Term:
+    def then(self, suffix: str, axes: Sequence[int | None]) -> Expression:
         if self.is_number:
             raise Unspeakable
-        return Term(self.within(ATOM) + suffix, tuple(axes))
+        return Expression(self.within(ATOM) + suffix, tuple(axes))
 
-    def arranged(self, wanted: Sequence[int | None], broadcasts: bool = False) -> Term:
+    def arranged(self, wanted: Sequence[int | None], broadcasts: bool = False) -> Expression:
         """With these axes. Whatever is dropped or added has length one."""
         term, wanted = self, list(wanted)
         while broadcasts and wanted and (wanted[0] is None or wanted[0] not in self.axes):
@@ -73,14 +73,18 @@ class Transcript:
     """`known` gives the port's own code for a node of the reference, if it has any."""
 
     def __init__(
-        self, known: Callable[[Node], Term | None], constants: Mapping[float, str], taken: Collection[str], batch: int
+        self,
+        known: Callable[[Node], Expression | None],
+        constants: Mapping[float, str],
+        taken: Collection[str],
+        batch: int,
     ) -> None:
         self._known, self._constants, self._taken, self._batch = known, constants, set(taken), batch
         self.statements: list[str] = []
-        self._terms: dict[Node, Term] = {}
-        self._first: Term | None = None  # a tensor that is as long as the batch
+        self._terms: dict[Node, Expression] = {}
+        self._first: Expression | None = None  # a tensor that is as long as the batch
 
-    def of(self, result: Node) -> Term:
+    def of(self, result: Node) -> Expression:
         def is_given(node: Node) -> bool:
             if number_in(node) is None and (term := self._known(node)) is not None:
                 self._terms[node] = term
@@ -102,28 +106,28 @@ class Transcript:
             raise Unspeakable
         return self._terms[result]
 
-    def _hoisted(self, term: Term, node: Node) -> Term:
+    def _hoisted(self, term: Expression, node: Node) -> Expression:
         noun = _NOUNS.get(node.op, "value")
         name = next(name for n in itertools.count(1) if (name := f"{noun}{n if n > 1 else ''}") not in self._taken)
         self._taken.add(name)
         self.statements.append(f"{name} = {term.code}")
-        return Term(name, term.axes)
+        return Expression(name, term.axes)
 
-    def _leaf(self, node: Node) -> Term:
+    def _leaf(self, node: Node) -> Expression:
         if node.kind != "constant":
             raise Unspeakable
         if (value := number_in(node)) is not None:
-            return Term(repr(value), is_number=True)
+            return Expression(repr(value), is_number=True)
         busy = tuple(axis for axis, length in enumerate(node.shape) if length > 1)
         device = f", device={self._first.code}.device" if self._first else ""
         if len(busy) == 1 and node.value.flatten().tolist() == list(range(node.size)):
-            return Term(f"torch.arange({node.size}{device})", busy)
+            return Expression(f"torch.arange({node.size}{device})", busy)
         if node.size > 8:
             raise Unspeakable
         values = re.sub(r"[\d.e-]*\d", lambda found: literal(float(found[0])), str(node.value.squeeze().tolist()))
-        return Term(f"torch.tensor({values}{device})", busy)
+        return Expression(f"torch.tensor({values}{device})", busy)
 
-    def _number(self, value: float, reader: Node) -> Term:
+    def _number(self, value: float, reader: Node) -> Expression:
         """A number that the reference's line does not hold may be a size, which another batch would change."""
         written = {each for place in reader.origin.places for each in numbers_in(place.source)}
         count = abs(1 / value if 0 < abs(value) < 1 else value)
@@ -135,12 +139,12 @@ class Transcript:
             and not any(math.isclose(abs(value), each, rel_tol=1e-6) for each in written)
         ):
             if value == self._batch and self._first:
-                return Term(f"len({self._first.code})", is_number=True)
+                return Expression(f"len({self._first.code})", is_number=True)
             if not name and value > 1:
                 raise Unspeakable
-        return Term(name or literal(value), binds=ATOM if name or value >= 0 else SIGN, is_number=True)
+        return Expression(name or literal(value), binds=ATOM if name or value >= 0 else SIGN, is_number=True)
 
-    def _term(self, argument: Any, reader: Node) -> Term:
+    def _term(self, argument: Any, reader: Node) -> Expression:
         term = self._terms[argument] if isinstance(argument, Node) else None
         if term is None or (term.is_number and re.fullmatch(r"-?(inf|[\d.e+-]+)", term.code)):
             return self._number(float(term.code if term else argument), reader)
@@ -156,16 +160,16 @@ class Transcript:
             return self._against(argument, reader, axes).code if axes is not None else self._plain(argument).code
         return self._number(argument, reader).code if isinstance(argument, float) else repr(argument).replace("'", '"')
 
-    def _plain(self, node: Node) -> Term:
+    def _plain(self, node: Node) -> Expression:
         return self._terms[node].arranged(range(len(node.shape)))
 
-    def _against(self, argument: Any, reader: Node, axes: Axes) -> Term:
+    def _against(self, argument: Any, reader: Node, axes: Axes) -> Expression:
         term = self._term(argument, reader)
         shift = len(reader.shape) - len(getattr(argument, "shape", ()))
         own = tuple(None if axis is None else axis + shift for axis in term.axes)
         return replace(term, axes=own).arranged(axes, broadcasts=True)
 
-    def _operation(self, node: Node) -> Term:
+    def _operation(self, node: Node) -> Expression:
         source = node.inputs[0] if node.inputs else node
         if node.op in ("permute", "transpose", "t", "reshape", "squeeze", "unsqueeze", "expand", "alias"):
             return self._viewed(node, source, self._terms[source])
@@ -177,7 +181,7 @@ class Transcript:
             return self._along(node)
         if node.op in ("mm", "bmm"):
             left, right = (self._plain(item) for item in node.arguments.values())
-            return Term(f"{left.within(PRODUCT)} @ {right.within(SIGN)}", _all(node), PRODUCT)
+            return Expression(f"{left.within(PRODUCT)} @ {right.within(SIGN)}", _all(node), PRODUCT)
         if node.op == "convolution" and not node.arguments["transposed"]:
             settings = {
                 key: node.arguments[key] for key in ("input", "weight", "stride", "padding", "dilation", "groups")
@@ -185,7 +189,7 @@ class Transcript:
             return self._call(node, f"conv{len(node.shape) - 2}d", settings, None)
         return self._call(node, spelling(node), node.arguments, None)
 
-    def _viewed(self, node: Node, source: Node, term: Term) -> Term:
+    def _viewed(self, node: Node, source: Node, term: Expression) -> Expression:
         if term.is_number:
             return term
         rank = len(source.shape)
@@ -212,7 +216,7 @@ class Transcript:
                 return term.arranged(old).then(view, new)
         raise Unspeakable
 
-    def _elementwise(self, node: Node) -> Term:
+    def _elementwise(self, node: Node) -> Expression:
         def shifted(item: Node) -> Axes:
             return tuple(None if a is None else a + len(node.shape) - len(item.shape) for a in self._terms[item].axes)
 
@@ -237,10 +241,10 @@ class Transcript:
             if (sign, right.code) in (("*", "1"), ("/", "1"), ("+", "0")):
                 return replace(left, axes=axes)
             tight = binds + (binds in (POWER, TEST, BITS))
-            return Term(f"{left.within(tight)} {sign} {right.within(binds + 1)}", axes, binds, not tensors)
+            return Expression(f"{left.within(tight)} {sign} {right.within(binds + 1)}", axes, binds, not tensors)
         first = self._against(next(iter(stated.values())), node, axes)
         if node.op in ("neg", "logical_not", "bitwise_not"):
-            return Term(f"{'-' if node.op == 'neg' else '~'}{first.within(SIGN)}", axes, SIGN, not tensors)
+            return Expression(f"{'-' if node.op == 'neg' else '~'}{first.within(SIGN)}", axes, SIGN, not tensors)
         if node.op == "cast":
             dtype = node.arguments["dtype"]
             name = "float" if dtype.is_floating_point else "bool" if dtype == torch.bool else "long"
@@ -252,7 +256,7 @@ class Transcript:
             )
         return self._call(node, spelling(node), stated, axes)
 
-    def _mean(self, quotient: Node) -> Term | None:
+    def _mean(self, quotient: Node) -> Expression | None:
         """A sum that is divided by its count."""
         total = quotient.arguments["self"]
         is_sum = isinstance(total, Node) and total.op == "sum" and total.inputs[0] in self._terms
@@ -260,7 +264,7 @@ class Transcript:
             return self._reduced(total, "mean")
         return None
 
-    def _reduced(self, node: Node, op: str) -> Term:
+    def _reduced(self, node: Node, op: str) -> Expression:
         source, given = node.inputs[0], node.arguments.get("dim")
         term, rank = self._terms[source], len(source.shape)
         over = {axis % rank for axis in ([given] if isinstance(given, int) else given or range(rank))}
@@ -277,7 +281,7 @@ class Transcript:
         settings = [str(dims[0] if len(dims) == 1 else tuple(dims)), *["keepdim=True"] * keeps, *rest]
         return term.then(f".{op}({', '.join(settings)})", axes)
 
-    def _along(self, node: Node) -> Term:
+    def _along(self, node: Node) -> Expression:
         """An operation along one axis works in any layout."""
         source = node.inputs[0]
         axis, own = node.arguments["dim"] % len(source.shape), self._terms[source].axes
@@ -293,12 +297,12 @@ class Transcript:
             return term.then(f"[{':, ' * dim}{start or ''}:{stop}{f':{step}' * (step > 1)}]", axes)
         if node.op == "cat":
             parts = ", ".join(self._terms[item].arranged(axes).code for item in node.arguments["tensors"])
-            return Term(f"torch.cat([{parts}], {dim})", axes)
+            return Expression(f"torch.cat([{parts}], {dim})", axes)
         if len(node.inputs) == 1:
             return self._call(node, spelling(node), {**node.arguments, "dim": dim}, axes)
         return self._call(node, spelling(node), node.arguments, None)
 
-    def _call(self, node: Node, name: str, arguments: Mapping[str, Any], axes: Axes | None) -> Term:
+    def _call(self, node: Node, name: str, arguments: Mapping[str, Any], axes: Axes | None) -> Expression:
         stated, result = _stated(arguments), _all(node) if axes is None else axes
         texts = [self._text(value, node, axes) for value in stated.values()]
         # By position for as long as none is left out.
@@ -310,7 +314,7 @@ class Transcript:
             return term.then(f".{name}({', '.join(texts[1:])})", result)
         if node.result or not (hasattr(F, name) or hasattr(torch, name)):
             raise Unspeakable
-        return Term(f"{'F' if hasattr(F, name) else 'torch'}.{name}({', '.join(texts)})", result)
+        return Expression(f"{'F' if hasattr(F, name) else 'torch'}.{name}({', '.join(texts)})", result)
 
 
 def _all(node: Node) -> Axes:

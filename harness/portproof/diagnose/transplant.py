@@ -12,13 +12,13 @@ from dataclasses import dataclass
 import torch
 
 from portproof.diagnose.scopes import Scope, Scopes
-from portproof.diagnose.transcript import ATOM, SUM, Axes, Term, Transcript, Unspeakable
+from portproof.diagnose.transcript import ATOM, SUM, Axes, Expression, Transcript, Unspeakable
 from portproof.errors import UserError
 from portproof.ir.node import Node, ancestry
 from portproof.ir.place import Place
 from portproof.ir.replay import Patches, Replay, ReplayError
-from portproof.mapping.cells import behind_moves
 from portproof.mapping.diagnosis import Diagnosis
+from portproof.mapping.elements import behind_views
 from portproof.mapping.layout import Layout
 from portproof.mapping.matching import relative_error
 from portproof.mapping.sweep import Sweep
@@ -193,7 +193,7 @@ class Transplants:
         edits: list[Edit] = []
         matched: set[Node] = set()
 
-        def known(node: Node) -> Term | None:
+        def known(node: Node) -> Expression | None:
             expected = self._sweep.probe.value(node)
             for name in names:
                 held = name.held
@@ -204,7 +204,7 @@ class Transplants:
                     if found is not None and _keeps_guard(node, held):
                         edits.extend(name.needs)
                         matched.add(node)
-                        return Term(name.code, found, name.binds)
+                        return Expression(name.code, found, name.binds)
             return None
 
         constants = {v: k for k, v in scope.frame.f_globals.items() if k.isupper() and type(v) is float}
@@ -227,12 +227,12 @@ class Transplants:
 
 def _keeps_guard(theirs: Node, ours: Node | torch.Tensor) -> bool:
     """A floor that no probe reaches changes no value, and must be written all the same."""
-    is_guard = theirs.op == "detach" or behind_moves(theirs).op in _GUARDS
+    is_guard = theirs.op == "detach" or behind_views(theirs).op in _GUARDS
     return (
         not is_guard
         or theirs.op == getattr(ours, "op", "") == "detach"
         or not isinstance(ours, Node)
-        or behind_moves(ours).op in _GUARDS
+        or behind_views(ours).op in _GUARDS
     )
 
 

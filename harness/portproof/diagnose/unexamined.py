@@ -8,8 +8,8 @@ from portproof.diagnose import ways
 from portproof.diagnose.causes.activation import NONE, Activation, recognise
 from portproof.diagnose.grafting import Part
 from portproof.ir.node import Node
+from portproof.ir.vocabulary import VIEWS
 from portproof.mapping.alignment import Alignment
-from portproof.mapping.cells import VIEWS
 from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.structure import Structure
 
@@ -17,10 +17,10 @@ from portproof.mapping.structure import Structure
 def activations(alignment: Alignment) -> Iterator[Diagnosis]:
     """One that a side lacks is not told, since it may only come later there."""
     for unit, (option, *_) in alignment.pairer.partners.items():
-        if unit.kind == "random" or not option.is_anchor or unit.end not in alignment.excused:
+        if unit.kind == "random" or not option.is_anchor or unit.end not in alignment.unexamined:
             continue
         ours, theirs = _after(alignment.port, unit.end), _after(alignment.reference, option.reference.end)
-        if ours and theirs and str(ours[1]) != str(theirs[1]) and ours[0].result in alignment.excused:
+        if ours and theirs and str(ours[1]) != str(theirs[1]) and ours[0].result in alignment.unexamined:
             (part, used), (other, wanted) = ours, theirs
             is_one_call = len({node.origin.number for node in part.steps}) == 1
             yield Diagnosis(

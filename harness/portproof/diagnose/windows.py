@@ -67,7 +67,7 @@ class Window:
 
 
 @dataclass(frozen=True)
-class Mismatch:
+class WindowPair:
     """One of the port's windows, and one of the reference's that it may be meant to be."""
 
     node: Node
@@ -93,7 +93,7 @@ class Mismatch:
         return Diagnosis(cause, problem, fix, used, wanted, blamed, (self.counterpart,), {node: self.patch}, **fields)
 
 
-def mismatches(segment: Segment) -> Iterator[Mismatch]:
+def mismatches(segment: Segment) -> Iterator[WindowPair]:
     for node in port_nodes(segment, "convolution", "pool"):
         current = segment.now(node)
         whole = _read(current, segment.alignment.port.graph.consumers)
@@ -107,7 +107,7 @@ def mismatches(segment: Segment) -> Iterator[Mismatch]:
                 continue
             if current.kind == "pool" or (ours.kernel, ours.kind) == (theirs.kernel, theirs.kind):
                 edit = applied(functools.partial(_slide, current, ours, theirs), node, *current.inputs)
-                yield Mismatch(node, other, ours, theirs, edit)
+                yield WindowPair(node, other, ours, theirs, edit)
 
 
 def _cropped(window: Window, node: Node, segment: Segment) -> Window | None:

@@ -27,7 +27,7 @@ from portproof.observe.record.size import within_memory
 from portproof.project.project import Project
 from portproof_shared.batches import make_batch, other_batches, padded
 from portproof_shared.behaviour import Arrays, Behaviour, observe
-from portproof_shared.probes import LEVELS, sample_cells
+from portproof_shared.probes import LEVELS, sample_elements
 from portproof_shared.survey import Plan, Survey, chosen_samples, in_mode, make_plan, survey
 
 
@@ -104,7 +104,7 @@ class TorchReference(Reference):
                 gradients = gradient_values(program, outputs["total"]) if (name, which) == ("losses", "probe") else {}
         finally:
             program.restore()
-        sampled = {key: value.flatten()[sample_cells(value.numel())] for key, value in gradients.items()}
+        sampled = {key: value.flatten()[sample_elements(value.numel())] for key, value in gradients.items()}
         texts = {} if name == "losses" else dict(program.texts)
         return Observation(
             _arrays(outputs), _arrays(drawn), updated=_arrays(updated), gradients=_arrays(sampled), texts=texts

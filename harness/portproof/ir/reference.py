@@ -40,6 +40,6 @@ class Observation:
     draws: Mapping[str, np.ndarray] = field(default_factory=dict)  # random draws, by the twin's key
     opaque: Mapping[str, np.ndarray] = field(default_factory=dict)  # results the twin can't compute
     updated: Mapping[str, np.ndarray] = field(default_factory=dict)  # weights that the pass wrote
-    # Of "total", by weight: the cells at portproof_shared.probes.sample_cells(size). Absent if none flows.
+    # Of "total", by weight: the elements at portproof_shared.probes.sample_elements(size). Absent if none flows.
     gradients: Mapping[str, np.ndarray] = field(default_factory=dict)
     texts: Mapping[str, np.ndarray] = field(default_factory=dict)  # outputs that are strings, by path

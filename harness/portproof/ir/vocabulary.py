@@ -19,7 +19,7 @@ PADS = frozenset(
 LOOKUPS = frozenset({"embedding", "index_select", "index", "gather"})
 _NAMES: dict[Kind, str] = {
     "move": """reshape permute transpose t squeeze unsqueeze expand slice select cat stack flip roll repeat unfold
-        detach pixel_shuffle pixel_unshuffle channel_shuffle im2col diagonal take_cells overwrite_cells
+        detach pixel_shuffle pixel_unshuffle channel_shuffle im2col diagonal take_elements overwrite_elements
         _pack_padded_sequence repeat_interleave rot90 slice_scatter select_scatter""",
     "matmul": "mm bmm mv dot",
     "convolution": "convolution",
@@ -77,13 +77,13 @@ def densify(indices: torch.Tensor, values: torch.Tensor, size: list[int]) -> tor
     return values.new_zeros(size).index_put(tuple(indices), values, accumulate=True)
 
 
-def take_cells(self: torch.Tensor, cells: torch.Tensor) -> torch.Tensor:
-    return self.reshape(-1)[cells]
+def take_elements(self: torch.Tensor, elements: torch.Tensor) -> torch.Tensor:
+    return self.reshape(-1)[elements]
 
 
-def overwrite_cells(self: torch.Tensor, source: torch.Tensor, cells: torch.Tensor) -> torch.Tensor:
-    """`self`, with the cells of `source` wherever `cells` is not negative."""
-    return torch.where(cells >= 0, source.reshape(-1)[cells.clamp(min=0)], self)
+def overwrite_elements(self: torch.Tensor, source: torch.Tensor, elements: torch.Tensor) -> torch.Tensor:
+    """`self`, with the elements of `source` wherever `elements` is not negative."""
+    return torch.where(elements >= 0, source.reshape(-1)[elements.clamp(min=0)], self)
 
 
 def batch_norm(

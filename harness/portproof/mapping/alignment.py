@@ -64,7 +64,7 @@ class Alignment:
         self.is_paired = False
         self.cuts: dict[Node, Cut] = {}
         self.goals: list[Goal] = []
-        self.excused: set[Node] = set()  # downstream of a fault that changed a shape, so not examined
+        self.unexamined: set[Node] = set()  # downstream of a fault that changed a shape, so not examined
         self.undecided: list[Unit] = []  # tied units whose trials ran out
 
     def now(self, node: Node) -> Node:

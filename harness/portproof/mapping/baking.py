@@ -14,7 +14,7 @@ import torch
 
 from portproof.ir.node import Node, ancestry
 from portproof.ir.replay import Replay
-from portproof.mapping.cells import Cells, behind_moves
+from portproof.mapping.elements import Elements, behind_views
 from portproof.mapping.linking import Way
 from portproof.mapping.mapping import Link, WeightMapping, Weights, computed_links
 from portproof.mapping.structure import Structure
@@ -24,24 +24,28 @@ Values = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
-class Layer:
+class FoldableLayer:
     """A linear unit, a fixed scale and shift for each channel, or the one followed by the other."""
 
     units: tuple[Unit, ...]
 
     @staticmethod
-    def starting_with(side: Structure, unit: Unit) -> Layer | None:
+    def starting_with(side: Structure, unit: Unit) -> FoldableLayer | None:
         if unit.kind != "linear":
-            return Layer((unit,)) if _is_fixed(unit) else None
-        if len(unit.kernel) > 1 or len(unit.pieces) > 1 or any(cells.leaf.kind != "weight" for cells in unit.kernel):
+            return FoldableLayer((unit,)) if _is_fixed(unit) else None
+        if (
+            len(unit.kernel) > 1
+            or len(unit.pieces) > 1
+            or any(elements.leaf.kind != "weight" for elements in unit.kernel)
+        ):
             return None
         after = side.downstream[unit]
-        follows = len(after) == 1 and after[0].operand and behind_moves(after[0].operand) is behind_moves(unit.end)
+        follows = len(after) == 1 and after[0].operand and behind_views(after[0].operand) is behind_views(unit.end)
         fits = follows and _is_fixed(after[0]) and after[0].weights[0].size == unit.kernel[0].shape[0]
-        return Layer((unit, after[0]) if fits else (unit,))
+        return FoldableLayer((unit, after[0]) if fits else (unit,))
 
     @property
-    def kernel(self) -> Cells | None:
+    def kernel(self) -> Elements | None:
         return next(iter(self.units[0].kernel), None)
 
     @property
@@ -56,7 +60,7 @@ class Layer:
     @functools.cached_property
     def roles(self) -> dict[Node, Role]:
         """Of all its weights but the kernel."""
-        biases: dict[Node, Role] = {cells.leaf: "shift" for cells in self.units[0].bias}
+        biases: dict[Node, Role] = {elements.leaf: "shift" for elements in self.units[0].bias}
         return biases | {leaf: role for unit in self.units for leaf, role in unit.leaves.items()}
 
     def neutral(self) -> Values:
@@ -105,7 +109,7 @@ def _value(node: Node, weights: Weights, given: dict[Node, torch.Tensor]) -> tor
     return Replay(lambda item: weights(item.name) if item.kind == "weight" else given.get(item)).value(node)
 
 
-def baked(ours: Layer, theirs: Layer, by_shape: Way) -> list[Link]:
+def baked(ours: FoldableLayer, theirs: FoldableLayer, by_shape: Way) -> list[Link]:
     """`by_shape` links the two kernels as they are, and so tells how one lies against the other."""
     layout = WeightMapping()
     for link in by_shape() if ours.kernel else ():
@@ -120,9 +124,9 @@ def baked(ours: Layer, theirs: Layer, by_shape: Way) -> list[Link]:
 
 
 def _solved(
-    ours: Layer, theirs: Layer, layout: WeightMapping, reference: Weights
+    ours: FoldableLayer, theirs: FoldableLayer, layout: WeightMapping, reference: Weights
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    def scale_of(layer: Layer, weights: Weights) -> torch.Tensor:
+    def scale_of(layer: FoldableLayer, weights: Weights) -> torch.Tensor:
         return layer.response(weights, 1.0) - layer.response(weights, 0.0)
 
     # Without its shifts, so that a large one costs the scale no digits.

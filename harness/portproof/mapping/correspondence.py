@@ -1,4 +1,4 @@
-"""Which cell of the reference's tensor each cell of the port's stands for, traced back to cut points."""
+"""Which element of the reference's tensor each element of the port's stands for, traced back to cut points."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ import torch
 from portproof.ir.node import Graph, Node, ancestry
 from portproof.ir.replay import ReplayError
 from portproof.mapping import layout as layouts
-from portproof.mapping.cells import data_inputs, move_labels
+from portproof.mapping.elements import data_inputs, move_labels
 from portproof.mapping.layout import Layout
 from portproof.mapping.matching import Cut
 
 
 @dataclass(frozen=True)
 class Labels:
-    """Equal labels mark the same cell. Each source takes a run of labels of its own."""
+    """Equal labels mark the same element. Each source takes a run of labels of its own."""
 
     port: torch.Tensor
     reference: torch.Tensor
@@ -76,14 +76,14 @@ class Tracer:
 
 
 def _way_back(graph: Graph, end: Node, is_cut: Callable[[Node], bool]) -> tuple[list[Node], list[Node]]:
-    """Back through whatever keeps each cell's identity: moves, and functions of one cell."""
+    """Back through whatever keeps each element's identity: moves, and functions of one element."""
 
     def varying(node: Node) -> list[Node]:
         return [item for item in data_inputs(node) if item not in graph.static]
 
     def ends_here(node: Node) -> bool:
         sources = varying(node)
-        keeps_cells = node.kind == "elementwise" and len(sources) == 1 and sources[0].shape == node.shape
-        return is_cut(node) or not sources or not (node.kind == "move" or keeps_cells)
+        keeps_elements = node.kind == "elementwise" and len(sources) == 1 and sources[0].shape == node.shape
+        return is_cut(node) or not sources or not (node.kind == "move" or keeps_elements)
 
     return ancestry([end], ends_here, varying)

@@ -20,7 +20,7 @@ _NORMS = ("normalisation", "batch norm")
 
 def left_over(alignment: Alignment, side: Structure) -> list[Node]:
     """The learnt weights that a side uses and that have no partner, but for biases that a batch norm removes."""
-    removed = {cells.leaf for unit in side.units if side.norm_after(unit) for cells in unit.bias}
+    removed = {elements.leaf for unit in side.units if side.norm_after(unit) for elements in unit.bias}
     used = (node for node in side.graph.live if node.kind == "weight" and side.is_trainable(node))
     return [leaf for leaf in used if not alignment.mapping.of(leaf) and leaf not in removed]
 
@@ -98,7 +98,7 @@ def _lacking(alignment: Alignment, side: Structure) -> dict[Node, int]:
     counts = {leaf: leaf.size for leaf in left_over(alignment, side)}
     for leaf, uses in side.reads_of.items():
         if leaf not in counts and side.is_trainable(leaf) and alignment.mapping.of(leaf):
-            open_uses = [use.elements for use in uses if alignment.mapping.lacks(use.cells)]
+            open_uses = [use.indices for use in uses if alignment.mapping.lacks(use.elements)]
             if open_uses:
                 counts[leaf] = int((~alignment.mapping.linked(leaf).flatten()[torch.cat(open_uses).unique()]).sum())
     return counts

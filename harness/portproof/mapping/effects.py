@@ -26,7 +26,7 @@ def drop_what_cancels(alignment: Alignment, on: Probe) -> list[Diagnosis]:
 
     A difference that would cancel later is blamed if a real fault comes first and keeps it from cancelling.
     """
-    if not alignment.diagnoses or alignment.excused or not alignment.goals:
+    if not alignment.diagnoses or alignment.unexamined or not alignment.goals:
         return []
     dropped: list[Diagnosis] = []
     for suspects in itertools.islice(_suspects(alignment.diagnoses[:]), _TRIALS):

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from portproof.ir.node import Node, ancestry
-from portproof.mapping.cells import VIEWS, Cells, behind_moves
+from portproof.ir.vocabulary import VIEWS
+from portproof.mapping.elements import Elements, behind_views
 from portproof.mapping.linking import Rows, Way, row_count
 from portproof.mapping.mapping import Link, links_between
 from portproof.mapping.matching import Cut
@@ -42,10 +43,10 @@ class Family:
     def _links(self, order: tuple[Unit, ...], whole: Unit, rows: Rows) -> Iterator[Link]:
         is_port = order[0].site.side == "port"
 
-        def part(held: list[Cells], *index: slice) -> list[Cells]:
-            return [cells.arranged(lambda positions: positions[rows][index]) for cells in held]
+        def part(held: list[Elements], *index: slice) -> list[Elements]:
+            return [elements.arranged(lambda positions: positions[rows][index]) for elements in held]
 
-        def linked(own: list[Cells], shared: list[Cells], **fields: object) -> Iterator[Link]:
+        def linked(own: list[Elements], shared: list[Elements], **fields: object) -> Iterator[Link]:
             return links_between(own, shared, **fields) if is_port else links_between(shared, own, **fields)
 
         start, has_bias = 0, False
@@ -74,7 +75,7 @@ def _is_plain(unit: Unit) -> bool:
 
 def _beside(side: Structure, unit: Unit) -> tuple[Unit, ...]:
     """The layers that read the same tensor, and whose results meet the same operations."""
-    readers = side.reading.get(behind_moves(unit.operand), []) if unit.operand else []
+    readers = side.reading.get(behind_views(unit.operand), []) if unit.operand else []
     alike = [each for each in readers if _is_plain(each) and each.kernel[0].shape[1:] == unit.kernel[0].shape[1:]]
     return tuple(each for each in alike if each is unit or _fate(side, each) == _fate(side, unit))
 
@@ -101,10 +102,10 @@ def _inputs_in_place(order: tuple[Unit, ...], whole: Unit, cuts: Mapping[Node, C
     """How well these layers' inputs match the parts that are joined for the whole one, by value and by width."""
 
     def identity(node: Node) -> Node:
-        base = behind_moves(node)
-        return behind_moves(cuts[base].reference) if base in cuts else base
+        base = behind_views(node)
+        return behind_views(cuts[base].reference) if base in cuts else base
 
-    joined = behind_moves(whole.operand) if whole.operand else None
+    joined = behind_views(whole.operand) if whole.operand else None
     if joined is None or joined.op != "cat":
         return 0
     return sum(

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from portproof.ir.node import Node
-from portproof.mapping.cells import Cells
+from portproof.mapping.elements import Elements
 
 _NEIGHBOURS = 256  # in the order of the first number, where the other numbers then decide
 _SAMPLE = 4096
@@ -45,8 +45,12 @@ def equal_rows(
 
 
 def strided_views(
-    ours: Sequence[Cells], here: torch.Tensor, theirs: Sequence[Cells], there: torch.Tensor, may_overlap: bool = False
-) -> Iterator[tuple[Cells, Cells]]:
+    ours: Sequence[Elements],
+    here: torch.Tensor,
+    theirs: Sequence[Elements],
+    there: torch.Tensor,
+    may_overlap: bool = False,
+) -> Iterator[tuple[Elements, Elements]]:
     """The blocks of two weights that are strided views of the other weight, given that `here` lies at `there`.
 
     Such a view may select a part, reorder axes, and join or split them. It can't flip a kernel, swap the parts of a
@@ -59,8 +63,8 @@ def strided_views(
 
 
 def _views(
-    blocks: Sequence[Cells], own: torch.Tensor, other: Node, positions: torch.Tensor, is_cropped: bool
-) -> Iterator[tuple[Cells, Cells]]:
+    blocks: Sequence[Elements], own: torch.Tensor, other: Node, positions: torch.Tensor, is_cropped: bool
+) -> Iterator[tuple[Elements, Elements]]:
     for block in blocks:
         if not is_cropped and block.positions.numel() > other.size:
             continue
@@ -73,9 +77,9 @@ def _views(
         coordinates = np.stack(np.unravel_index(found, part.shape), 1)
         if is_cropped:
             box = tuple(map(slice, coordinates.min(0).tolist(), (coordinates.max(0) + 1).tolist()))
-            part, coordinates = Cells(part.leaf, part.positions[box]), coordinates - coordinates.min(0)
+            part, coordinates = Elements(part.leaf, part.positions[box]), coordinates - coordinates.min(0)
         if (view := _view(part.shape, coordinates, other, positions.numpy())) is not None:
-            yield part, Cells(other, view)
+            yield part, Elements(other, view)
 
 
 def _view(shape: tuple[int, ...], coordinates: np.ndarray, other: Node, positions: np.ndarray) -> torch.Tensor | None:

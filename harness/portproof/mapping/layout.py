@@ -1,4 +1,4 @@
-"""How the cells of a port's tensor lie against those of the reference's."""
+"""How the elements of a port's tensor lie against those of the reference's."""
 
 from __future__ import annotations
 
@@ -86,22 +86,22 @@ def search(reference: torch.Tensor, port: torch.Tensor, closeness: float) -> Ite
     size = len(source)
     limit = closeness * float(source.abs().max())
     if abs(float(source[0] - target[0])) > limit or abs(float(source[-1] - target[-1])) > limit:
-        return  # no layout moves the first cell or the last
+        return  # no layout moves the first element or the last
     divisors = [n for low in range(1, math.isqrt(size) + 1) if size % low == 0 for n in {low, size // low}]
     budget = iter(range(SEARCH_BUDGET))
 
-    def extend(cells: torch.Tensor, digits: list[tuple[int, int]]) -> Iterator[Layout]:
-        if len(cells) == size:
+    def extend(elements: torch.Tensor, digits: list[tuple[int, int]]) -> Iterator[Layout]:
+        if len(elements) == size:
             ranked = sorted(digits, reverse=True)
             yield Layout.of([length for _, length in ranked], [ranked.index(digit) for digit in reversed(digits)])
             return
         following = digits[-1][0] * digits[-1][1] if digits else 1
-        steps = [step for step in divisors if step < size and abs(float(source[step] - target[len(cells)])) <= limit]
+        steps = [step for step in divisors if step < size and abs(float(source[step] - target[len(elements)])) <= limit]
         for step in sorted(steps, key=lambda step: (step != following, step)):
-            for length in _primes(size // len(cells)):
+            for length in _primes(size // len(elements)):
                 apart = all(step % (low * n) == 0 or low % (step * length) == 0 for low, n in digits)
                 if apart and size % (step * length) == 0 and next(budget, None) is not None:
-                    wider = (torch.arange(length)[:, None] * step + cells).reshape(-1)
+                    wider = (torch.arange(length)[:, None] * step + elements).reshape(-1)
                     if float((source[wider] - target[: len(wider)]).abs().max()) <= limit:
                         yield from extend(wider, [*digits, (step, length)])
 

@@ -11,8 +11,8 @@ import torch
 
 from portproof.ir.node import Node, ancestry
 from portproof.mapping import layout as layouts
-from portproof.mapping.cells import Cells
 from portproof.mapping.correspondence import Labels, Tracer
+from portproof.mapping.elements import Elements
 from portproof.mapping.layout import Layout
 from portproof.mapping.loops import Cell, Gates
 from portproof.mapping.mapping import Link, WeightMapping, links_between
@@ -69,16 +69,16 @@ class Linker:
             is_dense = patch is None and _is_pointwise(port) and _is_pointwise(reference)
             columns = self._column_order(port, reference, port.kernel[0].shape[1]) if is_dense else None
             note = "into" if columns is not None else "out of" if order is not their_rows else ""
-            ours = [cells.arranged(lambda p: p[rows]) for cells in port.kernel]
-            theirs = [cells.arranged(lambda p: p[order]) for cells in reference.kernel]
+            ours = [elements.arranged(lambda p: p[rows]) for elements in port.kernel]
+            theirs = [elements.arranged(lambda p: p[order]) for elements in reference.kernel]
             if columns is not None:
                 ours, theirs = _in_column_order(ours, theirs, columns)
             if patch is not None:
-                theirs = [cells.arranged(lambda p: _each_row(p, patch, ours[0].shape)) for cells in theirs]
+                theirs = [elements.arranged(lambda p: _each_row(p, patch, ours[0].shape)) for elements in theirs]
             links = list(links_between(ours, theirs, reordered=note))
-            our_bias = [cells.arranged(lambda p: p[rows]) for cells in port.bias]
-            links += links_between(our_bias, [cells.arranged(lambda p: p[order]) for cells in reference.bias])
-            return links + [Link(Cells.whole(a), _laid(b, a, 0)) for a, b in matched_leaves(port, reference)]
+            our_bias = [elements.arranged(lambda p: p[rows]) for elements in port.bias]
+            links += links_between(our_bias, [elements.arranged(lambda p: p[order]) for elements in reference.bias])
+            return links + [Link(Elements.whole(a), _laid(b, a, 0)) for a, b in matched_leaves(port, reference)]
 
         orders = self._row_orders(port, reference) if their_rows == slice(None) == rows else []
         return [
@@ -89,8 +89,8 @@ class Linker:
 
     def bias(self, port: Unit, reference: Unit) -> list[Link]:
         """For a further use of a kernel with a bias of its own, as where an embedding is also the output layer."""
-        is_new = not any(self.mapping.of(cells.leaf) for cells in (*port.bias, *reference.bias))
-        is_alike = {cells.shape for cells in port.bias} == {cells.shape for cells in reference.bias}
+        is_new = not any(self.mapping.of(elements.leaf) for elements in (*port.bias, *reference.bias))
+        is_alike = {elements.shape for elements in port.bias} == {elements.shape for elements in reference.bias}
         return list(links_between(port.bias, reference.bias)) if is_new and is_alike else []
 
     def _column_order(self, port: Unit, reference: Unit, width: int) -> Layout | torch.Tensor | None:
@@ -157,16 +157,16 @@ class Linker:
             links = []
             for ours, theirs in pairs:
                 if not self.mapping.of(ours) or ours.kind == "draw":
-                    cells = self._traced(port, ours, reference, theirs) if rank == 0 else None
-                    laid = cells or _laid(theirs, ours, max(rank - 1, 0), self.tracer)
-                    links.append(Link(Cells.whole(ours), laid, *((-1.0, 1.0) if flipped else (1.0, gaps[ours]))))
+                    elements = self._traced(port, ours, reference, theirs) if rank == 0 else None
+                    laid = elements or _laid(theirs, ours, max(rank - 1, 0), self.tracer)
+                    links.append(Link(Elements.whole(ours), laid, *((-1.0, 1.0) if flipped else (1.0, gaps[ours]))))
             return links + self._folded_bias(port, reference, links)
 
         ranks = range(count + 1) if count > 1 else [0]
         flips = (False, True) if pairs[0][0].op == "uniform" else (False,)
         return [lambda r=rank, f=flipped: way(r, f) for rank in ranks for flipped in flips]  # type: ignore[misc]
 
-    def _traced(self, port: Unit, ours: Node, reference: Unit, theirs: Node) -> Cells | None:
+    def _traced(self, port: Unit, ours: Node, reference: Unit, theirs: Node) -> Elements | None:
         """Lay a weight or a draw out as the tensor that it is applied to is laid out."""
         if port.operand is None or reference.operand is None or ours.size == 1:
             return None
@@ -176,8 +176,8 @@ class Linker:
         if labels is None or min(int(labels.port.min()), int(labels.reference.min())) < 0:
             return None
         try:
-            left = port.carried.get(ours, Cells.whole(ours)).listed().broadcast_to(labels.port.shape)
-            right = reference.carried.get(theirs, Cells.whole(theirs)).listed().broadcast_to(labels.reference.shape)
+            left = port.carried.get(ours, Elements.whole(ours)).listed().broadcast_to(labels.port.shape)
+            right = reference.carried.get(theirs, Elements.whole(theirs)).listed().broadcast_to(labels.reference.shape)
         except RuntimeError:
             return None
         by_label = torch.full((int(max(labels.port.max(), labels.reference.max())) + 1,), -1)
@@ -186,7 +186,7 @@ class Linker:
         positions[left] = by_label[labels.port]
         is_whole = int(positions.min()) >= 0 and len(positions.unique()) == ours.size
         consistent = is_whole and torch.equal(positions[left], by_label[labels.port])
-        return Cells(theirs, positions.reshape(ours.shape)) if consistent else None
+        return Elements(theirs, positions.reshape(ours.shape)) if consistent else None
 
     def _folded_bias(self, port: Unit, reference: Unit, links: list[Link]) -> list[Link]:
         """A bias that only the reference has, just before a batch norm, goes into the port's running mean."""
@@ -195,8 +195,8 @@ class Linker:
             if mean and len(source.bias) == 1 and self.reference.norm_after(source) is reference:
                 bias = source.bias[0]
                 if not self.mapping.of(bias.leaf) and bias.positions.numel() == mean.reference.leaf.size:
-                    cells = Cells(bias.leaf, bias.listed()[mean.reference.listed()])
-                    return [Link(mean.port, cells, -1.0, role="fold")]
+                    elements = Elements(bias.leaf, bias.listed()[mean.reference.listed()])
+                    return [Link(mean.port, elements, -1.0, role="fold")]
         return []
 
     def cell(self, port: Cell, reference: Cell) -> list[Way]:
@@ -248,7 +248,7 @@ def _is_attention(side: Structure, node: Node) -> bool:
 
 
 def _offset(unit: Unit, leaf: Node) -> float:
-    return next((use.offset for use in unit.uses if use.cells.leaf is leaf), 0.0)
+    return next((use.offset for use in unit.uses if use.elements.leaf is leaf), 0.0)
 
 
 def _data(unit: Unit, operand: Node) -> Node:
@@ -259,18 +259,18 @@ def _data(unit: Unit, operand: Node) -> Node:
     return next((node for node in read if node.shape == unit.end.shape), operand)
 
 
-def _laid(theirs: Node, ours: Node, rank: int, tracer: Tracer | None = None) -> Cells:
+def _laid(theirs: Node, ours: Node, rank: int, tracer: Tracer | None = None) -> Elements:
     options = layouts.likely(theirs.shape, ours.shape, tracer.hints if tracer and ours.kind == "draw" else ())
     layout = options[min(rank, len(options) - 1)]
-    return Cells.whole(theirs).arranged(lambda positions: layout.apply(positions, ours.shape))
+    return Elements.whole(theirs).arranged(lambda positions: layout.apply(positions, ours.shape))
 
 
 def _in_column_order(
-    ours: list[Cells], theirs: list[Cells], columns: Layout | torch.Tensor
-) -> tuple[list[Cells], list[Cells]]:
+    ours: list[Elements], theirs: list[Elements], columns: Layout | torch.Tensor
+) -> tuple[list[Elements], list[Elements]]:
     return (
-        [cells.arranged(lambda positions: _columns(positions, columns, unchanged=True)) for cells in ours],
-        [cells.arranged(lambda positions: _columns(positions, columns)) for cells in theirs],
+        [elements.arranged(lambda positions: _columns(positions, columns, unchanged=True)) for elements in ours],
+        [elements.arranged(lambda positions: _columns(positions, columns)) for elements in theirs],
     )
 
 

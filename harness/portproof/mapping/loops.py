@@ -7,10 +7,10 @@ from typing import Literal
 
 from portproof.ir.node import Graph, Node, ancestry
 from portproof.ir.vocabulary import number_in
-from portproof.mapping.cells import Carriers, Cells, behind_moves
+from portproof.mapping.elements import Carriers, Elements, behind_views
 from portproof.mapping.units import Unit
 
-Gates = list[list[Cells]]  # for each gate, its block of a weight
+Gates = list[list[Elements]]  # for each gate, its block of a weight
 _SUMS = frozenset({"add", "mul", "sub"})
 
 
@@ -26,7 +26,7 @@ class Cell(Unit):
     @property
     def weights(self) -> list[Node]:
         blocks = [*self.input_gates, *self.hidden_gates, *(gate for bias in self.biases for gate in bias)]
-        return list(dict.fromkeys(cells.leaf for block in blocks for cells in block))
+        return list(dict.fromkeys(elements.leaf for block in blocks for elements in block))
 
     @property
     def dimensions(self) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
@@ -41,11 +41,17 @@ def with_cells(graph: Graph, carriers: Carriers, units: list[Unit]) -> list[Unit
     return sorted([*rest, *cells], key=lambda unit: unit.site.index)
 
 
-def _blocks(parts: list[Cells], width: int, columns: slice = slice(None)) -> Gates:
-    def block(cells: Cells, start: int) -> Cells:
-        return cells.arranged(lambda p: p[start : start + width] if p.dim() == 1 else p[start : start + width, columns])
+def _blocks(parts: list[Elements], width: int, columns: slice = slice(None)) -> Gates:
+    def block(elements: Elements, start: int) -> Elements:
+        return elements.arranged(
+            lambda p: p[start : start + width] if p.dim() == 1 else p[start : start + width, columns]
+        )
 
-    return [[block(cells, start) for cells in parts] for start in range(0, parts[0].shape[0], width)] if parts else []
+    return (
+        [[block(elements, start) for elements in parts] for start in range(0, parts[0].shape[0], width)]
+        if parts
+        else []
+    )
 
 
 def _layers(graph: Graph, carriers: Carriers) -> list[Cell]:
@@ -113,11 +119,11 @@ class _Unrolled:
         if len(cell.input_gates) != count or any(gate[0].shape[0] != width for gate in cell.input_gates):
             return None
         loose = [self.shifts[node] for node in inside if node in self.shifts]
-        loose_cells = [cells.without_repeats() for unit in loose for cells in unit.carried.values()]
+        loose_elements = [elements.without_repeats() for unit in loose for elements in unit.carried.values()]
         biases = [
             [gate for unit in inputs for gate in _blocks(unit.bias, width)],
             [gate for unit in hidden if columns is None for gate in _blocks(unit.bias, width)],
-            [gate for cells in sorted(loose_cells, key=_position) for gate in _blocks([cells], width)],
+            [gate for elements in sorted(loose_elements, key=_position) for gate in _blocks([elements], width)],
         ]
         cell.biases = [bias for bias in biases if len(bias) == count]
         cell.members = self._members(hidden, inside)
@@ -138,7 +144,7 @@ class _Unrolled:
 
     def _columns(self, hidden: list[Unit]) -> tuple[slice, slice, Node] | None:
         """For a kernel that reads the input and the state joined: the columns of each, and the input."""
-        joined = behind_moves(hidden[0].operand) if hidden[0].operand else None
+        joined = behind_views(hidden[0].operand) if hidden[0].operand else None
         if joined is None or joined.op != "cat" or len(parts := joined.arguments["tensors"]) != 2:
             return None
         is_state = [not self._feeders(part).isdisjoint(map(_key, hidden)) for part in parts]
@@ -166,8 +172,8 @@ def _key(unit: Unit) -> object:
     return unit.kernel[0].key
 
 
-def _position(cells: Cells) -> tuple[int, int]:
-    return cells.leaf.index, cells.key[1]
+def _position(elements: Elements) -> tuple[int, int]:
+    return elements.leaf.index, elements.key[1]
 
 
 def _in_order(units: list[Unit]) -> list[Unit]:

@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 
 from portproof.ir.node import Node
-from portproof.mapping.cells import Cells
+from portproof.mapping.elements import Elements
 from portproof_shared.lazy import Lazy
 
 Weights = Callable[[str], torch.Tensor]  # one side's, by name
@@ -17,30 +17,30 @@ Weights = Callable[[str], torch.Tensor]  # one side's, by name
 
 @dataclass(frozen=True, eq=False)
 class Link:
-    """port cells += factor * reference cells + offset. Both have one shape."""
+    """port elements += factor * reference elements + offset. Both have one shape."""
 
-    port: Cells
-    reference: Cells
+    port: Elements
+    reference: Elements
     factor: float = 1.0
     offset: float = 0.0
     # "second": a bias that the port has twice, and that starts at zero. "fold": a bias moved into a running mean.
     # "computed": the reference's weight only goes into the `formula` for the port's, and their elements are not paired.
     role: Literal["same", "second", "fold", "computed"] = "same"
-    reordered: str = ""  # why the cells are in another order, if that is worth a note
+    reordered: str = ""  # why the elements are in another order, if that is worth a note
     formula: Callable[[Weights], torch.Tensor] | None = None
     is_given: bool = False  # by the user, not found by dataflow
 
     @property
     def is_whole(self) -> bool:
-        """Whether it takes every cell of the reference's weight."""
+        """Whether it takes every element of the reference's weight."""
         return self.reference.positions.numel() == self.reference.leaf.size
 
     def both(self, port: torch.Tensor, reference: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The linked cells of two tensors shaped as the two weights are, such as their gradients."""
+        """The linked elements of two tensors shaped as the two weights are, such as their gradients."""
         return self.port.read(port), self.reference.read(reference)
 
 
-def links_between(port: Iterable[Cells], reference: Iterable[Cells], **fields: object) -> Iterator[Link]:
+def links_between(port: Iterable[Elements], reference: Iterable[Elements], **fields: object) -> Iterator[Link]:
     """Links for two tensors of one shape, each of which may be pieced together from several weights."""
     reference = list(reference)
     for ours in port:
@@ -53,11 +53,11 @@ def links_between(port: Iterable[Cells], reference: Iterable[Cells], **fields: o
             if bool(shared.all()):
                 yield Link(ours, theirs, **fields)  # type: ignore[arg-type]
             elif bool(shared.any()):
-                yield Link(Cells(ours.leaf, left[shared]), Cells(theirs.leaf, right[shared]), **fields)  # type: ignore[arg-type]
+                yield Link(Elements(ours.leaf, left[shared]), Elements(theirs.leaf, right[shared]), **fields)  # type: ignore[arg-type]
 
 
 def computed_links(leaf: Node, sources: Iterable[Node], formula: Callable[[Weights], torch.Tensor]) -> list[Link]:
-    return [Link(Cells.whole(leaf), Cells.whole(source), role="computed", formula=formula) for source in sources]
+    return [Link(Elements.whole(leaf), Elements.whole(source), role="computed", formula=formula) for source in sources]
 
 
 class WeightMapping:
@@ -96,23 +96,23 @@ class WeightMapping:
     def linked(self, leaf: Node) -> torch.Tensor:
         """Which elements of a weight have a partner."""
         parts = [link.port if leaf.side == "port" else link.reference for link in self.of(leaf)]
-        is_whole = any(cells.positions.numel() == leaf.size for cells in parts)
+        is_whole = any(elements.positions.numel() == leaf.size for elements in parts)
         if is_whole or not parts:
             return torch.tensor(is_whole).expand(leaf.shape)
         mask = torch.zeros(leaf.size, dtype=torch.bool)
-        for cells in parts:
-            cells.write(mask, torch.tensor(True))
+        for elements in parts:
+            elements.write(mask, torch.tensor(True))
         return mask.reshape(leaf.shape)
 
-    def lacks(self, cells: Cells) -> bool:
+    def lacks(self, elements: Elements) -> bool:
         """Whether any of these elements has no partner."""
-        if not (links := self.of(cells.leaf)):
+        if not (links := self.of(elements.leaf)):
             return True
-        parts = [link.port if cells.leaf.side == "port" else link.reference for link in links]
-        if sum(part.positions.numel() for part in parts) >= cells.leaf.size:
+        parts = [link.port if elements.leaf.side == "port" else link.reference for link in links]
+        if sum(part.positions.numel() for part in parts) >= elements.leaf.size:
             return False
-        read = cells.without_broadcast().listed()
-        return not bool(self.linked(cells.leaf).flatten()[read[read >= 0]].all())
+        read = elements.without_broadcast().listed()
+        return not bool(self.linked(elements.leaf).flatten()[read[read >= 0]].all())
 
     @property
     def pairs(self) -> dict[str, tuple[str, ...]]:
@@ -144,8 +144,8 @@ class WeightMapping:
         return flat.reshape(leaf.shape)
 
 
-def _reshaped(cells: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+def _reshaped(elements: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
     """A dense kernel whose columns are reordered is copied in the order in which it lies, which is faster."""
-    if len(shape) == 2 and cells.dim() > 2 and cells.shape[0] == shape[0] and cells.stride(0) == 1:
-        return cells.movedim(0, -1).reshape(shape[::-1]).t()
-    return cells.reshape(shape)
+    if len(shape) == 2 and elements.dim() > 2 and elements.shape[0] == shape[0] and elements.stride(0) == 1:
+        return elements.movedim(0, -1).reshape(shape[::-1]).t()
+    return elements.reshape(shape)

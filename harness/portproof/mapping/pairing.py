@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from portproof.ir.node import Node
-from portproof.mapping.baking import Layer, baked
-from portproof.mapping.cells import Cells, behind_moves
+from portproof.mapping.baking import FoldableLayer, baked
+from portproof.mapping.elements import Elements, behind_views
 from portproof.mapping.families import families
 from portproof.mapping.likeness import fused_position, likeness
 from portproof.mapping.linking import Linker, Way, kernels_fit, matched_leaves, row_count
@@ -85,7 +85,7 @@ class Pairer:
                 links = options[0].way()
                 ours = [link.port.leaf for link in links if len(mapping.of(link.port.leaf)) == 1]
                 theirs = [link.reference.leaf for link in links]
-                if any(mapping.lacks(Cells.whole(leaf)) for leaf in (*ours, *theirs)):
+                if any(mapping.lacks(Elements.whole(leaf)) for leaf in (*ours, *theirs)):
                     options[0] = replace(options[0], fits=False)
 
     def _was_paired_with_family(self, unit: Unit) -> bool:
@@ -100,7 +100,7 @@ class Pairer:
         if self._was_paired_with_family(unit):
             return []
         near = self._nearby(unit)
-        readers = self.reference.reading.get(behind_moves(holds), []) if holds else []
+        readers = self.reference.reading.get(behind_views(holds), []) if holds else []
         if linked := self._linked_partners(unit, piece, linker):
             return self._instances(unit, linked, near, readers, linker)
         wanted = self.forced.get(self.port.name(unit))
@@ -196,13 +196,13 @@ class Pairer:
 
     def _linked_partners(self, unit: Unit, piece: int, linker: Linker) -> list[Unit]:
         if unit.kernel:
-            rows = (cells.arranged(lambda positions: positions[unit.pieces[piece]][-1:]) for cells in unit.kernel)
+            rows = (elements.arranged(lambda positions: positions[unit.pieces[piece]][-1:]) for elements in unit.kernel)
             holding = (each for each in rows if each.is_view or int(each.positions.reshape(-1)[-1]) >= 0)
-            cells = next(holding, unit.kernel[0])
-            links = linker.mapping.of(cells.leaf)
-            if any(link.port.positions.numel() < cells.leaf.size for link in links):
+            elements = next(holding, unit.kernel[0])
+            links = linker.mapping.of(elements.leaf)
+            if any(link.port.positions.numel() < elements.leaf.size for link in links):
                 # Not the first row, which an embedding's padding may leave unpaired.
-                last = int(cells.listed().reshape(-1)[-1])
+                last = int(elements.listed().reshape(-1)[-1])
                 links = [link for link in links if bool((link.port.listed() == last).any())]
         else:
             links = [link for leaf in unit.weights for link in linker.mapping.of(leaf)]
@@ -279,7 +279,7 @@ class Pairer:
     def _baked(self, unit: Unit, other: Unit, ways: list[Way]) -> list[Option]:
         if not self.inference:
             return []
-        ours, theirs = Layer.starting_with(self.port, unit), Layer.starting_with(self.reference, other)
+        ours, theirs = FoldableLayer.starting_with(self.port, unit), FoldableLayer.starting_with(self.reference, other)
         if ours is None or theirs is None or ours.form == theirs.form:
             return []
         bake, both = functools.partial(baked, ours, theirs), (*ours.units, *theirs.units)

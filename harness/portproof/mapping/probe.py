@@ -96,11 +96,11 @@ class Probe:
             return
         self._calibrated = True
         for unit in self._reference.units:
-            for leaf, role in [*unit.leaves.items(), *((cells.leaf, "shift") for cells in unit.bias)]:
+            for leaf, role in [*unit.leaves.items(), *((elements.leaf, "shift") for elements in unit.bias)]:
                 if self._is_free(leaf):
                     self._factors[leaf.name] = self.level ** _POWER_OF_LEVEL.get(role, 0)
         for unit in self._reference.units:
-            kernels = [cells.leaf for cells in unit.kernel]
+            kernels = [elements.leaf for elements in unit.kernel]
             is_new = all(leaf.name not in self._weights and leaf.name not in self._factors for leaf in kernels)
             if len(kernels) == 1 and not unit.leaves and self._is_free(kernels[0]) and is_new:
                 self._rescale(unit.site, kernels[0], self.level)
@@ -126,6 +126,6 @@ def own_draw(node: Node, seed: int) -> torch.Tensor:
         return node.value  # type: ignore[no-any-return]
     values = draws.sample(node.op, node.shape, generator_for(f"{node.side} {node.name}", seed))
     if node.op == "uniform" and node.size > 1:
-        # However few the cells (one a sample, in drop path), one is dropped and one is kept.
+        # However few the elements (one a sample, in drop path), one is dropped and one is kept.
         values.view(-1)[:2] = torch.tensor([1e-4, 1 - 1e-4])
     return values

@@ -14,7 +14,7 @@ import torch
 
 from portproof.ir.node import Node, Side
 from portproof.ir.reference import Weight
-from portproof.mapping.cells import Cells
+from portproof.mapping.elements import Elements
 from portproof.mapping.index_maps import equal_rows, strided_views
 from portproof.mapping.mapping import Link, WeightMapping, Weights, computed_links
 
@@ -82,7 +82,7 @@ class FromFunction:
             first = [link for link in beside if link.port.leaf.shape == leaf.shape and "bias" in link.port.leaf.name]
             if not found and first and "bias" in name and not result[name].any():  # a recurrent layer's second bias
                 for link in plain.of_port(first[-1].port.leaf.name):
-                    yield Link(Cells(leaf, link.port.positions), link.reference, 0.0, role="second")
+                    yield Link(Elements(leaf, link.port.positions), link.reference, 0.0, role="second")
             else:  # a constant is counted with its layer
                 found = found or [link.reference.leaf for link in beside[:1]] or [*self._theirs.values()][:1]
                 yield from computed_links(leaf, found, functools.partial(self._value, name, found, sample))
@@ -103,11 +103,11 @@ class FromFunction:
         return self._last[1][name].float()
 
 
-def _as_views(ours: Node, here: torch.Tensor, theirs: Node, there: torch.Tensor) -> tuple[Cells, Cells]:
+def _as_views(ours: Node, here: torch.Tensor, theirs: Node, there: torch.Tensor) -> tuple[Elements, Elements]:
     """Strides take no memory, and can be told in words; other maps are kept as lists."""
-    views = strided_views([Cells.whole(ours)], here, [Cells.whole(theirs)], there)
+    views = strided_views([Elements.whole(ours)], here, [Elements.whole(theirs)], there)
     exact = (pair for pair in views if pair[0].positions.numel() == len(here))
-    return next(exact, (Cells(ours, here), Cells(theirs, there)))
+    return next(exact, (Elements(ours, here), Elements(theirs, there)))
 
 
 def from_equal_values(
@@ -122,13 +122,13 @@ def from_equal_values(
     for leaf, value in sides[0].items():
         if len(equal := by_print.get(_fingerprint(value), [])) == 1:
             other = sides[1][equal[0]]
-            listed = Cells(leaf, value.flatten().argsort()), Cells(equal[0], other.flatten().argsort())
+            listed = Elements(leaf, value.flatten().argsort()), Elements(equal[0], other.flatten().argsort())
             mapping.add(next(_equal_parts(leaf, value, equal[0], other), None) or Link(*listed))
     rest = [[leaf for leaf in side if not mapping.of(leaf)] for side in sides]
     for leaf, part in itertools.islice(itertools.product(*rest), _MOST_PAIRS if mapping.links else 0):
         for link in itertools.islice(_equal_parts(leaf, sides[0][leaf], part, sides[1][part]), 1):
             mapping.add(link)
-    return [replace(link, is_given=True) for link in mapping.links if not mapping.lacks(Cells.whole(link.port.leaf))]
+    return [replace(link, is_given=True) for link in mapping.links if not mapping.lacks(Elements.whole(link.port.leaf))]
 
 
 def _telling(leaves: Mapping[str, Node], weights: Weights) -> dict[Node, torch.Tensor]:
@@ -143,5 +143,5 @@ def _fingerprint(value: torch.Tensor) -> object:
 
 def _equal_parts(ours: Node, left: torch.Tensor, theirs: Node, right: torch.Tensor) -> Iterator[Link]:
     for here, there in itertools.islice(equal_rows(left.reshape(-1, 1), right.reshape(-1, 1), 0.0), 1):
-        views = strided_views([Cells.whole(ours)], here, [Cells.whole(theirs)], there)
+        views = strided_views([Elements.whole(ours)], here, [Elements.whole(theirs)], there)
         yield from (Link(own, other) for own, other in views if torch.equal(own.read(left), other.read(right)))

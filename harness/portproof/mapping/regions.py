@@ -8,7 +8,7 @@ import torch
 
 from portproof.ir.node import Node, ancestry
 from portproof.ir.replay import Replay
-from portproof.mapping.cells import Cells
+from portproof.mapping.elements import Elements
 from portproof.mapping.structure import Structure
 from portproof.mapping.units import Unit, Use
 
@@ -26,7 +26,7 @@ class Region:
         self.end, self._static = end, side.graph.static
         self.nodes = set(ancestry([end], is_outside, lambda node: node.inputs if _is_linear(side, node) else ())[0])
         self.uses = [use for node in sorted(self.nodes, key=lambda n: n.index) for use in side.uses.get(node, ())]
-        self.leaves = list(dict.fromkeys(use.cells.leaf for use in self.uses))
+        self.leaves = list(dict.fromkeys(use.elements.leaf for use in self.uses))
         self.work = sum(node.size for node in (*self.nodes, *self.leaves))
 
     def value(self, weights: Mapping[Node, torch.Tensor], outside: Callable[[Node], torch.Tensor]) -> torch.Tensor:
@@ -66,10 +66,16 @@ def meet(side: Structure, first: Unit, second: Unit) -> bool:
     return not set(ends_of(side, first)).isdisjoint(ends_of(side, second))
 
 
-def blocks_of(side: Structure, use: Use) -> list[Cells]:
+def blocks_of(side: Structure, use: Use) -> list[Elements]:
     """The shapes that a weight takes on its way to this use; in one of them, the other side's is a strided view."""
-    leaf = use.cells.leaf
-    shapes = (cells for node in ancestry([use.node])[0] for cells in side.carriers.of(node) if cells.leaf is leaf)
-    read = [cells for cells in map(Cells.without_broadcast, shapes) if cells.positions.numel() == len(use.elements)]
-    whole = [Cells.whole(leaf)] if len(side.reads_of[leaf]) == 1 or not read else []
-    return list({(cells.shape, cells.key): cells for cells in (*whole, *read)}.values())
+    leaf = use.elements.leaf
+    shapes = (
+        elements for node in ancestry([use.node])[0] for elements in side.carriers.of(node) if elements.leaf is leaf
+    )
+    read = [
+        elements
+        for elements in map(Elements.without_broadcast, shapes)
+        if elements.positions.numel() == len(use.indices)
+    ]
+    whole = [Elements.whole(leaf)] if len(side.reads_of[leaf]) == 1 or not read else []
+    return list({(elements.shape, elements.key): elements for elements in (*whole, *read)}.values())

@@ -12,7 +12,7 @@ import torch
 from portproof.ir.node import Node, ancestry
 from portproof.ir.replay import Patches, Replay, ReplayError
 from portproof.mapping.alignment import Alignment, Allowed, Leaves
-from portproof.mapping.cells import behind_moves
+from portproof.mapping.elements import behind_views
 from portproof.mapping.layout import Layout
 from portproof.mapping.matching import ROUNDING, Cut, Matcher, best_of, closest
 
@@ -146,7 +146,7 @@ class Segment:
         changed = [node for node in self.port if node in stale and node in replay.values and node not in grafted]
         for node in filter(self._is_activation, reversed(changed)):
             cut = self._matcher.find(replay.values[node], self.hints)
-            if cut is not None and behind_moves(cut.reference) not in grafted:
+            if cut is not None and behind_views(cut.reference) not in grafted:
                 before = self._error_before(node, cut)
                 if before > 3 * ROUNDING:
                     return Trial(before, cut.error, False)

@@ -18,7 +18,7 @@ from portproof.ir.node import Node
 from portproof.ir.replay import Replay, ReplayError
 from portproof.mapping import layout as layouts
 from portproof.mapping.alignment import Alignment
-from portproof.mapping.cells import behind_moves
+from portproof.mapping.elements import behind_views
 from portproof.mapping.index_maps import equal_rows, strided_views
 from portproof.mapping.layout import Layout
 from portproof.mapping.mapping import Link, links_between
@@ -79,7 +79,7 @@ class Solver:
     def with_solutions(self, unit: Unit, by_shape: list[Option], holds: Node | None) -> list[Option]:
         """The options for a unit, which reads the reference's `holds`. Where shapes give a plain answer, it stands."""
         alignment, fitting = self._alignment, [option for option in by_shape if option.fits]
-        readers = alignment.reference.reading.get(behind_moves(holds), ()) if holds else None
+        readers = alignment.reference.reading.get(behind_views(holds), ()) if holds else None
         is_plain = fitting and _is_plain(alignment.port, unit, fitting[0])
         is_rivalled = any(_is_a_share(alignment.reference, each) and self._open(each) for each in readers or ())
         if is_plain and not is_rivalled and (readers is None or fitting[0].references[0] in readers):
@@ -100,7 +100,7 @@ class Solver:
         port, partners = self._alignment.port, self._alignment.pairer.partners.get(unit, ())
         if partners and unit.kind == "linear" and not unit.bias and (earlier := self._earlier_bias(unit, partners[0])):
             return earlier
-        is_open = any(port.is_trainable(use.cells.leaf) for use in self._open(unit))
+        is_open = any(port.is_trainable(use.elements.leaf) for use in self._open(unit))
         if not is_open or not partners or not all(option.fits for option in partners) or port.norm_after(unit):
             return []
         return [replace(each.option, covers_port=False) for each in self._remembered(unit, None) if each.option.way()]
@@ -108,11 +108,11 @@ class Solver:
     def _earlier_bias(self, unit: Unit, partner: Option) -> list[Option]:
         """As in (x + b) + f(x), where the bias is read before the layers that tell which one it is."""
         port, other = self._alignment.port, partner.reference
-        if not partner.fits or not other.bias or any(self._mapping.of(cells.leaf) for cells in other.bias):
+        if not partner.fits or not other.bias or any(self._mapping.of(elements.leaf) for elements in other.bias):
             return []
         for each in port.units[: port.units.index(unit)]:
-            is_bare = each.uses and all(use.role == "shift" and self._mapping.lacks(use.cells) for use in each.uses)
-            ours = [use.cells.without_repeats() for use in each.uses] if is_bare else []
+            is_bare = each.uses and all(use.role == "shift" and self._mapping.lacks(use.elements) for use in each.uses)
+            ours = [use.elements.without_repeats() for use in each.uses] if is_bare else []
             if ours and ours[0].shape == other.bias[0].shape and meet(port, each, unit):
                 links = list(links_between(ours, other.bias))
                 return [Option(other, way=links.copy, covers_port=False, is_solved=True, claims=False)]
@@ -140,7 +140,7 @@ class Solver:
 
     def _may_hold(self, other: Unit, unit: Unit) -> bool:
         ours, theirs = self._open(unit), self._open(other)
-        partners = {link.reference.leaf.name for use in ours for link in self._mapping.of(use.cells.leaf)}
+        partners = {link.reference.leaf.name for use in ours for link in self._mapping.of(use.elements.leaf)}
         if all(use.role in _SHIFTS for use in ours):
             reference, paired = self._alignment.reference, self._alignment.pairer.partners.get(unit, ())
             # A layer's spare bias can only be one that is added into the same sum, not a later layer's or norm's.
@@ -158,7 +158,9 @@ class Solver:
 
         def is_unusual(each: Unit) -> bool:
             is_split = len({(use.node, use.role) for use in each.uses}) < len(each.uses)
-            return is_split or _has_many_axes(each) or any(len(use.elements) < use.cells.leaf.size for use in each.uses)
+            return (
+                is_split or _has_many_axes(each) or any(len(use.indices) < use.elements.leaf.size for use in each.uses)
+            )
 
         for other in candidates[:_GUESSES] if any(use.role not in _SHIFTS for use in self._open(unit)) else ():
             ours, theirs = unit.operand, other.operand
@@ -179,8 +181,9 @@ class Solver:
             matches = [
                 _Match(use, theirs, link, True)
                 for use, theirs in itertools.product(ours, self._open(other))
-                if theirs.role == use.role and use.cells.without_repeats().shape == theirs.cells.without_repeats().shape
-                for link in links_between([use.cells.without_repeats()], [theirs.cells.without_repeats()])
+                if theirs.role == use.role
+                and use.elements.without_repeats().shape == theirs.elements.without_repeats().shape
+                for link in links_between([use.elements.without_repeats()], [theirs.elements.without_repeats()])
             ]
             is_one_sum = len({(match.ours.site, match.theirs.site) for match in matches}) == 1
             if is_one_sum and self._is_in_place(unit, matches[0]):
@@ -199,10 +202,10 @@ class Solver:
         )
 
     def _owner(self, use: Use) -> Unit:
-        return next(unit for unit in self._alignment.reference.using[use.cells.leaf.name] if use in unit.uses)
+        return next(unit for unit in self._alignment.reference.using[use.elements.leaf.name] if use in unit.uses)
 
     def _open(self, unit: Unit) -> list[Use]:
-        return [use for use in unit.uses if self._mapping.lacks(use.cells)]
+        return [use for use in unit.uses if self._mapping.lacks(use.elements)]
 
     def _solve(self, unit: Unit, candidates: list[Unit], trials: int) -> list[Solution]:
         """The distinct ways to map a unit's weights, the best supported first."""
@@ -269,12 +272,12 @@ class Solver:
         projections = torch.stack([layout.apply(each, ours.end.shape) for each in _projections(theirs.end)])
         gradients = self._backward(ours)(projections) | self._their_gradients(theirs)
         taken = {leaf: self._mapping.linked(leaf).flatten().clone() for leaf in gradients}
-        found = []
+        found: list[_Match] = []
         for use, other in itertools.product(sorted(ours.uses, key=lambda use: use not in unit.uses), theirs.uses):
             if use not in unit.uses and not any(match.ours in unit.uses for match in found):
                 break  # the other units' weights matter only to the values of a region that this one has a place in
             for link in self._links(use, other, gradients) if self._could_pair(use, other) else ():
-                sides = [(taken[cells.leaf], cells.listed()) for cells in (link.port, link.reference)]
+                sides = [(taken[elements.leaf], elements.listed()) for elements in (link.port, link.reference)]
                 is_new = not any(bool(mask[positions].any()) for mask, positions in sides)
                 if is_new or _identity(link) in map(_identity, self._mapping.of(link.port.leaf)):
                     found.append(_Match(use, other, link, is_new))
@@ -287,13 +290,13 @@ class Solver:
         """A shift is never a factor; and a weight that has its partner can only be read there again."""
         if (ours.role in _SHIFTS) != (theirs.role in _SHIFTS) and "other" not in (ours.role, theirs.role):
             return False
-        if any(link.reference.leaf.name == theirs.cells.leaf.name for link in self._mapping.of(ours.cells.leaf)):
+        if any(link.reference.leaf.name == theirs.elements.leaf.name for link in self._mapping.of(ours.elements.leaf)):
             return True
-        return self._mapping.lacks(ours.cells) and self._mapping.lacks(theirs.cells)
+        return self._mapping.lacks(ours.elements) and self._mapping.lacks(theirs.elements)
 
     def _links(self, ours: Use, theirs: Use, gradients: Gradients) -> Iterator[Link]:
         port, reference = self._alignment.port, self._alignment.reference
-        left, right = ours.cells.leaf, theirs.cells.leaf
+        left, right = ours.elements.leaf, theirs.elements.leaf
         # Its rows are never all read, and those of tables that are summed have equal gradients.
         is_table = any(
             use.site.kind == "move" or use.site.inputs[0] in side.graph.masks
@@ -301,11 +304,11 @@ class Solver:
         )
         blocks = functools.cache(lambda: (blocks_of(port, ours), blocks_of(reference, theirs)))
         for rank, rows in enumerate(
-            equal_rows(gradients[left][ours.elements], gradients[right][theirs.elements], _TOLERANCE)
+            equal_rows(gradients[left][ours.indices], gradients[right][theirs.indices], _TOLERANCE)
         ):
             if next(self._maps, None) is None or (rank > 3 and not is_table):
                 return
-            here, there = ours.elements[rows[0]], theirs.elements[rows[1]]
+            here, there = ours.indices[rows[0]], theirs.indices[rows[1]]
             for own, other in strided_views(blocks()[0], here, blocks()[1], there, not is_table):
                 if relative_error(gradients[left][own.listed()], gradients[right][other.listed()]) <= _TOLERANCE:
                     yield Link(own, other, offset=theirs.offset - ours.offset)
@@ -321,11 +324,11 @@ class Solver:
             match.ours.site.kind != "move"
             and not is_fused
             and any(
-                cells.positions.numel() < cells.leaf.size
-                and len(side.reads_of[cells.leaf]) == 1
-                and not self._mapping.of(cells.leaf)
-                and sum(cells.leaf in (each.link.port.leaf, each.link.reference.leaf) for each in found) == 1
-                for side, cells in sides
+                elements.positions.numel() < elements.leaf.size
+                and len(side.reads_of[elements.leaf]) == 1
+                and not self._mapping.of(elements.leaf)
+                and sum(elements.leaf in (each.link.port.leaf, each.link.reference.leaf) for each in found) == 1
+                for side, elements in sides
             )
         )
 
@@ -349,12 +352,12 @@ class Solver:
 def _is_plain(port: Structure, unit: Unit, option: Option) -> bool:
     if option.is_linked or option.is_baked:
         return option.is_baked
-    if any(sum(cells.is_view for cells in each.kernel) > 1 for each in (unit, option.reference)):
+    if any(sum(elements.is_view for elements in each.kernel) > 1 for each in (unit, option.reference)):
         return False  # a kernel that is a sum of weights, such as a mean and its noise
     if unit.kind == "linear":
         return not _has_many_axes(unit) and not _is_a_share(port, unit)
     ours, theirs = (
-        {(use.role, len(use.elements), use.cells.leaf.size) for use in each.uses} for each in (unit, option.reference)
+        {(use.role, len(use.indices), use.elements.leaf.size) for use in each.uses} for each in (unit, option.reference)
     )
     return ours == theirs
 
@@ -367,12 +370,12 @@ def _has_a_bias(unit: Unit) -> bool:
 
 def _has_many_axes(unit: Unit) -> bool:
     """A kernel with three axes or more can be read as a matrix in several ways."""
-    return unit.site.kind == "matmul" and any(sum(n > 1 for n in cells.leaf.shape) > 2 for cells in unit.kernel)
+    return unit.site.kind == "matmul" and any(sum(n > 1 for n in elements.leaf.shape) > 2 for elements in unit.kernel)
 
 
 def _is_a_share(side: Structure, unit: Unit) -> bool:
     """One of several bare products of a tensor, or of its parts, that are joined or summed at once into one layer."""
-    beside = side.reading.get(behind_moves(unit.operand), []) if unit.operand and not unit.bias else []
+    beside = side.reading.get(behind_views(unit.operand), []) if unit.operand and not unit.bias else []
     beside = [each for each in beside if each.kind == "linear" and not each.bias and each is not unit]
     joins = {node for node in ends_of(side, unit) if node.op in ("cat", "add")} if beside else set()
     return any(not joins.isdisjoint(ends_of(side, each)) for each in beside)
@@ -384,5 +387,5 @@ def _projections(end: Node) -> torch.Tensor:
 
 def _identity(link: Link) -> object:
     """Equal for two links that pair the same elements, in whatever shape."""
-    ours, theirs = (cells.listed().flatten().double() for cells in (link.port, link.reference))
+    ours, theirs = (elements.listed().flatten().double() for elements in (link.port, link.reference))
     return link.port.leaf.name, link.reference.leaf.name, len(ours), int(((ours + 1) * (theirs + 1) % 65521).sum())

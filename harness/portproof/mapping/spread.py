@@ -28,7 +28,7 @@ def in_words(port: torch.Tensor, reference: torch.Tensor) -> str:
         if float(inner.sum()) < 1e-3 * total:
             return "at the borders"
     share = float((energy > 1e-8 * float(energy.max())).double().mean())
-    return "everywhere" if share > 0.3 else f"in {share:.0%} of the cells"
+    return "everywhere" if share > 0.3 else f"in {share:.0%} of the elements"
 
 
 def histograms(port: torch.Tensor, reference: torch.Tensor) -> Histograms | None:
@@ -50,6 +50,6 @@ def pictures(port: torch.Tensor, reference: torch.Tensor) -> dict[str, Any]:
     error = error.reshape(-1, *error.shape[-2:]).mean(0) if error.dim() > 1 else error[None]
     small = F.adaptive_max_pool2d(error[None], [min(length, 48) for length in error.shape])[0]
     return {
-        "error_map": [[float(f"{cell:.3g}") for cell in row] for row in small.tolist()],
+        "error_map": [[float(f"{element:.3g}") for element in row] for row in small.tolist()],
         "histograms": asdict(counted),
     }

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from portproof.ir.node import Graph, Node
 from portproof.ir.reference import Weight
-from portproof.mapping.cells import Carriers, behind_moves
+from portproof.mapping.elements import Carriers, behind_views
 from portproof.mapping.loops import Cell, with_cells
 from portproof.mapping.units import Unit, Use, find_units
 
@@ -22,7 +22,7 @@ class Structure:
         self.uses: dict[Node, list[Use]] = {}  # by site
         self.reads_of: dict[Node, list[Use]] = {}  # by weight
         self.starting_at: dict[Node, list[Unit]] = {}
-        self.owner: dict[Node, Unit] = {}  # of sites, results and the steps of cells
+        self.owner: dict[Node, Unit] = {}  # of sites, results and the steps of elements
         self.using: dict[str, list[Unit]] = {}
         self.reading: dict[Node, list[Unit]] = {}  # by the tensor behind their operand
         for unit in self.units:
@@ -31,7 +31,7 @@ class Structure:
                 self.owner[node] = unit
             for use in unit.uses:
                 self.uses.setdefault(use.site, []).append(use)
-                self.reads_of.setdefault(use.cells.leaf, []).append(use)
+                self.reads_of.setdefault(use.elements.leaf, []).append(use)
             for leaf in unit.weights:
                 self.using.setdefault(leaf.name, []).append(unit)
             for node in self.data_path(unit):
@@ -44,11 +44,11 @@ class Structure:
         """The tensor that a unit reads. For a norm written by hand, every stage of it back to the norm's input."""
         if unit.operand is None:
             return []
-        path = [behind_moves(unit.operand)]
+        path = [behind_views(unit.operand)]
         if unit.kind == "affine" and unit.site.kind == "elementwise":
             way = [path[0]]
             while way[-1].kind in ("elementwise", "reduce") and len(way) < 10:
-                varying = [behind_moves(item) for item in way[-1].inputs if item not in self.graph.static]
+                varying = [behind_views(item) for item in way[-1].inputs if item not in self.graph.static]
                 largest = [item for item in dict.fromkeys(varying) if item.size == max(each.size for each in varying)]
                 if len(largest) != 1 or (way[-1] in self.owner and way[-1] is not unit.site):
                     break

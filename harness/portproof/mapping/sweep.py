@@ -11,11 +11,12 @@ import torch
 
 from portproof.ir.node import Node
 from portproof.ir.replay import Replay, ReplayError
+from portproof.ir.vocabulary import VIEWS
 from portproof.mapping import layout as layouts
 from portproof.mapping.alignment import Alignment, Goal, Leaves
-from portproof.mapping.cells import VIEWS, behind_moves
 from portproof.mapping.correspondence import Tracer
 from portproof.mapping.diagnosis import Diagnosis
+from portproof.mapping.elements import behind_views
 from portproof.mapping.layout import Layout
 from portproof.mapping.linking import Linker
 from portproof.mapping.matching import ROUNDING, Cut, Matcher, closest
@@ -44,7 +45,7 @@ class _Flow:
 
     suspect: Goal | None = None  # the first result upstream that differs and has not cancelled yet
     depth: int = 0  # layers since then
-    excused: bool = False
+    unexamined: bool = False
     choices: frozenset[Choice] = frozenset()  # pairings that no later value has confirmed
 
 
@@ -106,15 +107,15 @@ class Sweep:
         cut = self.cuts.get(node)
         return self.leaves(node) if cut is None else cut.apply(self.probe.value(cut.reference))
 
-    def is_excused(self, node: Node) -> bool:
-        return self._flow_into(node).excused
+    def is_unexamined(self, node: Node) -> bool:
+        return self._flow_into(node).unexamined
 
     def survey(self, limit: int) -> tuple[bool, list[Node]]:
         """Visit the first nodes, explaining nothing: whether all is well so far, and the cut points."""
         while len(self._steps) < min(limit, len(self._nodes)):
             self._visit(None)
         cuts = [node for node in self.cuts if node.kind != "input"]
-        is_well = bool(cuts) and not any(flow.suspect or flow.excused for flow in self._flows.values())
+        is_well = bool(cuts) and not any(flow.suspect or flow.unexamined for flow in self._flows.values())
         self._undo(0)
         return is_well, cuts
 
@@ -133,7 +134,7 @@ class Sweep:
         if not alignment.is_paired:
             alignment.pairer.mark_leftovers(alignment.mapping)
             alignment.is_paired, alignment.cuts, alignment.goals = True, self.cuts, wanted
-            alignment.excused = {node for node, flow in self._flows.items() if flow.excused}
+            alignment.unexamined = {node for node, flow in self._flows.items() if flow.unexamined}
 
     def segment(self, goal: Goal) -> Segment:
         arguments = (goal.end, goal.reference, self._hints, goal.layouts, self.tolerance, self._witness)
@@ -150,7 +151,11 @@ class Sweep:
     def _first_failing(self, goals: list[Goal]) -> tuple[Goal, Node] | None:
         for goal in goals:
             flow = self._flow_into(goal.end)
-            if goal.end not in self._given_up and not flow.excused and self.segment(goal).error()[0] > self.tolerance:
+            if (
+                goal.end not in self._given_up
+                and not flow.unexamined
+                and self.segment(goal).error()[0] > self.tolerance
+            ):
                 return flow.suspect or goal, goal.end
         return None
 
@@ -166,7 +171,7 @@ class Sweep:
         return _Flow(
             min(suspects, key=lambda goal: goal.end.index, default=None),
             max(flow.depth for flow in flows),
-            any(flow.excused for flow in flows),
+            any(flow.unexamined for flow in flows),
             frozenset().union(*(flow.choices for flow in flows)),
         )
 
@@ -181,15 +186,15 @@ class Sweep:
                 if self._returns_to_first_use():
                     return None
             if unit.kind != "random" and any(not option.fits for option in alignment.pairer.partners.get(unit, ())):
-                if flow.suspect and not flow.excused:
+                if flow.suspect and not flow.unexamined:
                     self._flows[node] = flow
                     return flow.suspect
-                flow = replace(flow, excused=True)
+                flow = replace(flow, unexamined=True)
         value = self._compute(node)
         cut = None if value is None else self._match(node, value)
         ending = self._ending.get(node)
         goal = self._goal_of(ending) if ending else None
-        if cut is None and goal is not None and (flow.excused or value is None):
+        if cut is None and goal is not None and (flow.unexamined or value is None):
             cut = self._resume(goal)
         elif cut is None and goal is not None and value is not None:
             if flow.suspect is None and explainer and (again := explainer.repeat(self.segment(goal))):
@@ -204,14 +209,14 @@ class Sweep:
             confirms = goal is not None and ending is not None and ending.kind == "linear"
             flow = _Flow(choices=unconfirmed(flow.choices, ending) if confirms else flow.choices)
         elif value is None or node in self._given_up:
-            if flow.suspect and not flow.excused and node not in self._given_up:
+            if flow.suspect and not flow.unexamined and node not in self._given_up:
                 self._flows[node] = flow
                 return flow.suspect
-            flow = _Flow(excused=True)
-        elif goal is not None and ending is not None and not flow.excused:
+            flow = _Flow(unexamined=True)
+        elif goal is not None and ending is not None and not flow.unexamined:
             flow = replace(flow, suspect=flow.suspect or goal, depth=flow.depth + (ending.kind == "linear"))
         self._flows[node] = flow
-        return flow.suspect if flow.depth > PATIENCE and not flow.excused else None
+        return flow.suspect if flow.depth > PATIENCE and not flow.unexamined else None
 
     def _goal_of(self, unit: Unit) -> Goal | None:
         """The reference's tensor that a unit's result should equal, if there is one."""
@@ -242,7 +247,7 @@ class Sweep:
         if node in self.alignment.port.graph.masks or not value.is_floating_point():
             return None
         if node.kind == "move" and node not in self.alignment.patches:
-            bases = [behind_moves(item) for item in node.inputs if item.is_float and item.kind != "constant"]
+            bases = [behind_views(item) for item in node.inputs if item.is_float and item.kind != "constant"]
             if node.op in VIEWS or all(base in self.cuts for base in bases):
                 return None
         earlier = self.alignment.cuts.get(node)
@@ -251,7 +256,7 @@ class Sweep:
             if error <= ROUNDING / 5:
                 return Cut(earlier.reference, layout, tuple(value.shape), error)
         cut = self._matcher.find(value, self._hints)
-        sources = [behind_moves(item) for item in node.inputs if item not in self.alignment.port.graph.static]
+        sources = [behind_views(item) for item in node.inputs if item not in self.alignment.port.graph.static]
         held = [self.cuts[source].reference for source in sources if source in self.cuts]
         # An operation with no effect on this probe (a tiny epsilon, a product with ones) is not cleared by that.
         return None if cut and cut.reference in held and node not in self.alignment.patches else cut

@@ -12,7 +12,7 @@ import torch
 from portproof.ir.node import Graph, Node, ancestry
 from portproof.ir.replay import ReplayError
 from portproof.ir.vocabulary import LOOKUPS, number_in
-from portproof.mapping.cells import Carriers, Cells, data_inputs, fixed_positions, move_labels
+from portproof.mapping.elements import Carriers, Elements, data_inputs, fixed_positions, move_labels
 
 Role = Literal["scale", "shift", "mean", "variance", "noise", "kernel", "other"]
 _AFFINE = frozenset({"add", "sub", "rsub", "mul", "div", "neg"})
@@ -26,20 +26,20 @@ class Use:
 
     site: Node
     node: Node  # the derived weight that the site reads: whatever is computed from weights alone
-    cells: Cells  # the weight's elements in it
+    elements: Elements  # the weight's elements in it
     role: Role
 
     @cached_property
-    def elements(self) -> torch.Tensor:
+    def indices(self) -> torch.Tensor:
         """The flat positions that are read, each once."""
-        is_read = torch.zeros(self.cells.leaf.size + 1, dtype=torch.bool)
-        is_read[self.cells.without_broadcast().listed()] = True
+        is_read = torch.zeros(self.elements.leaf.size + 1, dtype=torch.bool)
+        is_read[self.elements.without_broadcast().listed()] = True
         return is_read[:-1].nonzero()[:, 0]
 
     @cached_property
     def offset(self) -> float:
         """What is added to a gain before it is used, as in 1 + w. That changes neither the function nor a gradient."""
-        reached = {self.cells.leaf}
+        reached = {self.elements.leaf}
         for node in ancestry([self.node])[0] if self.role == "scale" else ():
             if node.kind == "move" and not reached.isdisjoint(node.inputs):
                 reached.add(node)
@@ -58,16 +58,16 @@ class Unit:
     operand: Node | None  # the activation that they meet there
     end: Node  # its result
     # linear: the kernel as (out, in, *window), the bias as (out,), and the groups of outputs that go separate ways
-    kernel: list[Cells] = field(default_factory=list)
-    bias: list[Cells] = field(default_factory=list)
+    kernel: list[Elements] = field(default_factory=list)
+    bias: list[Elements] = field(default_factory=list)
     pieces: list[torch.Tensor | slice] = field(default_factory=lambda: [slice(None)])
     leaves: dict[Node, Role] = field(default_factory=dict)  # its other weights and draws
-    carried: dict[Node, Cells] = field(default_factory=dict)  # each of those, as laid over the operand
+    carried: dict[Node, Elements] = field(default_factory=dict)  # each of those, as laid over the operand
     uses: list[Use] = field(default_factory=list)  # every reading of its weights
 
     @property
     def weights(self) -> list[Node]:
-        found = [cells.leaf for cells in (*self.kernel, *self.bias)] + list(self.leaves)
+        found = [elements.leaf for elements in (*self.kernel, *self.bias)] + list(self.leaves)
         return [leaf for leaf in dict.fromkeys(found) if leaf.kind == "weight"]
 
     def __repr__(self) -> str:
@@ -83,7 +83,9 @@ def comparable(port: Unit, reference: Unit) -> tuple[Unit, Unit]:
             return unit
         if site.shape[2:] != site.arguments["weight"].shape[2:] or max(site.arguments["input"].shape[2:]) > 1:
             return unit
-        kernel = [cells.arranged(lambda positions: positions.movedim(1, -1).flatten(0, -2)) for cells in unit.kernel]
+        kernel = [
+            elements.arranged(lambda positions: positions.movedim(1, -1).flatten(0, -2)) for elements in unit.kernel
+        ]
         return replace(unit, kernel=kernel, bias=[])
 
     return as_dense(port, reference), as_dense(reference, port)
@@ -133,7 +135,7 @@ class _Finder:
         for item in held:
             for leaf in sorted(self.graph.static[item], key=lambda leaf: leaf.index):
                 if leaf.kind == "draw" and not any(leaf in unit.leaves for unit in self.units if unit.kind == "random"):
-                    carried = {cells.leaf: cells for cells in self.carriers.of(item) if cells.leaf is leaf}
+                    carried = {elements.leaf: elements for elements in self.carriers.of(item) if elements.leaf is leaf}
                     self.units.append(Unit("random", node, operand, node, leaves={leaf: "noise"}, carried=carried))
 
     def _linear(self, node: Node) -> Unit | None:
@@ -146,16 +148,18 @@ class _Finder:
         operand = next(item for item in node.inputs if item is not weight)
         unit = Unit("linear", node, operand, node)
         if node.op == "bmm" and weight.shape[0] > 1 and all(_repeats(c, 0) for c in self.carriers.of(weight)):
-            carried = [cells.arranged(lambda positions: positions[0]) for cells in self.carriers.of(weight)]
+            carried = [elements.arranged(lambda positions: positions[0]) for elements in self.carriers.of(weight)]
         else:
             carried = self.carriers.of(weight)
-        whole = [cells for cells in carried if not any(_repeats(cells, axis) for axis in range(len(cells.shape)))]
-        unit.kernel = [cells.arranged(lambda p: as_kernel(p, node, weight)) for cells in whole]
+        whole = [
+            elements for elements in carried if not any(_repeats(elements, axis) for axis in range(len(elements.shape)))
+        ]
+        unit.kernel = [elements.arranged(lambda p: as_kernel(p, node, weight)) for elements in whole]
         if not unit.kernel:
             return None
         unit.leaves = {leaf: "other" for leaf in _ordered(static[weight]) if all(leaf is not c.leaf for c in whole)}
-        unit.uses = [Use(node, weight, cells, "kernel") for cells in self.carriers.of(weight)]
-        unit.uses = [use for use in unit.uses if use.cells.leaf.kind == "weight"]
+        unit.uses = [Use(node, weight, elements, "kernel") for elements in self.carriers.of(weight)]
+        unit.uses = [use for use in unit.uses if use.elements.leaf.kind == "weight"]
         self._add_bias(unit)
         unit.pieces = self._pieces(unit) or unit.pieces
         return unit
@@ -166,11 +170,13 @@ class _Finder:
             previous, node = node, readers[0]
             others = [item for item in node.inputs if item is not previous]
             if node.op == "add" and len(others) == 1 and self.graph.static.get(others[0]):
-                bias = [cells.without_repeats() for cells in self.carriers.of(others[0])]
-                is_new = all(cells.leaf.kind == "weight" and cells.positions.numel() == width for cells in bias)
+                bias = [elements.without_repeats() for elements in self.carriers.of(others[0])]
+                is_new = all(
+                    elements.leaf.kind == "weight" and elements.positions.numel() == width for elements in bias
+                )
                 if bias and is_new and len(self.graph.static[others[0]]) == len(bias):
                     unit.bias, unit.end = bias, node
-                    unit.uses += [Use(node, others[0], cells, "shift") for cells in self.carriers.of(others[0])]
+                    unit.uses += [Use(node, others[0], elements, "shift") for elements in self.carriers.of(others[0])]
                     self.bias_sites.add(node)
                 return
             scales = node.op in ("mul", "div") and number_in(node.arguments["other"]) is not None
@@ -227,17 +233,19 @@ class _Finder:
 
     def _add_affine(self, node: Node, operand: Node | None, held: list[Node]) -> None:
         roles: dict[Node, Role] = {}
-        carried: dict[Node, Cells] = {}
+        carried: dict[Node, Elements] = {}
         uses: list[Use] = []
         for name, item in node.arguments.items():
             for each in item if isinstance(item, list) else [item]:
                 if isinstance(each, Node) and each in held:
-                    found = {cells.leaf: cells for cells in self.carriers.of(each) if cells.leaf.kind == "weight"}
+                    found = {
+                        elements.leaf: elements for elements in self.carriers.of(each) if elements.leaf.kind == "weight"
+                    }
                     carried |= found if node.kind == "elementwise" else {}
                     own = dict(reversed([*self._roles(each, _role_at(node, name))]))
                     roles |= {leaf: own[leaf] for leaf in reversed(own) if leaf in found and leaf not in roles}
-                    parts = {cells.key: cells for cells in self.carriers.of(each) if cells.leaf in found}
-                    uses += [Use(node, each, cells, own[cells.leaf]) for cells in parts.values()]
+                    parts = {elements.key: elements for elements in self.carriers.of(each) if elements.leaf in found}
+                    uses += [Use(node, each, elements, own[elements.leaf]) for elements in parts.values()]
         if not roles:
             return
         unit = self._continued(operand, roles) if node.kind == "elementwise" else None
@@ -327,8 +335,8 @@ def as_kernel(positions: torch.Tensor, site: Node, weight: Node) -> torch.Tensor
     return (positions if weight_first else positions.transpose(-1, -2)).flatten(0, -2)
 
 
-def _repeats(cells: Cells, axis: int) -> bool:
-    return cells.shape[axis] > 1 and cells.positions.stride(axis) == 0
+def _repeats(elements: Elements, axis: int) -> bool:
+    return elements.shape[axis] > 1 and elements.positions.stride(axis) == 0
 
 
 def _ordered(leaves: frozenset[Node]) -> list[Node]:

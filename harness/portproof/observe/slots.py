@@ -22,7 +22,7 @@ _PLAIN = (torch.Tensor, np.ndarray, int, float, complex, list, tuple, type(None)
 
 
 @dataclass(frozen=True)
-class Slot:
+class Attribute:
     module: str  # the path of the module that holds it; "" for the model, and for a global variable
     name: str
     kind: str  # "buffer", "attribute" or "global variable"
@@ -40,7 +40,7 @@ class Slot:
             self.store[self.name] = _copied(value)
 
 
-Snapshot = dict[Slot, Any]
+Snapshot = dict[Attribute, Any]
 
 
 def snapshot(model: nn.Module, variables: MutableMapping[str, Any] | None = None) -> Snapshot:
@@ -48,11 +48,13 @@ def snapshot(model: nn.Module, variables: MutableMapping[str, Any] | None = None
     slots = [slot for path, module in model.named_modules() for slot in _slots(path, module, vars(module), depth=2)]
     for name, value in (variables or {}).items():
         if variables is not None and isinstance(value, (*_PLAIN, dict)) and not name.startswith("__"):
-            slots.append(Slot("", name, "global variable", object, variables, id(variables)))
+            slots.append(Attribute("", name, "global variable", object, variables, id(variables)))
     return {slot: _copied(slot.store[slot.name]) for slot in slots}
 
 
-def _slots(path: str, holder: object, store: dict[str, Any], depth: int, kind: str = "attribute") -> Iterator[Slot]:
+def _slots(
+    path: str, holder: object, store: dict[str, Any], depth: int, kind: str = "attribute"
+) -> Iterator[Attribute]:
     for name, value in store.items():
         if name in _INTERNALS or isinstance(value, nn.Module | nn.Parameter):
             continue
@@ -60,7 +62,7 @@ def _slots(path: str, holder: object, store: dict[str, Any], depth: int, kind: s
         if name in ("_buffers", "_memories") and isinstance(value, dict):
             yield from _slots(path, holder, value, depth, "buffer" if name == "_buffers" else kind)
         elif isinstance(value, (*_PLAIN, dict)):
-            yield Slot(path, name, kind, type(holder), store, id(store))
+            yield Attribute(path, name, kind, type(holder), store, id(store))
         elif depth and hasattr(value, "__dict__") and not callable(value) and users_file(type(value)):
             yield from _slots(f"{path}.{name}".lstrip("."), value, vars(value), depth - 1)
 
@@ -89,11 +91,11 @@ def _equal(first: Any, second: Any) -> bool:
     return isinstance(first, int | float | str) and isinstance(second, int | float | str) and first == second
 
 
-def changed(before: Snapshot, after: Snapshot) -> list[Slot]:
+def changed(before: Snapshot, after: Snapshot) -> list[Attribute]:
     return [slot for slot in {**before, **after} if not _equal(before.get(slot, ABSENT), after.get(slot, ABSENT))]
 
 
-def restore(slots: list[Slot], values: Snapshot) -> None:
+def restore(slots: list[Attribute], values: Snapshot) -> None:
     for slot in slots:
         slot.write(values.get(slot, ABSENT))
 
@@ -111,7 +113,7 @@ def users_file(cls: type) -> str | None:
     return next((code.co_filename for code in codes if code and owner(code.co_filename) == "user"), None)
 
 
-def assignments(slot: Slot, port_file: str) -> list[tuple[str, Place]]:
+def assignments(slot: Attribute, port_file: str) -> list[tuple[str, Place]]:
     """The user's lines that write to a slot, each with its function's name; those in the holder's class first."""
     classes = {cls.__name__: file for cls in slot.holder.__mro__ if (file := users_file(cls))}
     linecache.checkcache()
@@ -139,7 +141,7 @@ def _through_self(node: ast.AST) -> bool:
     return ast.unparse(node).startswith("self.") and ast.unparse(node).partition("(")[0].count(".") == 1
 
 
-def _writes(node: ast.AST, slot: Slot) -> bool:
+def _writes(node: ast.AST, slot: Attribute) -> bool:
     def is_slot(target: ast.AST) -> bool:
         if isinstance(target, ast.Subscript) or (isinstance(target, ast.Attribute) and target.attr == "data"):
             return is_slot(target.value)

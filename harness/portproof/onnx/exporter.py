@@ -23,7 +23,7 @@ from portproof.errors import UserError
 from portproof.frontends.trace.file import Trace
 from portproof.ledger.distance import root_mean_square
 from portproof.onnx import runtime
-from portproof.onnx.frozen import Frozen, Sample
+from portproof.onnx.frozen import Frozen, FrozenSample
 from portproof.onnx.nodes import OUTPUT, LayerNames, output_paths
 from portproof.onnx.steps import WrongConversion, WrongNode
 from portproof.onnx.validity import make_valid
@@ -71,7 +71,7 @@ def check(model: onnx.ModelProto, frozen: Frozen) -> tuple[float, float]:
     return max(errors), tolerance
 
 
-def _wrong_node(model: onnx.ModelProto, frozen: Frozen, sample: Sample, tolerance: float) -> WrongNode | None:
+def _wrong_node(model: onnx.ModelProto, frozen: Frozen, sample: FrozenSample, tolerance: float) -> WrongNode | None:
     """The first node that differs from the TensorFlow tensor of its name, with none that agrees downstream."""
     ours = runtime.Runtime(model, every_value=True).run(sample.inputs)
     theirs = _tensorflow_values(frozen, sample, list(ours))
@@ -102,7 +102,7 @@ def _error_in_any_layout(ours: np.ndarray, theirs: np.ndarray) -> float | None:
     return min((runtime.error(ours, layout) for layout in layouts if layout.shape == ours.shape), default=None)
 
 
-def _tensorflow_values(frozen: Frozen, sample: Sample, names: list[str]) -> dict[str, np.ndarray]:
+def _tensorflow_values(frozen: Frozen, sample: FrozenSample, names: list[str]) -> dict[str, np.ndarray]:
     with tf.Graph().as_default() as graph, tf.compat.v1.Session() as session:
         tf.import_graph_def(tf.compat.v1.GraphDef.FromString(frozen.graph), name="")
         fetchable = {

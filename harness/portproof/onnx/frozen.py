@@ -11,7 +11,7 @@ from portproof.frontends.trace.file import Trace
 
 
 @dataclass(frozen=True)
-class Sample:
+class FrozenSample:
     inputs: dict[str, np.ndarray]
     outputs: dict[str, np.ndarray]  # by path
 
@@ -23,14 +23,14 @@ class Frozen:
     specs: list[dict[str, Any]]
     inputs: dict[str, str]  # name -> tensor of the graph
     outputs: dict[str, str]  # path -> tensor of the graph
-    samples: list[Sample]  # two of the fixed size, and a larger one if the batch size is open
+    samples: list[FrozenSample]  # two of the fixed size, and a larger one if the batch size is open
 
     @classmethod
     def of(cls, trace: Trace) -> Frozen:
         section = trace.section("frozen")
         inputs, outputs = dict(section["inputs"]), dict(section["outputs"])
         samples = [
-            Sample(
+            FrozenSample(
                 {name: trace.array(f"inputs/{index}/{name}") for name in inputs},
                 {path: trace.array(f"outputs/{index}/{path}") for path in outputs},
             )

@@ -17,7 +17,7 @@ from portproof.errors import UserError
 from portproof.frontends.trace import process
 from portproof.frontends.trace.launch import start
 from portproof.onnx import nodes, reference
-from portproof.onnx.frozen import Frozen, Sample
+from portproof.onnx.frozen import Frozen, FrozenSample
 from portproof.onnx.runtime import Runtime
 from portproof.onnx.steps import WrongConversion, WrongNode
 from portproof.project.options import Options
@@ -28,7 +28,7 @@ from portproof_shared.batches import make_batch
 @dataclass(frozen=True)
 class Original:
     model: onnx.ModelProto
-    samples: list[Sample]
+    samples: list[FrozenSample]
     specs: Sequence[dict[str, Any]]  # of the inputs
     framework: str  # which computed the samples' outputs
     export: tuple[float, float] | None = None  # the error of the export from TensorFlow, and its limit
@@ -44,7 +44,7 @@ def _from_onnx(project: Project, options: Options) -> Original:
     for index in range(2):
         batch = make_batch(project.input_specs(), options.seed, index)
         inputs = reference.model_inputs(model, batch)
-        samples.append(Sample(inputs, {paths[name]: value for name, value in session.run(inputs).items()}))
+        samples.append(FrozenSample(inputs, {paths[name]: value for name, value in session.run(inputs).items()}))
     return Original(model, samples, project.input_specs(), "onnxruntime")
 
 

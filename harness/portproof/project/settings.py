@@ -24,7 +24,7 @@ from portproof.project.spelling import suggest
 from portproof.report.finding import CHECKS, SCRIPT_CHECKS
 
 DEFAULT_BATCH = 2  # stands in for an open batch size; above 1, so that mixing of samples shows
-MAX_INPUT_CELLS = 2**27
+MAX_INPUT_ELEMENTS = 2**27
 MAX_AXES = 16
 RESERVED_NAMES = ("model", "training", "optimizer", "scheduler")
 DTYPES = ("float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool")
@@ -75,9 +75,9 @@ def _shape(value: Any) -> Any:
 def check_size(shape: tuple[int, ...]) -> tuple[int, ...]:
     if len(shape) > MAX_AXES:
         raise ValueError(f"it has {len(shape)} axes, past the limit of {MAX_AXES} for one input.")
-    if math.prod(shape) > MAX_INPUT_CELLS:
+    if math.prod(shape) > MAX_INPUT_ELEMENTS:
         raise ValueError(
-            f"{list(shape)} has {math.prod(shape):,} values, past the limit of {MAX_INPUT_CELLS:,} for one input. "
+            f"{list(shape)} has {math.prod(shape):,} values, past the limit of {MAX_INPUT_ELEMENTS:,} for one input. "
             "Reduce the batch size (2 is enough) or the other sizes."
         )
     return shape

@@ -41,7 +41,7 @@ class Chart:
 class ErrorMap:
     width: int
     height: int
-    shades: Mapping[float, str]  # opacity -> SVG path of the cells
+    shades: Mapping[float, str]  # opacity -> SVG path of the elements
     largest: float
 
 
@@ -123,17 +123,17 @@ def error_map(rows: Sequence[Sequence[float | None]]) -> ErrorMap | None:
     if not rows or not rows[0]:
         return None
     down, across = math.ceil(len(rows) / _MAP_SIDE), math.ceil(len(rows[0]) / _MAP_SIDE)
-    cells: dict[tuple[int, int], float] = defaultdict(float)
+    elements: dict[tuple[int, int], float] = defaultdict(float)
     for y, row in enumerate(rows):
         for x, value in enumerate(row):
             size = abs(value) if value is not None and is_finite(value) else math.inf
-            cells[x // across, y // down] = max(cells[x // across, y // down], size)
-    scale = max(filter(math.isfinite, cells.values()), default=0.0) or 1.0
+            elements[x // across, y // down] = max(elements[x // across, y // down], size)
+    scale = max(filter(math.isfinite, elements.values()), default=0.0) or 1.0
     shades: dict[float, str] = defaultdict(str)
-    for (x, y), size in cells.items():
+    for (x, y), size in elements.items():
         if shade := round(min(size / scale, 1.0) * _MAP_SHADES):
             shades[shade / _MAP_SHADES] += f"M{x} {y}h1v1h-1z"
-    return ErrorMap(math.ceil(len(rows[0]) / across), math.ceil(len(rows) / down), shades, max(cells.values()))
+    return ErrorMap(math.ceil(len(rows[0]) / across), math.ceil(len(rows) / down), shades, max(elements.values()))
 
 
 def _across(index: int, count: int) -> float:

@@ -21,7 +21,7 @@ class _Standing(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Step:
+class ChecklistItem:
     step: str  # a fixed name, for scripts
     title: str
     status: StepStatus
@@ -30,7 +30,7 @@ class Step:
     yours: bool = False  # no tool can check it
 
 
-def checklist(report: Report) -> list[Step]:
+def checklist(report: Report) -> list[ChecklistItem]:
     if report.command == "audit":
         return []
     standings = [
@@ -50,12 +50,12 @@ def checklist(report: Report) -> list[Step]:
         ("first-steps", "The first steps of training agree", _first_steps(report)),
     ]
     foreign = {"data", "preprocessing", "state", "loop"} - set(report.checks)  # to a pair of this kind
-    steps = [Step(name, title, *standing) for name, title, standing in standings if name not in foreign]
+    steps = [ChecklistItem(name, title, *standing) for name, title, standing in standings if name not in foreign]
     return [
-        Step("paper", "Read the paper beside the author's code", "unchecked", yours=True),
+        ChecklistItem("paper", "Read the paper beside the author's code", "unchecked", yours=True),
         *steps,
-        Step("ready", "Ready for the full run", _ready(report, steps)),
-        Step("evaluate", "Evaluate the finished run as the paper does", "unchecked", yours=True),
+        ChecklistItem("ready", "Ready for the full run", _ready(report, steps)),
+        ChecklistItem("evaluate", "Evaluate the finished run as the paper does", "unchecked", yours=True),
     ]
 
 
@@ -125,7 +125,7 @@ def _first_steps(report: Report) -> _Standing:
     return standing
 
 
-def _ready(report: Report, steps: list[Step]) -> StepStatus:
+def _ready(report: Report, steps: list[ChecklistItem]) -> StepStatus:
     if report.verdict == "fail" or any(step.status == "failed" for step in steps):
         return "failed"
     return "done" if report and all(step.status == "done" for step in steps) else "unchecked"

@@ -43,7 +43,7 @@ def hanging(label: Text, content: str, width: int, style: str = "", indent: int 
 
 
 def columns(rows: Iterable[Sequence[Text]], indent: int = 3, right: Collection[int] = ()) -> RenderableType:
-    """Aligned columns with no borders. Long cells wrap; nothing is cut off."""
+    """Aligned columns with no borders. Long elements wrap; nothing is cut off."""
     grid = Table.grid(padding=(0, 2))
     for row in rows:
         for index in range(len(grid.columns), len(row)):

@@ -251,7 +251,7 @@ def _layer(row: LayerRow, wide: bool) -> list[Text]:
     return [text(_MARKS[row.status], style), *map(text, cells), text(error_text(row.error), style)]
 
 
-def _fold(run: wording.Run, wide: bool) -> list[Text]:
+def _fold(run: wording.RowGroup, wide: bool) -> list[Text]:
     label = f"... {counted(len(run.rows), 'layer')}"
     reference, port = sum(r.reference_parameters for r in run.rows), sum(r.port_parameters for r in run.rows)
     worst = max((row.error for row in run.rows if row.error is not None), default=None)

@@ -147,7 +147,7 @@ def _proof(finding: Finding) -> Detail:
 
 
 @dataclass(frozen=True)
-class Run:
+class RowGroup:
     """Consecutive rows of the side-by-side summary, shown or folded together."""
 
     start: int
@@ -163,11 +163,11 @@ class Run:
         return f"{counted(len(self.rows), 'layer')} agree{worst}"
 
 
-def runs(layers: Sequence[LayerRow]) -> list[Run]:
+def runs(layers: Sequence[LayerRow]) -> list[RowGroup]:
     """The layers, with each long stretch that agrees, or was not checked, marked for folding."""
     found, start = [], 0
     for status, group in groupby(layers, key=lambda row: row.status):
         rows = list(group)
-        found.append(Run(start, rows, status in ("agrees", "unchecked") and len(rows) >= _SHORTEST_FOLD))
+        found.append(RowGroup(start, rows, status in ("agrees", "unchecked") and len(rows) >= _SHORTEST_FOLD))
         start += len(rows)
     return found

@@ -18,7 +18,7 @@ _FAR = 1e6
 
 
 @dataclass(frozen=True)
-class Activation:
+class RateActivation:
     """A function of each element alone, which is about the identity between its lowest and highest levels."""
 
     source: Node
@@ -38,7 +38,7 @@ class Activation:
         return torch.where(top > _FAR / 10, torch.inf, top)
 
 
-def find_activations(graph: Graph, weights: Weights) -> list[Activation]:
+def find_activations(graph: Graph, weights: Weights) -> list[RateActivation]:
     roots: dict[Node, Node] = {}
     for node in graph.live:
         sources = {roots.get(item, item) for item in node.inputs if item not in graph.static}
@@ -46,7 +46,7 @@ def find_activations(graph: Graph, weights: Weights) -> list[Activation]:
             (root,) = sources
             if root.shape == node.shape and root.is_float:
                 roots[node] = root
-    found: list[Activation] = []
+    found: list[RateActivation] = []
     covered: set[Node] = set()
     for node in graph.live[::-1]:
         if node in roots and node not in covered:
@@ -66,7 +66,7 @@ def _may_belong(node: Node, graph: Graph, roots: dict[Node, Node]) -> bool:
     return all(leaf.kind == "weight" for leaf in leaves)
 
 
-def _ending_at(end: Node, root: Node, graph: Graph) -> Iterator[Activation]:
+def _ending_at(end: Node, root: Node, graph: Graph) -> Iterator[RateActivation]:
     """The stretches that end here and that nothing else reads from, the longest first."""
     region = ancestry([end], lambda item: item is root or item in graph.static)[0]
     for source in (root, *region[:-1]):
@@ -75,10 +75,10 @@ def _ending_at(end: Node, root: Node, graph: Graph) -> Iterator[Activation]:
         is_sole_source = [node for node in boundary if node not in graph.static] == [source]
         if is_closed and is_sole_source and any(node.op in _KINKS or node.kind == "custom" for node in inside):
             leaves = sorted({leaf for node in boundary for leaf in graph.static.get(node, ())}, key=lambda n: n.index)
-            yield Activation(source, end, tuple(leaves), any(n.op in _STAIRS or n.kind == "custom" for n in inside))
+            yield RateActivation(source, end, tuple(leaves), any(n.op in _STAIRS or n.kind == "custom" for n in inside))
 
 
-def _is_unit(activation: Activation, weights: Weights) -> bool:
+def _is_unit(activation: RateActivation, weights: Weights) -> bool:
     """Whether it passes its input on at scale 1, whatever its weights are, and is flat far below zero."""
 
     def moved(name: str) -> torch.Tensor:
@@ -100,7 +100,9 @@ def _is_unit(activation: Activation, weights: Weights) -> bool:
 
 
 def with_relus(
-    graph: Graph, activations: list[Activation], constants: Callable[[Node], torch.Tensor | None] = lambda node: None
+    graph: Graph,
+    activations: list[RateActivation],
+    constants: Callable[[Node], torch.Tensor | None] = lambda node: None,
 ) -> tuple[Graph, dict[Node, Node]]:
     """The graph with each activation a ReLU, and what each of its nodes has become. `constants` fixes some weights."""
     ends = {activation.result: activation for activation in activations}

@@ -21,11 +21,11 @@ from portproof.mapping import doubt
 from portproof.report.finding import MODEL_CHECKS, Finding, LayerRow, Outcome
 from portproof.spiking import findings, layers, outputs
 from portproof.spiking.firing import Firings, Stepper
-from portproof.spiking.folding import Site
+from portproof.spiking.folding import NeuronLayer
 from portproof.spiking.neurons import NoNeurons, OtherSteps
 from portproof.spiking.passes import FoldedPasses
 from portproof.spiking.recording import NEURON
-from portproof.spiking.response import Flaw, Responses, Target, flaw_in_network
+from portproof.spiking.response import Flaw, Responses, SpikeTarget, flaw_in_network
 from portproof.spiking.terms import Unfoldable
 from portproof.spiking.totals import Totals
 
@@ -83,9 +83,9 @@ class _Check:
 
     def run(self) -> None:
         comparison, alignment, folded = self.comparison, self.aligned.alignment, self.folded
-        is_sound = not (alignment.diagnoses or alignment.excused or folded.scrambled or folded.miscounted)
+        is_sound = not (alignment.diagnoses or alignment.unexamined or folded.scrambled or folded.miscounted)
         if is_sound:  # neurons with no counterpart must at least pass on the values that reach them
-            relu = Target(torch.relu, math.inf, is_quantised=False)
+            relu = SpikeTarget(torch.relu, math.inf, is_quantised=False)
             self.targets = {site: self.targets.get(site, relu) for site in folded.sites}
         responses = self._responses()
         run = responses.stepper.run()
@@ -104,7 +104,9 @@ class _Check:
         self.outcome.findings += comparison.diagnostician.notes(self.aligned)
         self.outcome.layers = self._rows(run, real, flaws)
 
-    def _neurons(self, responses: Responses, flaws: dict[Site, Flaw], real: outputs.RealOutputs) -> list[Obligation]:
+    def _neurons(
+        self, responses: Responses, flaws: dict[NeuronLayer, Flaw], real: outputs.RealOutputs
+    ) -> list[Obligation]:
         owed = {site: self.ledger.owe("forward", f"the neurons of {site.module}") for site in self.targets}
         for site, each in owed.items():
             if not real.twin_follows:
@@ -122,7 +124,7 @@ class _Check:
             self.outcome.findings.append(finding.explaining(*map(owed.__getitem__, sites)))
         return [owed[site] for site in flaws]
 
-    def _layers(self, flaws: dict[Site, Flaw], neurons: list[Obligation], twin_follows: bool) -> None:
+    def _layers(self, flaws: dict[NeuronLayer, Flaw], neurons: list[Obligation], twin_follows: bool) -> None:
         """What lies between the neurons, once the steps are folded."""
         alignment, flawed = self.aligned.alignment, {site.module for site in flaws}
 
@@ -135,7 +137,7 @@ class _Check:
 
         if not _Judge(self.comparison, self.aligned, "forward", twin_follows).judge({}, self.outcome, retold):
             self.ledger.owe("architecture", _STRUCTURE).leave(doubt.reason(alignment))
-        counted = list(findings.of_counting(self.folded, self.clock.steps, not alignment.excused))
+        counted = list(findings.of_counting(self.folded, self.clock.steps, not alignment.unexamined))
         self.outcome.observed(self.ledger.owe("forward", _COUNTED), counted)
 
     def _responses(self) -> Responses:
@@ -161,12 +163,12 @@ class _Check:
         later = Responses(replace(stepper, warmed=True), self.targets) if first.failing else first
         return later if len(later.failing) < len(first.failing) else first
 
-    def _flaws_in_network(self, run: Firings, is_sound: bool) -> dict[Site, Flaw]:
+    def _flaws_in_network(self, run: Firings, is_sound: bool) -> dict[NeuronLayer, Flaw]:
         """A fault elsewhere changes when a neuron's current comes, so then only a neuron's own limits count."""
         found = {site: flaw_in_network(each, run.layers[site], self.clock.unit) for site, each in self.targets.items()}
         return {site: flaw for site, flaw in found.items() if flaw and (is_sound or flaw.is_inherent)}
 
-    def _rows(self, run: Firings, real: outputs.RealOutputs, flaws: dict[Site, Flaw]) -> list[LayerRow]:
+    def _rows(self, run: Firings, real: outputs.RealOutputs, flaws: dict[NeuronLayer, Flaw]) -> list[LayerRow]:
         pictures, graph = self.comparison.options.pictures, self.folded.graph
         starts = (unit.site.index for unit in self.aligned.alignment.port.units if unit.weights)
         placed: list[tuple[float, LayerRow]] = []

@@ -22,17 +22,17 @@ from portproof.report.finding import Finding
 from portproof.report.text import some_of
 from portproof.source.edits import Edit, Move, SetArgument
 from portproof.spiking import edits
-from portproof.spiking.folding import Folded, Site
+from portproof.spiking.folding import Folded, NeuronLayer
 from portproof.spiking.response import Flaw
 from portproof.spiking.terms import Clock, Unfoldable
 from portproof_shared.ownership import owner
 
 
 def of_neurons(
-    flaws: Mapping[Site, Flaw], names: Mapping[Site, str], port: Program
-) -> Iterator[tuple[Finding, list[Site]]]:
+    flaws: Mapping[NeuronLayer, Flaw], names: Mapping[NeuronLayer, str], port: Program
+) -> Iterator[tuple[Finding, list[NeuronLayer]]]:
     """Neurons with one fix between them are one finding. `names` are the reference's."""
-    groups: dict[str, list[Site]] = {}
+    groups: dict[str, list[NeuronLayer]] = {}
     fixes: dict[type, str] = {}  # a guess joins a confirmed flaw in the same class of neuron
     for site, flaw in sorted(flaws.items(), key=lambda item: not item[1].confirmed):
         known = fixes.setdefault(type(port.model.get_submodule(site.module)), flaw.fix)

@@ -10,11 +10,11 @@ import torch
 
 from portproof.observe import slots
 from portproof.observe.record.program import Batch, Program
-from portproof.spiking.folding import Site
+from portproof.spiking.folding import NeuronLayer
 from portproof.spiking.neurons import Fire, intercepting, spikes_in
 
 # Given a site and a step, the current that its neurons get in place of the network's; flat, over one step's elements.
-Drive = Callable[[Site, int], torch.Tensor]
+Drive = Callable[[NeuronLayer, int], torch.Tensor]
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Firing:
 class Firings:
     """One run of the real port."""
 
-    layers: dict[Site, Firing]
+    layers: dict[NeuronLayer, Firing]
     outputs: dict[str, torch.Tensor]
 
 
@@ -43,7 +43,7 @@ class Firings:
 class Stepper:
     program: Program
     batch: Batch
-    sites: Sequence[Site]
+    sites: Sequence[NeuronLayer]
     steps: int
     unit: float  # what one step weighs in the totals
     warmed: bool = False  # start as a second sample does, after a forward and a reset
@@ -85,7 +85,7 @@ class Stepper:
     def _fresh_batch(self) -> Mapping[str, torch.Tensor]:
         return {name: value.clone() for name, value in self.batch.items()}
 
-    def _by_step(self, site: Site, tensor: torch.Tensor) -> Sequence[torch.Tensor]:
+    def _by_step(self, site: NeuronLayer, tensor: torch.Tensor) -> Sequence[torch.Tensor]:
         return [tensor] if site.stride is None else tensor.reshape(-1, self.steps, site.stride).unbind(1)
 
     def _count(self, firing: Firing, current: torch.Tensor, spikes: torch.Tensor) -> None:

@@ -21,8 +21,8 @@ from portproof.spiking.recording import NEURON
 from portproof.spiking.terms import (
     Clock,
     Scrambled,
-    Term,
     Unfoldable,
+    WeightedNode,
     expanded,
     one_step,
     stride_at,
@@ -35,7 +35,7 @@ _RESHAPES = ("reshape", "squeeze", "unsqueeze")
 
 
 @dataclass(frozen=True)
-class Site:
+class NeuronLayer:
     """One layer of neurons, over all steps."""
 
     module: str
@@ -49,7 +49,7 @@ class Site:
 @dataclass(frozen=True)
 class Folded:
     graph: Graph
-    sites: list[Site]
+    sites: list[NeuronLayer]
     nonlinear: list[Node]  # operations on spikes for which the sum of the results is not the result of the sum
     scrambled: list[tuple[Node, Node]]  # a sum over time, and the node whose order of steps it misreads
     encoded: list[Node]  # what random spikes stand for
@@ -69,7 +69,7 @@ def fold(graph: Graph, clock: Clock, gains: Mapping[str, float]) -> Folded:
     limit = sys.getrecursionlimit()
     sys.setrecursionlimit(limit + 8 * len(graph.nodes))  # a few frames for each operation of one step
     try:
-        outputs = {path: folder.total([Term(node, 1.0)]) for path, node in graph.outputs.items()}
+        outputs = {path: folder.total([WeightedNode(node, 1.0)]) for path, node in graph.outputs.items()}
     except Unfoldable as problem:
         problem.outputs = list(graph.outputs.values())
         raise
@@ -93,7 +93,7 @@ class _Folder:
         calls = [node.arguments for node in graph.nodes if node.op == NEURON]
         self._looped = {call["module"] for call in calls if call["call"] == self.steps - 1 > 0}
         self.nodes: list[Node] = []
-        self.sites: list[Site] = []
+        self.sites: list[NeuronLayer] = []
         self.nonlinear: list[Node] = []
         self.scrambled: list[tuple[Node, Node]] = []
         self.encoded: list[Node] = []
@@ -104,7 +104,7 @@ class _Folder:
             if node.op == NEURON or any(source in self._spiking for source in node.inputs):
                 self._spiking.add(node)
 
-    def total(self, terms: list[Term], shape: tuple[int, ...] | None = None) -> Node:
+    def total(self, terms: list[WeightedNode], shape: tuple[int, ...] | None = None) -> Node:
         """A folded node that equals the weighted sum."""
         shape = shape or one_step(terms[0].node, terms[0].stride, self.steps)
         origin = terms[0].node.origin
@@ -145,9 +145,9 @@ class _Folder:
             return plain, factor * (number if node.op == "mul" else 1 / number)
         return node if plain is source else self._add(node.changed(self=plain)), factor
 
-    def _groups(self, terms: list[Term]) -> list[list[Term]]:
+    def _groups(self, terms: list[WeightedNode]) -> list[list[WeightedNode]]:
         """Each group is one operation at its several steps."""
-        alike: dict[Hashable, list[Term]] = {}
+        alike: dict[Hashable, list[WeightedNode]] = {}
         for term in terms:
             alike.setdefault((self._signature(term.node), term.stride), []).append(term)
         groups = []
@@ -184,7 +184,7 @@ class _Folder:
         source, axis = node.arguments["self"], node.arguments["dim"]
         return source.size == node.size * self.steps and source.shape[axis] % self.steps == 0
 
-    def _group(self, group: list[Term]) -> tuple[Node, float]:
+    def _group(self, group: list[WeightedNode]) -> tuple[Node, float]:
         """The group's sum: the operation once, at its natural weight, and the factor that is left over."""
         node, stride = group[0].node, group[0].stride
         count = len(group) * (1 if stride is None else self.steps)
@@ -195,7 +195,7 @@ class _Folder:
         natural = self.unit if takes_unit and node not in self.graph.static else 1 / count
         if not mean_weight:
             raise Unfoldable(node, "its steps cancel one another")
-        members = [Term(term.node, term.weight * natural / mean_weight, stride) for term in group]
+        members = [WeightedNode(term.node, term.weight * natural / mean_weight, stride) for term in group]
         key = ("group", *((term.node, stride, round(term.weight, 12)) for term in members))
         if key not in self._done:
             self._done[key] = self._operation(members, count)
@@ -203,7 +203,7 @@ class _Folder:
                 self.nonlinear.append(self._done[key])
         return self._done[key], mean_weight / natural
 
-    def _operation(self, members: list[Term], count: int) -> Node:
+    def _operation(self, members: list[WeightedNode], count: int) -> Node:
         node, stride = members[0].node, members[0].stride
         shape = one_step(node, stride, self.steps)
         if node.op == NEURON:
@@ -220,7 +220,7 @@ class _Folder:
             source = node.arguments["self"]
             axis = node.arguments["dim"] % len(source.shape)
             inner = stride_at(source.shape, axis, source.shape[axis] // self.steps)
-            return self._reshaped(self.total([Term(source, members[0].weight, inner)]), shape, node.origin)
+            return self._reshaped(self.total([WeightedNode(source, members[0].weight, inner)]), shape, node.origin)
         if stride is not None and (parts := self._steps_of(members[0])):
             return self._reshaped(self.total(parts), shape, node.origin)
         arguments = {name: self._argument(members, name) for name in node.arguments}
@@ -232,7 +232,7 @@ class _Folder:
             return arguments["self"]  # type: ignore[no-any-return]
         return self._add(replace(node, shape=shape, arguments=arguments))
 
-    def _argument(self, members: list[Term], name: str) -> Any:
+    def _argument(self, members: list[WeightedNode], name: str) -> Any:
         node, stride = members[0].node, members[0].stride
         given = [term.node.arguments[name] for term in members]
 
@@ -247,10 +247,10 @@ class _Folder:
             same_at_every_step = strides[0] is None and all(item is first for item in operands)
             others = [other for other in node.inputs if other is not first and other not in self.graph.static]
             if same_at_every_step and others and not is_data:
-                return self.total([Term(first, 1.0)])  # a factor of the operand that does change
+                return self.total([WeightedNode(first, 1.0)])  # a factor of the operand that does change
             repeats = self.steps if stride is not None and strides[0] is None else 1
             terms = zip(operands, members, strides, strict=True)
-            return self.total([Term(item, term.weight * repeats, at, node.origin) for item, term, at in terms])
+            return self.total([WeightedNode(item, term.weight * repeats, at, node.origin) for item, term, at in terms])
 
         if isinstance(given[0], Node):
             return folded(given)
@@ -258,16 +258,16 @@ class _Folder:
             return [folded(column) if isinstance(column[0], Node) else column[0] for column in zip(*given, strict=True)]
         return given[0]
 
-    def _steps_of(self, term: Term) -> list[Term]:
+    def _steps_of(self, term: WeightedNode) -> list[WeightedNode]:
         """If this node is where the steps are put together: the steps."""
         node, stride = term.node, term.stride
         assert stride is not None
         parts: list[Node] = []
-        if node.op == "overwrite_cells":
-            while node.op == "overwrite_cells" and node.arguments["source"].size * self.steps == node.size:
+        if node.op == "overwrite_elements":
+            while node.op == "overwrite_elements" and node.arguments["source"].size * self.steps == node.size:
                 parts.insert(0, node.arguments["source"])
                 node = node.arguments["self"]
-            return [Term(part, term.weight) for part in parts]
+            return [WeightedNode(part, term.weight) for part in parts]
         place = time_axis(node.shape, stride, self.steps)
         if node.op in ("stack", "cat"):
             axis, parts = node.arguments["dim"] % len(node.shape), node.arguments["tensors"]
@@ -283,7 +283,7 @@ class _Folder:
             return []
         if place != (axis, node.shape[axis] // self.steps):
             raise Scrambled(node, "its steps are in another order")
-        return [Term(part, term.weight) for part in steps]
+        return [WeightedNode(part, term.weight) for part in steps]
 
     def _time_sum(self, node: Node) -> Node | None:
         """The folded form of a sum or mean, if one of its axes is time."""
@@ -297,7 +297,7 @@ class _Folder:
             if attempt >= len(candidates) and misread is None:
                 break
             try:
-                summed = self.total([Term(source, self.unit, stride)])
+                summed = self.total([WeightedNode(source, self.unit, stride)])
             except Unfoldable as problem:
                 misread = misread or (problem.node if isinstance(problem, Scrambled) else None)
                 continue
@@ -311,7 +311,7 @@ class _Folder:
             return self._scaled(self._reshaped(summed, node.shape, node.origin), factor, node.origin)
         return None
 
-    def _site(self, members: list[Term], count: int) -> Node:
+    def _site(self, members: list[WeightedNode], count: int) -> Node:
         node, stride = members[0].node, members[0].stride
         name = node.arguments["module"]
         if count != self.steps or not all(math.isclose(term.weight, self.unit) for term in members):
@@ -320,29 +320,31 @@ class _Folder:
         # An image that is T pixels wide must not pass for T steps.
         if stride is not None and (name in self._looped or place is None or place[0] != self.axis):
             raise Unfoldable(node, f"the output sums {name}'s spikes over another axis than time's")
-        current = self.total([Term(term.node.arguments["current"], self.unit, stride) for term in members])
+        current = self.total([WeightedNode(term.node.arguments["current"], self.unit, stride) for term in members])
         shape = one_step(node, stride, self.steps)
         if place is not None and shape[place[0]] == 1:
             current = self._reshaped(current, shape[: place[0]] + shape[place[0] + 1 :], node.origin)
         current = self._scaled(current, self.gains[name], node.origin)
         spikes = self._call("relu", aten.relu.default, current.shape, node.origin, self=current)
         calls = tuple(term.node.arguments["call"] for term in members)
-        self.sites.append(Site(name, calls, stride, self.gains[name], current, spikes))
+        self.sites.append(NeuronLayer(name, calls, stride, self.gains[name], current, spikes))
         return self._reshaped(spikes, shape, node.origin)
 
-    def _encoder(self, members: list[Term], encoder: Encoder) -> Node:
+    def _encoder(self, members: list[WeightedNode], encoder: Encoder) -> Node:
         """Random spikes stand for their rate."""
         node, stride = members[0].node, members[0].stride
         at = stride if encoder.source.size == node.size else None
         share = 1 / (len(members) * (1 if at is None else self.steps))
-        values = self.total([Term(encoded_values(t.node, self.graph) or encoder.source, share, at) for t in members])
+        values = self.total(
+            [WeightedNode(encoded_values(t.node, self.graph) or encoder.source, share, at) for t in members]
+        )
         self.encoded.append(values.arguments["self"] if values.op == "reshape" else values)
         rate = self._scaled(values, encoder.gain, node.origin)
         if encoder.offset:
             rate = self._call("add", aten.add.Tensor, rate.shape, node.origin, self=rate, other=encoder.offset, alpha=1)
         return self._reshaped(rate, one_step(node, stride, self.steps), node.origin)
 
-    def _over_time(self, term: Term) -> Node:
+    def _over_time(self, term: WeightedNode) -> Node:
         """An input or a constant that has a time axis of its own."""
         assert term.stride is not None
         origin, shape = term.node.origin, (term.node.size // self.steps // term.stride, self.steps, term.stride)

@@ -12,23 +12,23 @@ from portproof.checks.passes import AlignedPass
 from portproof.ir.node import Node
 from portproof.ir.replay import Replay
 from portproof.mapping import spread
-from portproof.mapping.cells import Cells
+from portproof.mapping.elements import Elements
 from portproof.mapping.layout import Layout
 from portproof.mapping.mapping import Link
 from portproof.mapping.matching import relative_error
 from portproof.observe.record.program import Program
 from portproof.report.finding import LayerRow, Spikes
-from portproof.spiking.activations import Activation, Weights
+from portproof.spiking.activations import RateActivation, Weights
 from portproof.spiking.firing import Firing
-from portproof.spiking.folding import Folded, Site
+from portproof.spiking.folding import Folded, NeuronLayer
 from portproof.spiking.passes import Simplified
-from portproof.spiking.response import Target
+from portproof.spiking.response import SpikeTarget
 
 
 @dataclass(frozen=True)
 class Pair:
-    site: Site
-    activation: Activation
+    site: NeuronLayer
+    activation: RateActivation
     name: str  # the activation's
     layout: Layout
     scale: float  # the port's values over the reference's, where thresholds are applied outside the neurons
@@ -39,9 +39,9 @@ class Pair:
     def to_reference(self, elements: torch.Tensor) -> torch.Tensor:
         return self.layout.inverse.apply(elements / self.scale, self.activation.source.shape).float()
 
-    def target(self, weights: Weights) -> Target:
+    def target(self, weights: Weights) -> SpikeTarget:
         top = float(self.activation.top(weights).max()) * self.scale
-        return Target(
+        return SpikeTarget(
             lambda elements: self.to_port(self.activation(self.to_reference(elements), weights)),
             top,
             self.activation.is_quantised,
@@ -92,10 +92,10 @@ def threshold_link(pair: Pair, port: Program) -> Link | None:
     )
     if ours.size != theirs.size:
         return None
-    return Link(Cells.whole(ours).arranged(torch.flatten), Cells.whole(theirs).arranged(torch.flatten))
+    return Link(Elements.whole(ours).arranged(torch.flatten), Elements.whole(theirs).arranged(torch.flatten))
 
 
-def reference_run(pairs: list[Pair], firings: Mapping[Site, Firing], weights: Weights, leaf: Replay) -> Replay:
+def reference_run(pairs: list[Pair], firings: Mapping[NeuronLayer, Firing], weights: Weights, leaf: Replay) -> Replay:
     """The reference from its inputs. Where a value lies on a threshold, it takes the level that the port took."""
     by_result = {pair.activation.result: pair for pair in pairs if pair.activation.is_quantised}
 
@@ -124,7 +124,9 @@ def distances(pair: Pair | None, firing: Firing, reference: Replay) -> Iterator[
     yield firing.steps, float((firing.output - wanted).abs().mean()) / scale
 
 
-def row(site: Site, pair: Pair | None, firing: Firing, reference: Replay, is_flawed: bool, pictures: bool) -> LayerRow:
+def row(
+    site: NeuronLayer, pair: Pair | None, firing: Firing, reference: Replay, is_flawed: bool, pictures: bool
+) -> LayerRow:
     wanted = _wanted(pair, firing, reference)
     spikes = Spikes(
         l1=float((firing.output - wanted).abs().mean()) / (pair.scale if pair else 1),

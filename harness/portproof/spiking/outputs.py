@@ -27,7 +27,7 @@ from portproof.report.text import some_of
 from portproof.spiking import findings, layers
 from portproof.spiking.activations import Weights
 from portproof.spiking.firing import Firings
-from portproof.spiking.folding import Site
+from portproof.spiking.folding import NeuronLayer
 from portproof.spiking.passes import Simplified
 
 SHRINKS = 0.8  # from T/4 to T steps a rate's error falls to a quarter, and a random encoder's to a half
@@ -53,7 +53,7 @@ class RealOutputs:
         self,
         comparison: Comparison,
         theirs: Simplified,
-        pairs: Mapping[Site, layers.Pair],
+        pairs: Mapping[NeuronLayer, layers.Pair],
         weights: Weights,
         run: Firings,
     ) -> None:

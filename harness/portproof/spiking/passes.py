@@ -16,7 +16,7 @@ from portproof.ir.reference import PassName
 from portproof.mapping.sweep import Explainer
 from portproof.observe.record.program import Program
 from portproof.project.settings import Settings
-from portproof.spiking.activations import Activation, find_activations, with_relus
+from portproof.spiking.activations import RateActivation, find_activations, with_relus
 from portproof.spiking.folding import Folded, fold
 from portproof.spiking.neurons import NoNeurons, find_neurons, gain_of
 from portproof.spiking.recording import record_steps
@@ -28,7 +28,7 @@ class Simplified:
     """A graph as it is, and what each of its nodes is in the graph that was aligned."""
 
     graph: Graph
-    activations: list[Activation]
+    activations: list[RateActivation]
     aligned: Mapping[Node, Node]
 
 

@@ -16,14 +16,14 @@ from portproof.ir.place import Place
 from portproof.mapping.matching import relative_error
 from portproof.observe.record.places import user_places
 from portproof.spiking.firing import Firing, Stepper
-from portproof.spiking.folding import Site
+from portproof.spiking.folding import NeuronLayer
 
 NEAR = 2e-5  # of a layer's largest current: this close to a threshold, either level is right
 CLIPPED = 0.05  # the share of a rate-coded layer's activation that saturation may cost
 
 
 @dataclass(frozen=True)
-class Target:
+class SpikeTarget:
     """What one site's spikes must add up to. Tensors are flat, in the port's order of elements."""
 
     function: Callable[[torch.Tensor], torch.Tensor]
@@ -75,41 +75,44 @@ class Flaw:
 class Responses:
     """Drives every site at once with a ramp that covers its activation's range."""
 
-    def __init__(self, stepper: Stepper, targets: Mapping[Site, Target]) -> None:
+    def __init__(self, stepper: Stepper, targets: Mapping[NeuronLayer, SpikeTarget]) -> None:
         self.stepper, self.targets, real = stepper, targets, stepper.run().layers
         # A rate code is driven up to where it saturates, which the real run may not have shown.
         is_bounded = all(target.top < torch.inf for target in targets.values())
         flat_out = real if is_bounded else stepper.run(lambda site, step: torch.full((site.current.size,), 1e6)).layers
         self.ramps = {site: _ramp(targets.get(site), real[site], float(flat_out[site].output.max())) for site in real}
-        self._shifts: dict[float, dict[Site, Firing]] = {}
+        self._shifts: dict[float, dict[NeuronLayer, Firing]] = {}
 
     def drive(
-        self, pulse: bool, change: Callable[[Site, torch.Tensor], torch.Tensor] | None = None, remembering: bool = False
-    ) -> dict[Site, Firing]:
+        self,
+        pulse: bool,
+        change: Callable[[NeuronLayer, torch.Tensor], torch.Tensor] | None = None,
+        remembering: bool = False,
+    ) -> dict[NeuronLayer, Firing]:
         """With `pulse`, all of the current comes at the first step."""
         totals = {site: change(site, ramp) if change else ramp for site, ramp in self.ramps.items()}
 
-        def current(site: Site, step: int) -> torch.Tensor:
+        def current(site: NeuronLayer, step: int) -> torch.Tensor:
             return totals[site] * ((step == 0) if pulse else 1 / self.stepper.steps) / self.stepper.unit
 
         return self.stepper.run(current, remembering).layers
 
-    def passes(self, site: Site, firing: Firing, output: torch.Tensor | None = None) -> bool:
+    def passes(self, site: NeuronLayer, firing: Firing, output: torch.Tensor | None = None) -> bool:
         output = firing.output if output is None else output
         return operator.le(*self.targets[site].miss(self.ramps[site], output, firing.largest * self.stepper.unit))
 
-    def miss(self, site: Site) -> tuple[float, float]:
+    def miss(self, site: NeuronLayer) -> tuple[float, float]:
         """The error and its limit, under the drive that suits the neurons better."""
         firings = [run[site] for run in self.driven.values()]
         misses = (self.targets[site].miss(self.ramps[site], f.output, f.largest * self.stepper.unit) for f in firings)
         return min(misses, key=lambda miss: miss[0] - miss[1])
 
     @functools.cached_property
-    def driven(self) -> dict[bool, dict[Site, Firing]]:
+    def driven(self) -> dict[bool, dict[NeuronLayer, Firing]]:
         return {pulse: self.drive(pulse) for pulse in ((True, False) if self.stepper.unit == 1 else (False,))}
 
     @functools.cached_property
-    def failing(self) -> list[Site]:
+    def failing(self) -> list[NeuronLayer]:
         return [site for site in self.targets if not any(self.passes(site, run[site]) for run in self.driven.values())]
 
     @functools.cached_property
@@ -117,10 +120,10 @@ class Responses:
         """Which drive the neurons suit better."""
         return min(self.driven, key=lambda pulse: sum(self._error(site, pulse) for site in self.targets))
 
-    def _error(self, site: Site, pulse: bool) -> float:
+    def _error(self, site: NeuronLayer, pulse: bool) -> float:
         return self.targets[site].error(self.ramps[site], self.driven[pulse][site].output)
 
-    def flaws(self) -> Iterator[tuple[Site, Flaw]]:
+    def flaws(self) -> Iterator[tuple[NeuronLayer, Flaw]]:
         for site in self.failing:
             error = self._error(site, self.is_pulsed)
             # A rate has no levels to miss, and forgets where it started.
@@ -128,28 +131,28 @@ class Responses:
             tried = (trial(site, error) for trial in (self._memory, *levels, self._reset))
             yield site, next((flaw for flaw in tried if flaw), None) or self._unknown(site, error)
 
-    def _firing(self, site: Site) -> Firing:
+    def _firing(self, site: NeuronLayer) -> Firing:
         return self.driven[self.is_pulsed][site]
 
-    def _spike(self, site: Site) -> float:
+    def _spike(self, site: NeuronLayer) -> float:
         return self._firing(site).largest * self.stepper.unit
 
-    def _level(self, site: Site) -> float:
+    def _level(self, site: NeuronLayer) -> float:
         """The reference's step between levels."""
         levels = self.targets[site].function(self.ramps[site]).unique()
         gaps = levels.diff()
         return float(gaps[gaps > 1e-4 * levels.abs().max()].min()) if len(levels) > 1 else self._spike(site)
 
-    def _if_mended(self, site: Site, firing: Firing, output: torch.Tensor, flaw: Flaw) -> Flaw | None:
+    def _if_mended(self, site: NeuronLayer, firing: Firing, output: torch.Tensor, flaw: Flaw) -> Flaw | None:
         if not self.passes(site, firing, output) or not output.any():
             return None
         return replace(flaw, confirmed=True, error_after_fix=self.targets[site].error(self.ramps[site], output))
 
     @functools.cached_property
-    def _remembering(self) -> list[dict[Site, Firing]]:
+    def _remembering(self) -> list[dict[NeuronLayer, Firing]]:
         return [self.drive(pulse, remembering=True) for pulse in self.driven]
 
-    def _memory(self, site: Site, error: float) -> Flaw | None:
+    def _memory(self, site: NeuronLayer, error: float) -> Flaw | None:
         for pulse, run in zip(self.driven, self._remembering, strict=True):
             if not torch.equal(run[site].output, self.driven[pulse][site].output):
                 flaw = Flaw(
@@ -163,7 +166,7 @@ class Responses:
                 return self._if_mended(site, run[site], run[site].output, flaw) or flaw
         return None
 
-    def _written_from_outside(self, site: Site) -> tuple[Place, ...]:
+    def _written_from_outside(self, site: NeuronLayer) -> tuple[Place, ...]:
         """The lines that set an attribute of the neuron while it is not running."""
         neuron = self.stepper.program.model.get_submodule(site.module)
         parts = {id(part) for part in neuron.modules()}
@@ -186,7 +189,7 @@ class Responses:
             sys.setprofile(previous)
         return tuple(places)
 
-    def _top(self, site: Site, error: float) -> Flaw | None:
+    def _top(self, site: NeuronLayer, error: float) -> Flaw | None:
         target, firing, level = self.targets[site], self._firing(site), self._level(site)
         reached = float(firing.output.max())
         if not level or abs(reached - target.top) < level / 2:
@@ -204,15 +207,15 @@ class Responses:
         )
         return self._if_mended(site, firing, mended, flaw)
 
-    def _shifted(self, share: float) -> dict[Site, Firing]:
-        def shifted(site: Site, ramp: torch.Tensor) -> torch.Tensor:
+    def _shifted(self, share: float) -> dict[NeuronLayer, Firing]:
+        def shifted(site: NeuronLayer, ramp: torch.Tensor) -> torch.Tensor:
             return ramp + share * self._level(site) if site in self.targets else ramp
 
         if share not in self._shifts:
             self._shifts[share] = self.drive(self.is_pulsed, shifted)
         return self._shifts[share]
 
-    def _start(self, site: Site, error: float) -> Flaw | None:
+    def _start(self, site: NeuronLayer, error: float) -> Flaw | None:
         for share in (0.5, -0.5, 1.0, -1.0):
             firing = self._shifted(share)[site]
             flaw = Flaw(
@@ -228,18 +231,18 @@ class Responses:
                 return mended
         return None
 
-    def _ratio(self, site: Site) -> float:
+    def _ratio(self, site: NeuronLayer) -> float:
         return (self._spike(site) / self._level(site) if site in self.targets and self._level(site) else 1.0) or 1.0
 
     @functools.cached_property
-    def _rescaled(self) -> dict[Site, Firing]:
+    def _rescaled(self) -> dict[NeuronLayer, Firing]:
         return self.drive(self.is_pulsed, lambda site, ramp: ramp * self._ratio(site))
 
     @functools.cached_property
-    def _without_gain(self) -> dict[Site, Firing]:
+    def _without_gain(self) -> dict[NeuronLayer, Firing]:
         return self.drive(self.is_pulsed, lambda site, ramp: ramp * site.gain)
 
-    def _step(self, site: Site, error: float) -> Flaw | None:
+    def _step(self, site: NeuronLayer, error: float) -> Flaw | None:
         if abs(self._ratio(site) - 1) < 1e-4:
             return None
         flaw = Flaw(
@@ -259,7 +262,7 @@ class Responses:
         unweighted = replace(flaw, cause="scale", fix=fix, words="return")
         return self._if_mended(site, firing, firing.output / self._ratio(site), unweighted) or flaw
 
-    def _reset(self, site: Site, error: float) -> Flaw | None:
+    def _reset(self, site: NeuronLayer, error: float) -> Flaw | None:
         """A neuron that is set to zero on firing is told by simulating one."""
         firing, ramp, steps = self.driven[False][site], self.ramps[site], self.stepper.steps
         if not (spike := firing.largest * self.stepper.unit):
@@ -282,7 +285,7 @@ class Responses:
                 )
         return None
 
-    def _unknown(self, site: Site, error: float) -> Flaw:
+    def _unknown(self, site: NeuronLayer, error: float) -> Flaw:
         output, ramp = self._firing(site).output, self.ramps[site]
         wanted = self.targets[site].nearest(ramp, output)
         worst = int((output - wanted).abs().argmax())
@@ -297,7 +300,7 @@ class Responses:
         )
 
 
-def _ramp(target: Target | None, real: Firing, ceiling: float) -> torch.Tensor:
+def _ramp(target: SpikeTarget | None, real: Firing, ceiling: float) -> torch.Tensor:
     reach = max(float(real.current.max()), ceiling, 1e-3)
     if target is not None and target.top < torch.inf:
         reach = target.top * 1.4
@@ -305,7 +308,7 @@ def _ramp(target: Target | None, real: Firing, ceiling: float) -> torch.Tensor:
     return (torch.linspace(-0.15, 1.0, len(real.current), dtype=torch.float64) + 0.00317) * reach
 
 
-def flaw_in_network(target: Target, firing: Firing, unit: float) -> Flaw | None:
+def flaw_in_network(target: SpikeTarget, firing: Firing, unit: float) -> Flaw | None:
     """For neurons that pass on the ramp: what only the timing and size of their real input shows."""
     wanted = target.nearest(firing.current, firing.output)
     error = relative_error(firing.output, wanted)

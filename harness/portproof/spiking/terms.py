@@ -32,7 +32,7 @@ class Scrambled(Unfoldable):
 
 
 @dataclass(frozen=True)
-class Term:
+class WeightedNode:
     """`weight` times a node; with a `stride`, summed over the steps that it holds that many elements apart."""
 
     node: Node
@@ -90,9 +90,9 @@ def stride_in(operand: Node, node: Node, stride: int, steps: int) -> int | None:
     return stride_at(operand.shape, axis, entries)
 
 
-def expanded(terms: list[Term], graph: Graph, steps: int) -> list[Term]:
+def expanded(terms: list[WeightedNode], graph: Graph, steps: int) -> list[WeightedNode]:
     """The same sum with every addition and constant factor multiplied out, each node once, in the order written."""
-    total: dict[tuple[Node, int | None], Term] = {}
+    total: dict[tuple[Node, int | None], WeightedNode] = {}
     pending = terms[::-1]
     while pending:
         term = pending.pop()
@@ -104,7 +104,7 @@ def expanded(terms: list[Term], graph: Graph, steps: int) -> list[Term]:
     return [term for term in total.values() if term.weight]
 
 
-def _is_zero(term: Term) -> bool:
+def _is_zero(term: WeightedNode) -> bool:
     return term.weight == 0 or number_in(term.node) == 0
 
 
@@ -112,11 +112,11 @@ def _number(argument: Any) -> float | None:
     return float(argument) if isinstance(argument, bool) else number_in(argument)
 
 
-def _parts(term: Term, graph: Graph, steps: int) -> Iterator[Term]:
+def _parts(term: WeightedNode, graph: Graph, steps: int) -> Iterator[WeightedNode]:
     node = term.node
     arguments: Mapping[str, Any] = node.arguments
 
-    def part(operand: Node, factor: float, **where: Origin) -> Term:
+    def part(operand: Node, factor: float, **where: Origin) -> WeightedNode:
         stride = None if term.stride is None else stride_in(operand, node, term.stride, steps)
         repeats = steps if term.stride is not None and stride is None else 1
         return replace(term, node=operand, weight=term.weight * factor * repeats, stride=stride, **where)

@@ -23,7 +23,7 @@ _CONTACTS = 20000
 Update = NamedTuple("Update", [("optimizer", Any), ("weights", int), ("frames", Tuple[Frame, ...]), ("detail", Any)])
 
 
-class Pass:
+class GradientPass:
     """One gradient of one loss."""
 
     def __init__(self, root: Value, weights: int, frames: Tuple[Frame, ...]) -> None:
@@ -60,7 +60,7 @@ class Stream:
 class Phase:
     """One loss with the optimizers that minimise it. A GAN has two."""
 
-    def __init__(self, passes: List[Pass], repeats: int, slots: List[Slot], first: List[np.ndarray]) -> None:
+    def __init__(self, passes: List[GradientPass], repeats: int, slots: List[Slot], first: List[np.ndarray]) -> None:
         self.passes, self.repeats = passes, repeats  # the terms of its first update; how often each was accumulated
         self.slots, self.first = slots, first
         self.variables = {each for root in self.roots for each in flow.sources(root) if each.held and each.op is None}
@@ -105,7 +105,7 @@ class Watch:
         self.sets_rates_by_hand = False
         self.passes = 0
         self._steps, self._progress = steps, progress
-        self._pending: List[Pass] = []
+        self._pending: List[GradientPass] = []
         self._taken: Set[Value] = set()  # the losses of the latest update
         self._contacts: List[Tuple[int, Op]] = []
         self.in_use = 0  # the weights that a model has read since their latest update
@@ -157,7 +157,7 @@ class Watch:
 
     def gradient(self, root: Value, weights: int, frames: Optional[Tuple[Frame, ...]] = None) -> None:
         self._pending = [each for each in self._pending if not each.used]
-        self._pending.append(Pass(root, weights, user_frames() if frames is None else frames))
+        self._pending.append(GradientPass(root, weights, user_frames() if frames is None else frames))
         self._taken &= {root}  # a second optimizer may ask for its own gradient of the same loss
         self.passes += 1
         for op in flow.ancestry([root]):
@@ -197,8 +197,8 @@ class Watch:
     def _is_latest(self, phase: Phase, update: Update) -> bool:
         return phase is self.phases[self.order[-1]] and not update.weights & phase.updates[0].weights
 
-    def _began_update(self, phase: Optional[Phase], passes: List[Pass]) -> Phase:
-        by_line: Dict[Any, List[Pass]] = collections.OrderedDict()
+    def _began_update(self, phase: Optional[Phase], passes: List[GradientPass]) -> Phase:
+        by_line: Dict[Any, List[GradientPass]] = collections.OrderedDict()
         for each in passes:
             by_line.setdefault(each.frames, []).append(each)
         rounds = [list(terms) for terms in zip(*by_line.values())]
@@ -229,7 +229,9 @@ class Watch:
         self._progress(len(self.order))
         return phase
 
-    def _note_constants(self, phase: Phase, terms: List[Pass], slots: List[Slot], arrays: List[np.ndarray]) -> None:
+    def _note_constants(
+        self, phase: Phase, terms: List[GradientPass], slots: List[Slot], arrays: List[np.ndarray]
+    ) -> None:
         """A number that differs between two steps on batches of one shape is one that a replay would hold fixed."""
         stops = {slot.value for slot in slots}
         ops = flow.ancestry((each.root for each in terms), stops)

@@ -18,11 +18,11 @@ from portproof_worker.eager import EagerSide
 from portproof_worker.naming import identity, raw_variable
 from portproof_worker.scripts import optimizers
 from portproof_worker.scripts.eager_watch import EagerWatch
-from portproof_worker.scripts.replay import UNFOLLOWED_GRADIENTS, Given, Replay
+from portproof_worker.scripts.replay import UNFOLLOWED_GRADIENTS, Given, PhaseReplay
 from portproof_worker.side import WeightInfo
 
 
-class EagerReplay(Replay):
+class EagerReplay(PhaseReplay):
     def __init__(self, watch: EagerWatch) -> None:
         super().__init__(watch)
         self._watch = watch

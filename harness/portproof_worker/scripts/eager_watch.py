@@ -43,7 +43,7 @@ _MOST_EFFECTS = 5000
 _STRIDE = 1e-3
 
 
-class Call:
+class LayerCall:
     """One call of an outermost Keras layer, with values in place of its tensors."""
 
     def __init__(self, layer: Any, arguments: Any) -> None:
@@ -81,7 +81,7 @@ class EagerWatch(Watch):
         self._writes: List[Op] = []
         self._after: Optional[Tuple[int, List[Op]]] = None
         self._layers: List[Any] = []
-        self._call: Optional[Call] = None
+        self._call: Optional[LayerCall] = None
         self._training: Optional[bool] = None
         self._paused = self._in_backward = False
         self._loading = contextlib.ExitStack()
@@ -241,7 +241,7 @@ class EagerWatch(Watch):
             return call(layer, *args, **kwargs)
         if not self._layers:
             values = [self.value(item) if hasattr(item, "_numpy") else item for item in flat]
-            self._call = Call(layer, functools.partial(_packed, _skeleton((args, kwargs)), values))
+            self._call = LayerCall(layer, functools.partial(_packed, _skeleton((args, kwargs)), values))
             flags = [each for each in (*args[1:], kwargs.get("training")) if isinstance(each, bool)]
             self._training = any(flags)
         self._layers.append(layer)

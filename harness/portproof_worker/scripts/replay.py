@@ -10,7 +10,7 @@ from portproof_shared.scripts.watch import Phase, Update, Watch, sum_of
 Given = Dict[Value, Any]
 
 
-class Replay(abc.ABC):
+class PhaseReplay(abc.ABC):
     """Each phase is replayed from its own inputs, whatever the script shares between them, as the port's will be."""
 
     def __init__(self, watch: Watch) -> None:

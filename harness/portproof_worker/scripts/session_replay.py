@@ -13,7 +13,7 @@ from portproof_shared.scripts.watch import Phase, Update
 from portproof_worker.graphmode import GraphSide
 from portproof_worker.scripts import optimizers
 from portproof_worker.scripts.graphs import VARIABLES, awaited, copied, variable_behind
-from portproof_worker.scripts.replay import UNFOLLOWED_GRADIENTS, Given, Replay
+from portproof_worker.scripts.replay import UNFOLLOWED_GRADIENTS, Given, PhaseReplay
 from portproof_worker.scripts.session_watch import SessionWatch
 from portproof_worker.side import WeightInfo
 from portproof_worker.versions import tf1
@@ -22,7 +22,7 @@ _SCOPE = "replay"
 _ASSIGNMENTS = {"Assign": tf1.assign, "AssignAdd": tf1.assign_add, "AssignSub": tf1.assign_sub}
 
 
-class SessionReplay(Replay):
+class SessionReplay(PhaseReplay):
     def __init__(self, watch: SessionWatch) -> None:
         super().__init__(watch)
         self._watch, self.ahead = watch, watch.schedules

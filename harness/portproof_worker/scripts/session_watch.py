@@ -30,7 +30,7 @@ from portproof_worker.versions import tf1
 Applied = NamedTuple("Applied", [("optimizer", Any), ("pairs", Any), ("op", Any), ("rate", Any), ("own", range)])
 
 
-class Run:
+class SessionRun:
     """What one set of fetches does."""
 
     def __init__(self, ops: Set[Any], applied: List[Applied], known: List[Applied]) -> None:
@@ -56,7 +56,7 @@ class SessionWatch(Watch):
         self.schedules: Dict[int, List[Tuple[int, float]]] = {}
         self.configs: Dict[int, Dict[str, Any]] = {}  # of Keras's optimizers, whose settings are variables later
         self._applied: List[Applied] = []
-        self._runs: Dict[Any, Run] = {}
+        self._runs: Dict[Any, SessionRun] = {}
         self._values: Dict[Any, Any] = {}
         self._latest: Optional[Phase] = None
         self._numpy = numpy_state()
@@ -135,7 +135,7 @@ class SessionWatch(Watch):
             raise Enough
         return result
 
-    def _plan(self, graph: Any, fetches: Any, fed: Dict[Any, Any]) -> Run:
+    def _plan(self, graph: Any, fetches: Any, fed: Dict[Any, Any]) -> SessionRun:
         named = [item for item in _leaves(fetches) if isinstance(item, str) or hasattr(item, "graph")]
         elements = [
             graph.as_graph_element(getattr(item, "values", item) if _is_composite(item) else item) for item in named
@@ -143,7 +143,7 @@ class SessionWatch(Watch):
         key = tuple(map(id, elements))
         if key not in self._runs:
             ops = awaited([getattr(each, "op", each) for each in elements], {tensor.op for tensor in fed})
-            plan = self._runs[key] = Run(ops, [each for each in self._applied if each.op in ops], self._applied)
+            plan = self._runs[key] = SessionRun(ops, [each for each in self._applied if each.op in ops], self._applied)
             for applied in plan.applied:
                 losses = [loss for raw in self.raw_gradients(applied) for loss in self.gradients[raw][0]]
                 plan.losses[applied.op] = [self.flow.value(loss, fed) for loss in dict.fromkeys(losses)]
@@ -156,7 +156,7 @@ class SessionWatch(Watch):
             plan.data = list(dict.fromkeys(value.content for value in slots + leaves))
         return self._runs[key]
 
-    def _note_loading(self, plan: Run, fed: Dict[Any, Any]) -> None:
+    def _note_loading(self, plan: SessionRun, fed: Dict[Any, Any]) -> None:
         for write in plan.writes:
             variable, makers = variable_behind(write.inputs[0].op), ancestors(write.inputs[1].op)
             types = {op.type for op in makers}
@@ -172,7 +172,7 @@ class SessionWatch(Watch):
         keys = (tf1.GraphKeys.GLOBAL_VARIABLES, tf1.GraphKeys.TRAINABLE_VARIABLES, tf1.GraphKeys.LOCAL_VARIABLES)
         return {each.op.name: each for key in keys for each in self.graph.get_collection(key)}
 
-    def _before_updates(self, plan: Run, graph: Any, ask: Callable[..., Any]) -> Dict[Any, Any]:
+    def _before_updates(self, plan: SessionRun, graph: Any, ask: Callable[..., Any]) -> Dict[Any, Any]:
         """The rates, and the variables in which an average may be kept."""
         self.graph = graph
         variables = self.variables()
@@ -188,7 +188,7 @@ class SessionWatch(Watch):
         except tf.errors.FailedPreconditionError:  # a variable that the script never initialises
             return ask(dict(wanted, tables={}))
 
-    def _note_update(self, applied: Applied, plan: Run, before: Dict[Any, Any]) -> None:
+    def _note_update(self, applied: Applied, plan: SessionRun, before: Dict[Any, Any]) -> None:
         weights = sum_of(self.flow.value(variable.op.outputs[0], {}).weights for _, variable in applied.pairs)
         frames = self.flow.frames[applied.op]
         for number, root in enumerate(plan.losses[applied.op]):
@@ -211,7 +211,7 @@ class SessionWatch(Watch):
                 if other not in trained and table.shape == tables[name].shape:
                     self.follow(phase, other, table, tables[name], (), self.flow.variables.get(other))  # type: ignore[arg-type]
 
-    def _note_validation(self, plan: Run, fed: Dict[Any, Any]) -> None:
+    def _note_validation(self, plan: SessionRun, fed: Dict[Any, Any]) -> None:
         shares_graph = any(op.in_training for op in plan.contacts)
         settings = [_scalars(fed), *(_scalars(each) for each in self.fed.values())]
         is_as_trained = shares_graph and any(

@@ -49,7 +49,7 @@ def command(
     Nothing is written if the port diverges, unless --force is given.
     """
     from portproof.app.convert.export import export
-    from portproof.app.convert.target import Target
+    from portproof.app.convert.target import Destination
     from portproof.project.project import Project
     from portproof.report.assemble import failed
     from portproof.report.outputs import Outputs
@@ -58,7 +58,7 @@ def command(
         raise click.UsageError("Name one folder, or a reference and a port.")
     if inputs and len(things) == 1:
         raise click.UsageError("--input goes with REFERENCE PORT. A folder has port.toml.")
-    outputs, target = Outputs(json=json), Target(output, mapping, force, overwrite, averaged, optimizer)
+    outputs, target = Outputs(json=json), Destination(output, mapping, force, overwrite, averaged, optimizer)
     outputs.check()
     try:
         target.check()

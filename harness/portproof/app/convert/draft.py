@@ -16,7 +16,7 @@ from portproof.ledger.ledger import Ledger
 from portproof.observe.record.program import Program
 from portproof.onnx import reference, runtime
 from portproof.onnx.folder import FOR_INFERENCE, refuse_others, write_draft
-from portproof.onnx.frozen import Sample
+from portproof.onnx.frozen import FrozenSample
 from portproof.onnx.importer import transcribe
 from portproof.onnx.origin import Original, original_of
 from portproof.onnx.steps import SUBJECTS, WrongConversion, WrongNode
@@ -73,7 +73,7 @@ def write_verified(original: Original, folder: Path, options: Options, ledger: L
     return replace(report, ledger=entries, remarks=(said, FOR_INFERENCE, *report.remarks), folder=folder.resolve())
 
 
-def _error_of_draft(project: Project, samples: list[Sample]) -> float:
+def _error_of_draft(project: Project, samples: list[FrozenSample]) -> float:
     try:
         port = Program(project.port.load())
         with torch.no_grad():

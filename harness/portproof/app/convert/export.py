@@ -11,13 +11,13 @@ from portproof.frontends.trace import lock
 from portproof.report.finding import MODEL_CHECKS
 
 if TYPE_CHECKING:
-    from portproof.app.convert.target import Target
+    from portproof.app.convert.target import Destination
     from portproof.project.options import Options
     from portproof.project.project import Project
     from portproof.report.report import Report
 
 
-def export(project: Project, target: Target, options: Options) -> Report:
+def export(project: Project, target: Destination, options: Options) -> Report:
     """The files are written if the report passes, or if the target is forced."""
     if options.trace is not None and options.trace.name == lock.NAME:
         raise UserError("A lock need not hold the reference's weights. Export from the reference, or from a trace.")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from portproof.mapping.cells import Cells
+from portproof.mapping.elements import Elements
 from portproof.mapping.mapping import Link, WeightMapping
 from portproof.report.text import as_line, shape_text
 
@@ -18,11 +18,11 @@ _MOST_AXES = 6  # past this, trying every permutation takes too long
 
 @dataclass(frozen=True)
 class _Box:
-    """The smallest block of a weight that holds some cells."""
+    """The smallest block of a weight that holds some elements."""
 
     name: str  # with the slices, if it is not the whole weight
     shape: tuple[int, ...]
-    coordinates: tuple[np.ndarray, ...]  # of a sample of the cells, from the block's corner
+    coordinates: tuple[np.ndarray, ...]  # of a sample of the elements, from the block's corner
 
 
 def mapping_table(mapping: WeightMapping, port_shapes: Mapping[str, tuple[int, ...]]) -> str:
@@ -55,16 +55,16 @@ def _row(link: Link) -> tuple[str, ...]:
     return port.name, shape_text(port.shape), reference.name, shape_text(reference.shape), ", ".join(steps)
 
 
-def _box(cells: Cells) -> _Box:
-    whole = tuple(cells.leaf.shape) or (1,)
-    positions = cells.listed().reshape(-1).numpy()
+def _box(elements: Elements) -> _Box:
+    whole = tuple(elements.leaf.shape) or (1,)
+    positions = elements.listed().reshape(-1).numpy()
     low, high = np.unravel_index(positions.min(), whole), np.unravel_index(positions.max(), whole)
     sample = np.unravel_index(positions[np.random.default_rng(0).integers(len(positions), size=256)], whole)
     starts = [min(corner, axis.min()) for corner, axis in zip(low, sample, strict=True)]
     stops = [max(corner, axis.max()) + 1 for corner, axis in zip(high, sample, strict=True)]
     shape = tuple(int(stop - start) for start, stop in zip(starts, stops, strict=True))
     slices = [":" if b - a == size else f"{a}:{b}" for a, b, size in zip(starts, stops, whole, strict=True)]
-    name = cells.leaf.name + (f"[{', '.join(slices)}]" if shape != whole else "")
+    name = elements.leaf.name + (f"[{', '.join(slices)}]" if shape != whole else "")
     return _Box(name, shape, tuple(axis - start for axis, start in zip(sample, starts, strict=True)))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 
 from portproof.checks.comparison import Comparison
-from portproof.checks.updates.sides import Samples, port_trainer
+from portproof.checks.updates.sides import SampledElements, port_trainer
 from portproof.checks.updates.trainer import TorchTrainer
 from portproof.errors import UserError
 from portproof.ledger.distance import root_mean_square
@@ -36,7 +37,7 @@ def optimizer_state(comparison: Comparison) -> tuple[dict[str, Any], str]:
     with port_trainer(comparison, "built") as port:
         if len(port.optimizers) != 1:
             raise UserError("--optimizer needs a port whose build() returns one optimizer.")
-        samples = Samples(comparison, [name for name in port.patterns if comparison.mapping.of_port(name)])
+        samples = SampledElements(comparison, [name for name in port.patterns if comparison.mapping.of_port(name)])
         port.positions.update(samples.positions)
         wanted = samples.in_port_layout({name: trace.array(f"optimizer/move/{name}") for name in section["weights"]})
         tried = []
@@ -69,6 +70,10 @@ def _converted(comparison: Comparison, port: TorchTrainer, section: Mapping[str,
         section["count"],
     )
     assert trace is not None
+
+    def slot(role: str, weight: str) -> torch.Tensor:
+        return torch.as_tensor(trace.array(f"optimizer/{role}/{weight}"))
+
     port.restart()
     schedulers = [
         each for each in each_of(port.program.scheduler) if isinstance(each, torch.optim.lr_scheduler.LRScheduler)
@@ -83,9 +88,7 @@ def _converted(comparison: Comparison, port: TorchTrainer, section: Mapping[str,
             if key == "step":
                 state[key] = value.fill_(count) if isinstance(value, torch.Tensor) else count
             elif mapping.of_port(name) and all((role, other) in slots for other in mapping.pairs[name]):
-                stored = mapping.value(
-                    name, lambda other, role=role: torch.as_tensor(trace.array(f"optimizer/{role}/{other}"))
-                )  # type: ignore[misc]
+                stored = mapping.value(name, functools.partial(slot, role))
                 offset = mapping.value(name, lambda other: torch.zeros(comparison.reference.weights[other].shape))
                 value.copy_((stored - offset) * (factor if role == "velocity" else 1))
             elif value is not None:

@@ -27,10 +27,10 @@ from portproof.report.report import Report
 from portproof.report.text import counted, error_text, some_of
 
 if TYPE_CHECKING:
-    from portproof.app.convert.target import Target
+    from portproof.app.convert.target import Destination
 
 
-def write_proved(comparison: Comparison, report: Report, target: Target) -> Report:
+def write_proved(comparison: Comparison, report: Report, target: Destination) -> Report:
     if not (report or target.force):
         refusal = "Nothing was written, since the port is not shown to agree. Mend it, accept the findings, or --force."
         return replace(report, remarks=(*report.remarks, refusal))

@@ -12,7 +12,7 @@ SUFFIXES = (".safetensors", ".pt", ".pth")
 
 
 @dataclass(frozen=True)
-class Target:
+class Destination:
     weights: Path
     mapping: Path | None = None
     force: bool = False  # write even if the port diverges

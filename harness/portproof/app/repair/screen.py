@@ -23,7 +23,7 @@ from portproof.observe.record.program import Program
 from portproof.project.functions import Functions
 from portproof.report.finding import MODEL_CHECKS, Finding
 from portproof_shared.pictures import pattern, probe_name
-from portproof_shared.probes import sample_cells
+from portproof_shared.probes import sample_elements
 from portproof_shared.survey import in_mode
 
 _OUTPUTS, _GRADIENTS = 2e-5, 1e-3
@@ -31,7 +31,7 @@ Errors = Callable[[], Iterable[float]]  # of the port in force, for each of the 
 
 
 @dataclass(frozen=True)
-class Screen:
+class ErrorScreen:
     errors: Errors
     limit: float
     before: int  # how many results agreed without the edit
@@ -40,12 +40,12 @@ class Screen:
         return sum(error <= self.limit for error in self.errors()) > self.before
 
 
-def screen_for(comparison: Comparison, finding: Finding) -> Screen | None:
+def screen_for(comparison: Comparison, finding: Finding) -> ErrorScreen | None:
     """On the first results that differ, of those that bear on a finding."""
     for errors, limit in _measures(comparison, finding.check):
         found = list(errors())
         if not all(error <= limit for error in found):
-            return Screen(errors, limit, sum(error <= limit for error in found))
+            return ErrorScreen(errors, limit, sum(error <= limit for error in found))
     return None
 
 
@@ -100,7 +100,7 @@ class _Pass:
         def theirs(name: str) -> torch.Tensor:
             whole = torch.full(comparison.reference.weights[name].shape, math.nan)
             stored = self._observed.gradients.get(name)
-            whole.view(-1)[sample_cells(whole.numel())] = (
+            whole.view(-1)[sample_elements(whole.numel())] = (
                 0.0 if stored is None else torch.tensor(stored).float().ravel()
             )
             return whole

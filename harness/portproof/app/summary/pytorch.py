@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from portproof.app.summary.table import Layer, Summary, Variable
+from portproof.app.summary.table import LayerRow, Summary, Variable
 from portproof.errors import UserError
 from portproof.observe.record import setting
 from portproof.observe.record.program import Program
@@ -37,7 +37,7 @@ def summarise(project: Project, source: Source, inputs: list[dict[str, Any]], se
     weights = program.weights
     modules = dict(_layers(program.model))
     layers = [
-        Layer(
+        LayerRow(
             name or "(model)",
             type(modules[name]).__name__,
             shapes.get(name),

@@ -14,7 +14,7 @@ from portproof.report.text import as_line, counted, shape_text
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerRow:
     name: str
     kind: str
     shape: list[int | None] | None  # of its output
@@ -35,14 +35,14 @@ class Summary:
     name: str
     framework: str
     inputs: list[dict[str, Any]]
-    layers: list[Layer]
+    layers: list[LayerRow]
     variables: list[Variable]
     remarks: list[str] = field(default_factory=list)
 
     @classmethod
     def from_plain(cls, name: str, plain: dict[str, Any]) -> Summary:
         """From the form in which portproof_worker.summary writes it."""
-        layers = [Layer(**row) for row in plain["layers"]]
+        layers = [LayerRow(**row) for row in plain["layers"]]
         variables = [Variable(**row) for row in plain["variables"]]
         return cls(name, plain["framework"], plain["inputs"], layers, variables, plain.get("remarks", []))
 

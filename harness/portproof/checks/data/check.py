@@ -12,7 +12,7 @@ from portproof.checks.data import causes, lines
 from portproof.checks.data.causes import Reason
 from portproof.checks.data.pictures import batch_view
 from portproof.checks.data.samples import Both, agreement, both_sides, is_steady
-from portproof.frontends.script.history import WATCH_LONGER, History, Lines, Phase, Stream
+from portproof.frontends.script.history import WATCH_LONGER, History, Lines, RecordedBatches, RecordedPhase
 from portproof.frontends.script.pairing import PhasePair
 from portproof.frontends.script.port import ScriptPort
 from portproof.ledger.ledger import Obligation
@@ -31,7 +31,7 @@ class _Use:
     prefix: str
 
     @property
-    def streams(self) -> tuple[Stream, Stream]:
+    def streams(self) -> tuple[RecordedBatches, RecordedBatches]:
         return getattr(self.pair.port, self.name), getattr(self.pair.reference, self.name)
 
     @property
@@ -270,7 +270,7 @@ def _same_shape(both: Both) -> bool:
     return both.port.values.shape[1:] == both.reference.values.shape[1:]
 
 
-def _batch_size(phase: Phase, at: int, axis: int) -> int:
+def _batch_size(phase: RecordedPhase, at: int, axis: int) -> int:
     sizes = [batch[at].shape[axis] for batch in phase.training.batches]  # type: ignore[union-attr]
     return max(size for size in sizes if sizes.count(size) >= sizes.count(statistics.mode(sizes)) / 2) * phase.repeats
 
@@ -278,7 +278,7 @@ def _batch_size(phase: Phase, at: int, axis: int) -> int:
 def _epoch_sizes(use: _Use, port: ScriptPort) -> list[int | None]:
     """In samples, on each side, where the first epoch or round of validation was seen to its end."""
 
-    def size(stream: Stream, history: History, at: int, axis: int) -> int | None:
+    def size(stream: RecordedBatches, history: History, at: int, axis: int) -> int | None:
         end = stream.steps[0] + 1 if use.name == "validation" else next(iter(history.epochs), None)
         if end is None or (stream.is_full and stream.steps[-1] < end):
             return None

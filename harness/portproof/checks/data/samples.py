@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from portproof.checks.two_samples import Neighbours, apart, distances, neighbours, projected
-from portproof.frontends.script.history import Stream
+from portproof.frontends.script.history import RecordedBatches
 from portproof.frontends.script.pairing import Form
 from portproof_shared.survey import statistics
 
@@ -132,7 +132,7 @@ class Both:
         return Both(Samples(np.ascontiguousarray(values), self.port.is_whole_set), self.reference, self.seed)
 
 
-def both_sides(port: Stream, reference: Stream, at: int, form: Form, seed: int) -> Both | None:
+def both_sides(port: RecordedBatches, reference: RecordedBatches, at: int, form: Form, seed: int) -> Both | None:
     """None if a side has no such tensor. The two may differ in the shape of a sample."""
     ours: list[Any] = [batch[at] for batch in port.batches]
     theirs: list[Any] = [batch[form.source] for batch in reference.batches]

@@ -73,7 +73,7 @@ def _row(
 ) -> LayerRow:
     alignment, cut = aligned.alignment, aligned.alignment.cuts.get(unit.end)
     fits = all(option.fits for option in alignment.pairer.partners.get(unit, ()))
-    is_resumed = unit.end in alignment.excused or (cut is not None and math.isnan(cut.error))
+    is_resumed = unit.end in alignment.unexamined or (cut is not None and math.isnan(cut.error))
     error = failing.get(unit, cut.error if cut and not is_resumed else None)
     accumulated = histograms = None
     if free is not None and cut is not None:

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 import torch
 
 from portproof.checks.init import fresh, loading, values
-from portproof.checks.init.distribution import Sample, gap
+from portproof.checks.init.distribution import StartingValues, gap
 from portproof.checks.init.initialisers import matching_call
 from portproof.checks.init.setup import Setup, layer_of, layers_of
 from portproof.checks.init.starts import Start, other_starts
 from portproof.checks.init.timeline import timeline
 from portproof.ir.reference import WeightSet
 from portproof.ledger.ledger import Obligation
-from portproof.observe.events.writes import Origin
+from portproof.observe.events.writes import Provenance
 from portproof.report.finding import Finding, Outcome
 from portproof.report.text import counted, some_of
 
@@ -124,7 +124,7 @@ class _Check:
 
     def _matching_call(self, name: str) -> str:
         expected = self._expected(name, "initial")
-        return matching_call(Sample.of(expected), tuple(expected.shape))
+        return matching_call(StartingValues.of(expected), tuple(expected.shape))
 
     def _is_second(self, name: str) -> bool:
         return all(link.role == "second" for link in self.mapping.of_port(name))
@@ -214,12 +214,12 @@ class _Check:
         else:
             expected = torch.as_tensor(self.comparison.reference.value(link.reference.leaf.name, "initial"))
             expected = expected if expected.shape == actual.shape else expected.movedim(-1, 0)
-        reference, port = Sample.of(expected), Sample.of(actual)
+        reference, port = StartingValues.of(expected), StartingValues.of(actual)
         entry = self._start_entry(name)
         if self._is_second(name) or (in_order and reference.is_constant and len(reference.constants) > 1):
             # The right constants may be in the wrong places, as when another gate gets the forget bias.
             agrees = entry.compare(actual.float(), expected.float(), 1e-3)
         else:
-            is_random = self.setup.log.origin(self.setup.tensors[name]) == Origin.RANDOM
+            is_random = self.setup.log.origin(self.setup.tensors[name]) == Provenance.RANDOM
             agrees = entry.hold(gap(reference, port, is_random), 1.0)
         return Start(name, reference, port, agrees)

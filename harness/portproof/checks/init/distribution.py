@@ -20,20 +20,20 @@ TRUNCATED = 0.87962566  # the deviation of a standard normal cut at two deviatio
 
 
 @dataclass(frozen=True)
-class Sample:
+class StartingValues:
     """Some of one tensor's starting values."""
 
     values: torch.Tensor  # sorted
     gain: float | None  # the length of its rows or columns, if they are orthogonal
 
     @staticmethod
-    def of(tensor: torch.Tensor) -> Sample:
+    def of(tensor: torch.Tensor) -> StartingValues:
         values = tensor.detach().reshape(-1)
         if len(values) > SAMPLE:
             # Evenly spaced, with a step that shares no factor with the size and so favours no row or column.
             step = next(step for step in range(len(values) // SAMPLE, 0, -1) if math.gcd(step, len(values)) == 1)
             values = values[::step]
-        return Sample(values.double().sort().values, _orthogonal_gain(tensor.detach()))
+        return StartingValues(values.double().sort().values, _orthogonal_gain(tensor.detach()))
 
     @functools.cached_property
     def constants(self) -> list[float]:
@@ -56,7 +56,7 @@ class Sample:
         return mean if abs(mean) > (5 + 100 / count) * self.deviation / math.sqrt(count) else 0.0
 
 
-def gap(reference: Sample, port: Sample, port_is_random: bool) -> float:
+def gap(reference: StartingValues, port: StartingValues, port_is_random: bool) -> float:
     """How far apart the two are, where 1 is the most that is put down to chance."""
     count = min(len(reference.values), len(port.values))
     if not port.values.isfinite().all():
@@ -92,21 +92,21 @@ def _size_gap(reference: float, port: float, freedom: int) -> float:
     return abs(math.log(port / reference)) / math.acosh(chance ** (-1 / freedom))
 
 
-def _shape_gap(reference: Sample, port: Sample, count: int) -> float:
+def _shape_gap(reference: StartingValues, port: StartingValues, count: int) -> float:
     """Kolmogorov and Smirnov's distance, against Massart's bound on its tail."""
     points = torch.cat([reference.values, port.values])
     shares = [torch.searchsorted(each.values, points, right=True) / len(each.values) for each in (reference, port)]
     return float((shares[0] - shares[1]).abs().max()) / max(_SHAPE_GAP, math.sqrt(math.log(2 / _CHANCE) / count))
 
 
-def _spread_gap(reference: Sample, port: Sample, count: int) -> float:
+def _spread_gap(reference: StartingValues, port: StartingValues, count: int) -> float:
     """That distance is slow to notice a change of scale alone."""
     tails = max(3.0, *(float(((s.values - s.values.mean()) ** 4).mean()) / s.deviation**4 for s in (reference, port)))
     noise = math.sqrt((tails - 1) / (2 * count))
     return abs(math.log(port.deviation / reference.deviation)) / max(_SPREAD_GAP, (6.2 + 30 / count) * noise)
 
 
-def histograms(reference: Sample, port: Sample, bins: int = 30) -> Histograms:
+def histograms(reference: StartingValues, port: StartingValues, bins: int = 30) -> Histograms:
     both = torch.cat([reference.values, port.values]).nan_to_num(0, 0, 0)
     edges = torch.histogram(both, bins).bin_edges
     counts = (torch.histogram(half, edges).hist.long().tolist() for half in both.tensor_split([len(reference.values)]))

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from portproof.ir.place import Place
-from portproof.observe.events.lines import parting
+from portproof.observe.events.lines import first_unshared
 from portproof.observe.events.writes import Write
 from portproof.observe.spelling import spelt
 from portproof.report.finding import Finding
@@ -48,8 +48,8 @@ def _whole_statement(place: Place, other: Place) -> Place:
 
 
 def load_last(load: Write, initialiser: Write, lost: Collection[torch.Tensor]) -> Iterator[list[Edit]]:
-    for first in parting(load.places, initialiser.places):
-        for second in parting(initialiser.places, load.places):
+    for first in first_unshared(load.places, initialiser.places):
+        for second in first_unshared(initialiser.places, load.places):
             if first.file == second.file and first.line != second.line:
                 loading, initialising = _whole_statement(first, second), _whole_statement(second, first)
                 yield [Move(initialising, loading)]

@@ -9,9 +9,9 @@ import torch
 
 from portproof.checks.init import edits
 from portproof.checks.init.setup import Setup, layers_of
-from portproof.observe.events.lines import parting
+from portproof.observe.events.lines import first_unshared
 from portproof.observe.events.tensors import storage_of, unwatched
-from portproof.observe.events.writes import Origin
+from portproof.observe.events.writes import Provenance
 from portproof.report.finding import Finding
 from portproof.report.text import counted
 
@@ -33,7 +33,11 @@ def clones(setup: Setup, fingerprints: Mapping[str, Hashable | None]) -> list[tu
     groups: dict[Hashable, dict[int, str]] = defaultdict(dict)
     for name, mark in fingerprints.items():
         tensor = setup.tensors[name]
-        if mark is not None and setup.log.origin(tensor) not in (Origin.EMPTY, Origin.CONSTANT, Origin.FILE):
+        if mark is not None and setup.log.origin(tensor) not in (
+            Provenance.EMPTY,
+            Provenance.CONSTANT,
+            Provenance.FILE,
+        ):
             groups[mark].setdefault(id(storage_of(tensor)), name)
     return [tuple(group.values()) for group in groups.values() if len(group) > 1]
 
@@ -54,7 +58,7 @@ def init_cloned(setup: Setup, groups: list[tuple[str, ...]]) -> Finding:
         else "Seed the generator once, before the model is built, and initialise each layer separately.",
         confirmed=True,
         port=names,
-        where=(*places[:1], *(parting(places, first[0].places) if first else ()), *places[1:]),
+        where=(*places[:1], *(first_unshared(places, first[0].places) if first else ()), *places[1:]),
         port_does=f"{groups[0][1]} equals {groups[0][0]}",
     )
     return edits.offering(finding, edits.own_samples(places) if copied else ())
@@ -65,7 +69,7 @@ def uninitialised(setup: Setup, call_for: Callable[[str], str] | None = None) ->
     names = tuple(
         name
         for name, tensor in setup.tensors.items()
-        if setup.is_parameter(name) and tensor.numel() and setup.log.origin(tensor) == Origin.EMPTY
+        if setup.is_parameter(name) and tensor.numel() and setup.log.origin(tensor) == Provenance.EMPTY
     )
     if not names:
         return []

@@ -10,7 +10,7 @@ from typing import Literal
 
 import torch
 
-from portproof.checks.init.distribution import TRUNCATED, Sample
+from portproof.checks.init.distribution import TRUNCATED, StartingValues
 
 Family = Literal["uniform", "truncated normal", "normal"]
 
@@ -28,7 +28,7 @@ class Law:
     rarity: float
     call: str = ""  # of nn.init, with {} for the tensor, if one gives it from the tensor's shape
 
-    def score(self, sample: Sample) -> float:
+    def score(self, sample: StartingValues) -> float:
         """The logarithm of the likelihood, less the law's rarity."""
         values, count = (sample.values - self.centre) / self.scale, len(sample.values)
         reach = {"uniform": 1.0, "truncated normal": 2.0, "normal": math.inf}[self.family]
@@ -40,7 +40,7 @@ class Law:
         return -count * math.log(area) - float(values.square().sum()) / 2 - self.rarity
 
 
-def _laws(sample: Sample, shape: tuple[int, ...]) -> Iterator[Law]:
+def _laws(sample: StartingValues, shape: tuple[int, ...]) -> Iterator[Law]:
     if len(shape) > 1:
         fan_in, fan_out = math.prod(shape[1:]), shape[0] * math.prod(shape[2:])
         for rule, options, variance, rarity in (
@@ -60,11 +60,11 @@ def _laws(sample: Sample, shape: tuple[int, ...]) -> Iterator[Law]:
     yield Law("truncated normal", middle, max(reach / 2, sample.deviation), _FITTED_TRUNCATED)
 
 
-def _likeliest(sample: Sample, shape: tuple[int, ...]) -> Law:
+def _likeliest(sample: StartingValues, shape: tuple[int, ...]) -> Law:
     return max(_laws(sample, shape), key=lambda law: law.score(sample))
 
 
-def described(sample: Sample, shape: tuple[int, ...]) -> str:
+def described(sample: StartingValues, shape: tuple[int, ...]) -> str:
     if sample.is_constant:
         return "starts at " + " and ".join(f"{value:.3g}" for value in sample.constants)
     if sample.gain:
@@ -73,7 +73,7 @@ def described(sample: Sample, shape: tuple[int, ...]) -> str:
     return f"{family}, mean {sample.mean:.2g}, deviation {sample.deviation:.2g}"
 
 
-def matching_call(reference: Sample, shape: tuple[int, ...]) -> str:
+def matching_call(reference: StartingValues, shape: tuple[int, ...]) -> str:
     """PyTorch code that gives a tensor of this shape, written {}, the reference's distribution."""
     constants = reference.constants
     if len(constants) == 1:
@@ -102,10 +102,10 @@ def matching_call(reference: Sample, shape: tuple[int, ...]) -> str:
 
 
 @functools.lru_cache(maxsize=64)
-def result_of(call: str, shape: tuple[int, ...]) -> Sample:
+def result_of(call: str, shape: tuple[int, ...]) -> StartingValues:
     """What a call of `matching_call`'s gives when it is run as printed."""
     tensor = torch.full(shape, math.nan)
     with torch.random.fork_rng(devices=()):
         torch.default_generator.manual_seed(0)
         exec(call.format("tensor"), {"nn": torch.nn, "tensor": tensor})
-    return Sample.of(tensor)
+    return StartingValues.of(tensor)

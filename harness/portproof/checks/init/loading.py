@@ -11,8 +11,8 @@ import torch
 from portproof.checks.init import edits
 from portproof.checks.init.setup import Setup, layers_of
 from portproof.ir.place import Place
-from portproof.observe.events.build import Entry, StateLoad
-from portproof.observe.events.lines import argument_lines, parting
+from portproof.observe.events.build import LoadedTensor, StateLoad
+from portproof.observe.events.lines import argument_lines, first_unshared
 from portproof.observe.events.writes import Write
 from portproof.report.finding import Finding
 from portproof.report.text import counted, some_of
@@ -47,7 +47,7 @@ def overwrites(setup: Setup, among: Collection[str]) -> list[Overwrite]:
         if loads and loads[-1] < len(history) - 1:
             load = next((history[index] for index in reversed(loads) if history[index].replaces), history[loads[0]])
             initialiser = history[loads[-1] + 1]
-            groups[parting(initialiser.places, load.places)].append((name, load, initialiser))
+            groups[first_unshared(initialiser.places, load.places)].append((name, load, initialiser))
     found = [(tuple(name for name, _, _ in group), *group[0][1:]) for group in groups.values()]
     return [Overwrite(*each, tuple(setup.tensors[name] for name in each[0])) for each in found]
 
@@ -74,8 +74,8 @@ def init_after_load(lost: list[Overwrite]) -> Finding:
         confirmed=True,
         port=names,
         where=(
-            *parting(initialiser.places, load.places),
-            *parting(load.places, initialiser.places),
+            *first_unshared(initialiser.places, load.places),
+            *first_unshared(load.places, initialiser.places),
             *(place for overwrite in lost for place in overwrite.initialiser.places[:1]),
             *load.places[:1],
         ),
@@ -106,7 +106,7 @@ def skips(setup: Setup) -> Iterator[Skip]:
             yield Skip(tuple(offered), checkpoint.places, offered, untouched)
 
 
-def _skipped_by(setup: Setup, load: StateLoad, missed: dict[str, str], unread: list[Entry]) -> Skip:
+def _skipped_by(setup: Setup, load: StateLoad, missed: dict[str, str], unread: list[LoadedTensor]) -> Skip:
     offered = _namesakes(setup, missed, [*load.unexpected, *unread])
     taken = set(offered.values())
     spare: dict[tuple[int, ...], list[str]] = defaultdict(list)
@@ -120,7 +120,7 @@ def _skipped_by(setup: Setup, load: StateLoad, missed: dict[str, str], unread: l
     return Skip(tuple(missed.values()), where, offered, load.landed == 0, load)
 
 
-def _namesakes(setup: Setup, names: Mapping[str, str], entries: list[Entry]) -> dict[str, str]:
+def _namesakes(setup: Setup, names: Mapping[str, str], entries: list[LoadedTensor]) -> dict[str, str]:
     """`names` has the tensor for each key. For each tensor, the entry of its shape whose key differs by a prefix."""
     whole = {(entry.key, entry.shape): entry.key for entry in entries}
     longer = {(ending, entry.shape): entry.key for entry in reversed(entries) for ending in _endings(entry.key)}

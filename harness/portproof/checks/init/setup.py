@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from portproof.observe.events.build import BuildLog
-from portproof.observe.events.writes import Origin, Write
+from portproof.observe.events.writes import Provenance, Write
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Setup:
         return self.log.history(self.tensors[name])
 
     def is_load(self, write: Write) -> bool:
-        return write.origin >= (Origin.ARRAY if self.arrays_are_loads else Origin.COPIED)
+        return write.origin >= (Provenance.ARRAY if self.arrays_are_loads else Provenance.COPIED)
 
     def is_loaded(self, name: str) -> bool:
         return any(map(self.is_load, self.history(name)[-1:]))

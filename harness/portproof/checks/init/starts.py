@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from portproof.checks.init import edits
-from portproof.checks.init.distribution import Sample, gap, histograms
+from portproof.checks.init.distribution import StartingValues, gap, histograms
 from portproof.checks.init.initialisers import described, matching_call, result_of
 from portproof.checks.init.setup import Setup, layers_of
 from portproof.observe.events.writes import DEFAULT_INITIALISER
@@ -28,8 +28,8 @@ class Start:
     """How one of the port's tensors starts on each side."""
 
     name: str
-    reference: Sample
-    port: Sample
+    reference: StartingValues
+    port: StartingValues
     agrees: bool
 
     @property

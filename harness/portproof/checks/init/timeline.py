@@ -6,8 +6,8 @@ from itertools import groupby
 
 from portproof.checks.init.setup import Setup
 from portproof.ir.place import Place
-from portproof.observe.events.lines import parting
-from portproof.observe.events.writes import Origin, Write
+from portproof.observe.events.lines import first_unshared
+from portproof.observe.events.writes import Provenance, Write
 from portproof.report.finding import LoadEvent
 
 
@@ -18,7 +18,7 @@ def timeline(setup: Setup) -> list[LoadEvent]:
             (write, name)
             for name in setup.tensors
             for write in setup.history(name)
-            if write.origin != Origin.EMPTY and (write.replaces or write.action == "copy.deepcopy")
+            if write.origin != Provenance.EMPTY and (write.replaces or write.action == "copy.deepcopy")
         ),
         key=lambda item: item[0].serial,
     )
@@ -28,7 +28,7 @@ def timeline(setup: Setup) -> list[LoadEvent]:
 
     def phase(item: tuple[Write, str]) -> tuple[tuple[Place, ...], bool]:
         write = item[0]
-        lines = [*parting(write.places, first), *parting(write.places, last)]
+        lines = [*first_unshared(write.places, first), *first_unshared(write.places, last)]
         return tuple(sorted(lines, key=write.places.index)[-1:]), setup.is_load(write)
 
     events = []

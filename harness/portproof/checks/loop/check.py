@@ -12,7 +12,7 @@ from typing import cast
 
 from portproof.checks.comparison import Comparison
 from portproof.checks.loop import rates
-from portproof.frontends.script.history import WATCH_LONGER, Average, History, Phase
+from portproof.frontends.script.history import WATCH_LONGER, Average, History, RecordedPhase
 from portproof.frontends.script.pairing import PhasePair
 from portproof.frontends.script.port import ScriptPort
 from portproof.ir.place import Place
@@ -120,7 +120,7 @@ def _compare_rates(comparison: Comparison, port: ScriptPort, pair: PhasePair, su
 
 
 def _cadence(port: ScriptPort) -> Iterator[Finding]:
-    def runs(history: History, phases: list[Phase]) -> list[int]:
+    def runs(history: History, phases: list[RecordedPhase]) -> list[int]:
         """How many times running each loss usually steps; 0 for one that does not take its turn each round."""
         order = [phases.index(history.phases[at]) for at in history.order]
         found = [(number, len(list(run))) for number, run in itertools.groupby(order)][1:-1]

@@ -27,7 +27,7 @@ _FEW_LEVELS = 30
 
 
 @dataclass(frozen=True)
-class GroupPair:
+class RatePair:
     pair: PhasePair
     port: Rates
     reference: Rates
@@ -35,16 +35,16 @@ class GroupPair:
     index: int  # among its parameter groups
 
 
-def group_pairs(comparison: Comparison, port: ScriptPort, pair: PhasePair) -> Iterator[GroupPair]:
+def group_pairs(comparison: Comparison, port: ScriptPort, pair: PhasePair) -> Iterator[RatePair]:
     groups = [(each, index) for each in port.optimizers_of(pair) for index in range(len(each.param_groups))]
     for ours, (optimizer, index) in zip(pair.port.rates, groups, strict=False):
         partners = {other for name in ours.weights for other in comparison.mapping.pairs.get(name, ())}
         for theirs in pair.reference.rates:
             if len(pair.reference.rates) == 1 or not partners.isdisjoint(theirs.weights):
-                yield GroupPair(pair, ours, theirs, optimizer, index)
+                yield RatePair(pair, ours, theirs, optimizer, index)
 
 
-def compare(comparison: Comparison, port: ScriptPort, group: GroupPair, owed: Obligation) -> Iterator[Finding]:
+def compare(comparison: Comparison, port: ScriptPort, group: RatePair, owed: Obligation) -> Iterator[Finding]:
     total = comparison.settings.train.total_steps or port.reference.total_steps
     total = total or (len(group.reference.seen) if port.reference.ended else None)
     theirs = _until_the_end({**group.reference.ahead, **dict(enumerate(group.reference.seen))}, total)
@@ -128,7 +128,7 @@ def _until_the_end(rates: dict[int, float], total: int | None) -> dict[int, floa
 def _say_how_far(
     comparison: Comparison,
     port: ScriptPort,
-    group: GroupPair,
+    group: RatePair,
     owed: Obligation,
     last: int,
     theirs: dict[int, float],

@@ -23,7 +23,7 @@ from portproof.mapping.sweep import Sweep
 
 SEPARATELY = 6  # up to this many terms are compared one by one, so that a large one can't hide a small one
 _NEGLIGIBLE = 1e-2  # of the largest gradient in the same layer or next to it
-_WHOLE = 2**18  # cells; of a larger gradient only a few projections are kept
+_WHOLE = 2**18  # elements; of a larger gradient only a few projections are kept
 _PROJECTIONS = 16
 
 
@@ -31,13 +31,13 @@ _PROJECTIONS = 16
 class Gradients:
     """One side's, from one group of terms. What got no gradient is absent."""
 
-    cells: dict[Link, torch.Tensor] = field(default_factory=dict)  # see _condensed
+    elements: dict[Link, torch.Tensor] = field(default_factory=dict)  # see _condensed
     sizes: dict[Node, float] = field(default_factory=dict)  # of each weight's
-    stations: dict[Node, torch.Tensor] = field(default_factory=dict)
+    cut_points: dict[Node, torch.Tensor] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Mismatch:
+class GradientMismatch:
     link: Link
     error: float
     is_finite: bool  # the port's gradient
@@ -68,15 +68,15 @@ class Backward:
             for unit, options in alignment.pairer.partners.items()
             if unit.kind == "linear"
         }
-        self.stations = {node: cut for node, cut in sweep.cuts.items() if partners.get(node) is cut.reference}
+        self.cut_points = {node: cut for node, cut in sweep.cuts.items() if partners.get(node) is cut.reference}
         self._twin = Replay(self._given(self._theirs), None, dtype)
         self._links_of: dict[Node, list[Link]] = {}
         for link, pair in self.leaves.items():
             for leaf in pair:
                 self._links_of.setdefault(leaf, []).append(link)
-        stations = {cut.reference for cut in self.stations.values()}
+        cut_points = {cut.reference for cut in self.cut_points.values()}
         self.reference = [
-            self._gradients(self._twin, [goal.reference for goal in group], self._theirs, stations)
+            self._gradients(self._twin, [goal.reference for goal in group], self._theirs, cut_points)
             for group in self.groups
         ]
 
@@ -97,11 +97,11 @@ class Backward:
 
         replay = Replay(self._given(self._ours), {**alignment.patches, **(patches or {})}, self.dtype, pinned)
         return [
-            self._gradients(replay, [goal.end for goal in group], self._ours, self.stations) for group in self.groups
+            self._gradients(replay, [goal.end for goal in group], self._ours, self.cut_points) for group in self.groups
         ]
 
     def _gradients(
-        self, replay: Replay, ends: list[Node], weights: Collection[Node], stations: Collection[Node]
+        self, replay: Replay, ends: list[Node], weights: Collection[Node], cut_points: Collection[Node]
     ) -> Gradients:
         """Each weight's gradient is dropped as soon as it is noted: together they are as large as the model."""
         found = Gradients()
@@ -115,22 +115,24 @@ class Backward:
             gradient, leaf.grad = leaf.grad.to_dense(), None
             found.sizes[node] = magnitude(gradient)
             for link in self._links_of[node]:
-                found.cells[link] = _condensed((link.port if node.side == "port" else link.reference).read(gradient))
+                found.elements[link] = _condensed((link.port if node.side == "port" else link.reference).read(gradient))
 
-        def note_station(node: Node, gradient: torch.Tensor | None) -> None:
+        def note_cut_point(node: Node, gradient: torch.Tensor | None) -> None:
             if gradient is not None:
-                found.stations[node] = gradient.to_dense()
+                found.cut_points[node] = gradient.to_dense()
 
         with contextlib.ExitStack() as stack:
             for node, leaf in leaves.items():
                 stack.enter_context(leaf.register_post_accumulate_grad_hook(functools.partial(note_weight, node)))
-            for node in (node for node in stations if node in reached):
-                stack.enter_context(reached[node].register_hook(functools.partial(note_station, node)))
+            for node in (node for node in cut_points if node in reached):
+                stack.enter_context(reached[node].register_hook(functools.partial(note_cut_point, node)))
             if total.requires_grad and leaves:
                 torch.autograd.backward(total, retain_graph=True, inputs=list(leaves.values()))
         return found
 
-    def mismatches(self, port: list[Gradients], tolerance: float, patches: Patches | None = None) -> Iterator[Mismatch]:
+    def mismatches(
+        self, port: list[Gradients], tolerance: float, patches: Patches | None = None
+    ) -> Iterator[GradientMismatch]:
         """Over the weights that both sides train. A grafted part reads the reference's, so those are left out."""
         alignment = self.sweep.alignment
         grafted = set(
@@ -143,15 +145,18 @@ class Backward:
                     alignment.port.is_trainable(left) and alignment.reference.is_trainable(right)
                 ):
                     continue
-                either = ours.cells.get(link, theirs.cells.get(link))
+                either = ours.elements.get(link, theirs.elements.get(link))
                 if either is None:
                     continue
-                a, b = (side.cells[link] if link in side.cells else torch.zeros_like(either) for side in (ours, theirs))
+                a, b = (
+                    side.elements[link] if link in side.elements else torch.zeros_like(either)
+                    for side in (ours, theirs)
+                )
                 # A gradient that is zero in theory (a bias before a norm) is judged against its neighbours.
                 size = max(magnitude(b), _NEGLIGIBLE * scales.get(right, 0.0), 1e-30)
                 error = magnitude(a - b) / size
                 if not error <= tolerance and bool(b.isfinite().all()):
-                    yield Mismatch(link, error, bool(a.isfinite().all()))
+                    yield GradientMismatch(link, error, bool(a.isfinite().all()))
 
     def _scales(self, sizes: Mapping[Node, float]) -> dict[Node, float]:
         reference = self.sweep.alignment.reference
@@ -162,11 +167,11 @@ class Backward:
         }
         return {leaf: near[unit] for unit in own for leaf in unit.weights}
 
-    def differing_stations(self, port: list[Gradients], tolerance: float) -> list[Node]:
+    def differing_cut_points(self, port: list[Gradients], tolerance: float) -> list[Node]:
         """The last first."""
         found = set()
-        for ours, theirs in ((a.stations, b.stations) for a, b in zip(port, self.reference, strict=True)):
-            for node, cut in self.stations.items():
+        for ours, theirs in ((a.cut_points, b.cut_points) for a, b in zip(port, self.reference, strict=True)):
+            for node, cut in self.cut_points.items():
                 if node in ours or cut.reference in theirs:
                     zeros = torch.zeros(cut.shape, dtype=self.dtype)
                     a, b = ours.get(node, zeros), cut.apply(theirs[cut.reference]) if cut.reference in theirs else zeros
@@ -175,12 +180,12 @@ class Backward:
         return sorted(found, key=lambda node: -node.index)
 
 
-def _condensed(cells: torch.Tensor) -> torch.Tensor:
-    """Random signed sums along the longest axis. They keep norms and distances, and unlike a sample miss no cell."""
-    if cells.numel() <= _WHOLE:
-        return cells
-    if max(cells.shape) * _PROJECTIONS > cells.numel():
-        cells = torch.nn.functional.pad(cells.reshape(-1), (0, -cells.numel() % 512)).view(-1, 512)
-    axis = cells.shape.index(max(cells.shape))
-    bits = torch.randint(2, (_PROJECTIONS, cells.shape[axis]), generator=torch.Generator().manual_seed(0))
-    return torch.tensordot((2 * bits - 1).to(cells) / _PROJECTIONS**0.5, cells, ([1], [axis]))
+def _condensed(elements: torch.Tensor) -> torch.Tensor:
+    """Random signed sums along the longest axis. They keep norms and distances, and unlike a sample miss no element."""
+    if elements.numel() <= _WHOLE:
+        return elements
+    if max(elements.shape) * _PROJECTIONS > elements.numel():
+        elements = torch.nn.functional.pad(elements.reshape(-1), (0, -elements.numel() % 512)).view(-1, 512)
+    axis = elements.shape.index(max(elements.shape))
+    bits = torch.randint(2, (_PROJECTIONS, elements.shape[axis]), generator=torch.Generator().manual_seed(0))
+    return torch.tensordot((2 * bits - 1).to(elements) / _PROJECTIONS**0.5, elements, ([1], [axis]))

@@ -173,7 +173,7 @@ def _measured(run: RealRun, aligned: AlignedPass, terms: Terms) -> Iterator[Obli
     port, reference = aligned.alignment.port.graph, aligned.alignment.reference.graph
     limit = tolerance_of(comparison, "losses")
     yield _total(run, aligned, terms, _owed(comparison, "total", run.which))
-    for name in terms.shared if not aligned.alignment.excused else ():
+    for name in terms.shared if not aligned.alignment.unexamined else ():
         # One side may report a term before its weight, and the other after.
         if (
             relative_error(sweep.value(port.outputs[name]).sum(), sweep.value(reference.outputs[name]).sum())

@@ -12,7 +12,7 @@ import torch
 from portproof.checks.comparison import Comparison
 from portproof.checks.judging import observed_probe
 from portproof.checks.losses import frozen
-from portproof.checks.losses.backward import Backward, Mismatch
+from portproof.checks.losses.backward import Backward, GradientMismatch
 from portproof.checks.passes import AlignedPass
 from portproof.checks.real import RealRun, Tensors, held
 from portproof.frontends.reference import tensors
@@ -27,7 +27,7 @@ from portproof.mapping.alignment import Leaves
 from portproof.observe.hooks import hook_lines, without_activation_hooks, without_hooks
 from portproof.report.finding import MODEL_CHECKS, Finding, Outcome
 from portproof.report.text import some_of
-from portproof_shared.probes import sample_cells
+from portproof_shared.probes import sample_elements
 
 TOLERANCE = 2e-4  # with the port held to the reference's values at every cut point
 REAL_TOLERANCE = 1e-3
@@ -109,7 +109,7 @@ def _expected(comparison: Comparison, observed: Observation, findings: Sequence[
     for name, factor in _squares(findings, "reference"):
         if name in expected:
             weight = comparison.passes.recordings.weight(name).reshape(-1)
-            expected[name] = expected[name] - 2 * factor * weight[sample_cells(len(weight))]
+            expected[name] = expected[name] - 2 * factor * weight[sample_elements(len(weight))]
     return {
         name: _directions(len(gradient)) @ gradient.float() if _is_computed_from(comparison, name) else gradient
         for name, gradient in expected.items()
@@ -129,7 +129,7 @@ def _along_directions(comparison: Comparison, name: str, ours: Tensors) -> torch
     mapping, probe = comparison.mapping, comparison.passes.recordings.weight
     keys = {link.port.leaf.name for link in mapping.of_reference(name)} & ours.keys()
     weight = probe(name)
-    elements = torch.from_numpy(sample_cells(weight.numel()))
+    elements = torch.from_numpy(sample_elements(weight.numel()))
     step = 1e-2 * root_mean_square(weight.numpy()) * len(elements) ** 0.5
 
     def loss(shift: torch.Tensor) -> float:
@@ -152,7 +152,7 @@ def _sampled(comparison: Comparison, ours: Tensors) -> dict[str, torch.Tensor]:
             flat = torch.zeros(links[0].reference.leaf.size)
             for link in (link for link in links if link.port.leaf.name in ours):
                 link.reference.write(flat, link.factor * link.port.read(ours[link.port.leaf.name]))
-            found[name] = flat[sample_cells(len(flat))]
+            found[name] = flat[sample_elements(len(flat))]
     return found
 
 
@@ -197,7 +197,7 @@ def _layer_by_layer(
     """The findings, each goal's share, and the weights that a gradient reaches. Leaves `owed` open if it can't tell."""
     sweep, goals = aligned.sweep, [goal for goal in aligned.alignment.goals if not goal.name]
     tolerance = max(TOLERANCE, comparison.settings.tolerance.get("gradients", 0), 10 * aligned.tolerance)
-    if not goals or aligned.alignment.excused:
+    if not goals or aligned.alignment.unexamined:
         return [], {}, None
     try:
         backward = Backward(sweep, goals)
@@ -218,7 +218,7 @@ def _layer_by_layer(
     return comparison.diagnostician.of_gradients(backward, mismatches, tolerance) if mismatches else [], shares, reached
 
 
-def _past(errors: list[Mismatch], tolerance: float) -> list[Mismatch]:
+def _past(errors: list[GradientMismatch], tolerance: float) -> list[GradientMismatch]:
     return [each for each in errors if not each.error <= tolerance]
 
 
@@ -233,7 +233,7 @@ def _replays_learn_alike(comparison: Comparison, aligned: AlignedPass) -> bool:
         found = _replayed(
             alignment.reference.graph, {name: probe.weight(name) for name in observed.gradients}, probe.leaf
         )
-        return {name: each.reshape(-1)[sample_cells(each.numel())] for name, each in found.items()}
+        return {name: each.reshape(-1)[sample_elements(each.numel())] for name, each in found.items()}
 
     real = real_run(comparison, observed, ())
     leaves = Leaves(alignment, observed_probe(comparison, aligned, "probe"))

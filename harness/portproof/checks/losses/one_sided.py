@@ -45,7 +45,7 @@ def findings(comparison: Comparison, sweep: Sweep, terms: Terms) -> Iterator[tup
         name_of = naming(graph)
         groups: dict[tuple[str, bool], list[Addend]] = {}
         for part in parts:
-            if contribution(sweep, [part]) != 0 and not (side == "port" and sweep.is_excused(part.node)):
+            if contribution(sweep, [part]) != 0 and not (side == "port" and sweep.is_unexamined(part.node)):
                 groups.setdefault((name_of([part]), part.node in graph.static), []).append(part)
         for (name, is_penalty), group in groups.items():
             what = (

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from portproof.checks.preprocessing.agreement import Agreement, relative_error
-from portproof.checks.preprocessing.difference import Difference, Floor, by, listed
+from portproof.checks.preprocessing.difference import Floor, PipelineDifference, by, listed
 
 MAX_SHIFT = 8
 
@@ -30,12 +30,16 @@ class Edit:
 Trial = tuple[list[Edit], tuple[np.ndarray, np.ndarray]]
 
 
-def explain_arrays(port: np.ndarray, reference: np.ndarray, agreement: Agreement, name: str) -> list[Difference]:
+def explain_arrays(
+    port: np.ndarray, reference: np.ndarray, agreement: Agreement, name: str
+) -> list[PipelineDifference]:
     """The fewest edits that make the port's array the reference's: a move, a change of values, or one of each."""
     error = relative_error(port, reference)
     if not np.isfinite(port).all() and np.isfinite(reference).all():
         message = f"For {name}, the port's preprocess() returns values that are not finite."
-        return [Difference("non-finite", message, "Guard the division or logarithm as the reference does.", True)]
+        return [
+            PipelineDifference("non-finite", message, "Guard the division or logarithm as the reference does.", True)
+        ]
     finite = np.isfinite(port).all() and np.isfinite(reference).all()
     if finite and (found := _first_that_holds(_trials(port, reference), agreement, name, error)):
         return found
@@ -48,10 +52,14 @@ def explain_arrays(port: np.ndarray, reference: np.ndarray, agreement: Agreement
             f"For {name}, {np.mean(~np.isclose(port, reference, rtol=1e-3)):.0%} of the values differ; at {worst} "
             f"the port has {port[worst]:.5g} and the reference {reference[worst]:.5g}."
         )
-    return [Difference("unexplained", message, "Compare the two functions step by step on this file.", error=error)]
+    return [
+        PipelineDifference("unexplained", message, "Compare the two functions step by step on this file.", error=error)
+    ]
 
 
-def explain_values(port: np.ndarray, reference: np.ndarray, agreement: Agreement, name: str) -> list[Difference]:
+def explain_values(
+    port: np.ndarray, reference: np.ndarray, agreement: Agreement, name: str
+) -> list[PipelineDifference]:
     """One change of values that makes the port's array the reference's, if there is one."""
     changes = _value_changes(port, reference) if np.isfinite(port).all() and np.isfinite(reference).all() else ()
     trials = (([change], change.apply(port, reference)) for change in changes)
@@ -60,12 +68,14 @@ def explain_values(port: np.ndarray, reference: np.ndarray, agreement: Agreement
 
 def _first_that_holds(
     trials: Iterator[Trial], agreement: Agreement, name: str, error: float | None
-) -> list[Difference]:
+) -> list[PipelineDifference]:
     for edits, after in trials:
         if agreement.holds(*after):
             errors = error, relative_error(*after)
             return [
-                Difference(each.cause, f"For {name}, {each.message}", each.fix, True, "", "", *errors, floor=each.floor)
+                PipelineDifference(
+                    each.cause, f"For {name}, {each.message}", each.fix, True, "", "", *errors, floor=each.floor
+                )
                 for each in edits
             ]
     return []

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from portproof.checks.preprocessing.agreement import Agreement, relative_error
 from portproof.checks.preprocessing.arrays import explain_values
-from portproof.checks.preprocessing.difference import Difference, Floor
+from portproof.checks.preprocessing.difference import Floor, PipelineDifference
 from portproof.ir.place import Place
 from portproof.observe.record import stft
 from portproof.observe.record.places import user_places
@@ -48,7 +48,7 @@ class _Transforms(TorchFunctionMode):
 
 def explain_front_end(
     run: Callable[[], np.ndarray], reference: np.ndarray, agreement: Agreement, name: str
-) -> list[Difference]:
+) -> list[PipelineDifference]:
     """Empty unless the changed port agrees, by itself or after one more change of its values."""
     with warnings.catch_warnings(action="ignore"):
         with _Transforms() as seen:
@@ -69,7 +69,7 @@ def explain_front_end(
 
 def _differences(
     changes: Sequence[stft.Change], places: tuple[Place, ...], name: str, error: float | None, after: float | None
-) -> list[Difference]:
+) -> list[PipelineDifference]:
     """Frames and window are one call's settings, and so one finding."""
     found, own = [], tuple(place for place in places if not place.library)
     for cause in dict.fromkeys(_MESSAGES[change.subject][0] for change in changes):
@@ -77,7 +77,9 @@ def _differences(
         message, (fix, *does) = f"For {name}, {_MESSAGES[group[0].subject][1]}", stft.in_words(group)
         edits = tuple(edit for change in group for edit in change.edits(next(iter(own), None)))
         where = own[:2] * (cause == "crop")
-        found.append(Difference(cause, message, fix, True, does[0], does[1], error, after, places=where, edits=edits))
+        found.append(
+            PipelineDifference(cause, message, fix, True, does[0], does[1], error, after, places=where, edits=edits)
+        )
     return found
 
 

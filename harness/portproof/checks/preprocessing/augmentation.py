@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from portproof.checks.preprocessing.difference import Difference, by, listed
+from portproof.checks.preprocessing.difference import PipelineDifference, by, listed
 from portproof.checks.two_samples import apart
 from portproof_shared.pictures import probe_name
 from portproof_shared.survey import DRAWS, RANDOM_PROBES, STATISTICS, Plan, Survey, statistics
@@ -21,20 +21,20 @@ def _summary(draws: np.ndarray) -> str:
     return f"{listed(np.atleast_1d(draws.mean(axis=0)).round(3))} ± {draws.std(axis=0).max():.2g}"
 
 
-def _difference(cause: str, what: str, port: np.ndarray, reference: np.ndarray, fix: str) -> Difference:
+def _difference(cause: str, what: str, port: np.ndarray, reference: np.ndarray, fix: str) -> PipelineDifference:
     ours, theirs, count = _summary(port), _summary(reference), max(len(port), len(reference))
     message = f"Over {count} random samples, {what} is {ours} in the port and {theirs} in the reference."
-    return Difference(cause, message, fix, confirmed=True, port_does=ours, reference_does=theirs)
+    return PipelineDifference(cause, message, fix, confirmed=True, port_does=ours, reference_does=theirs)
 
 
-def compare_distributions(port: Survey, reference: Survey, plan: Plan) -> list[Difference]:
+def compare_distributions(port: Survey, reference: Survey, plan: Plan) -> list[PipelineDifference]:
     names = [name for name in {**port.draws, **reference.draws} if name in port.outputs and name in reference.outputs]
     for name in names:
         ours, theirs = port.outputs[name].shape, reference.outputs[name].shape
         # An image's size is fixed by the model; a random stretch of a recording may change its length.
         if _draws(port, name).shape[1] != _draws(reference, name).shape[1] or (plan.sizes and ours != theirs):
             message = f"The port gives {by(ours)} and the reference {by(theirs)}."
-            return [Difference("crop", message, f"Crop or resize to {by(theirs)}.", confirmed=True)]
+            return [PipelineDifference("crop", message, f"Crop or resize to {by(theirs)}.", confirmed=True)]
     probes = {kind: probe_name(kind, size) for size in plan.sizes[:1] for kind in RANDOM_PROBES}
     if probes and set(probes.values()) <= set(names):
         sides = [{kind: _draws(side, name) for kind, name in probes.items()} for side in (port, reference)]
@@ -48,7 +48,7 @@ def compare_distributions(port: Survey, reference: Survey, plan: Plan) -> list[D
     return []
 
 
-def _compare_images(port: dict[str, np.ndarray], reference: dict[str, np.ndarray]) -> list[Difference]:
+def _compare_images(port: dict[str, np.ndarray], reference: dict[str, np.ndarray]) -> list[PipelineDifference]:
     def in_levels(side: dict[str, np.ndarray], kind: str, columns: list[int] | slice) -> np.ndarray:
         """In the file's grey levels, so that a wrong value range is not blamed on anything else."""
         black, white = (side[flat][:, MIDDLES].mean(axis=0) for flat in ("black", "white"))

@@ -11,8 +11,8 @@ import numpy as np
 
 from portproof.checks.preprocessing import lines, with_model
 from portproof.checks.preprocessing.colour import channel_sources
-from portproof.checks.preprocessing.diagnosis import Diagnosis, Surveys, diagnose, surveyed
-from portproof.checks.preprocessing.difference import Difference, by, listed
+from portproof.checks.preprocessing.diagnosis import PipelineDiagnosis, Surveys, diagnose, surveyed
+from portproof.checks.preprocessing.difference import PipelineDifference, by, listed
 from portproof.checks.preprocessing.thumbnails import sample_view
 from portproof.errors import UserError
 from portproof.ledger.ledger import Ledger, Obligation
@@ -75,7 +75,7 @@ def prepare(comparison: Comparison) -> None:
                 with_model.feed(comparison, transform)
 
 
-def _surveyed(comparison: Comparison, training: bool = False) -> tuple[Surveys, list[Difference]]:
+def _surveyed(comparison: Comparison, training: bool = False) -> tuple[Surveys, list[PipelineDifference]]:
     first_input, (samples, plan, reference) = comparison.reference.input_names[0], comparison.reference.survey(training)
     axes = tuple(axis - 1 for axis in comparison.input_axes.get(first_input) or () if axis)
     run, layout = _port_run(in_mode(comparison.port.functions, training), reference, plan, axes)
@@ -125,7 +125,7 @@ def _check_training(comparison: Comparison, transform: with_model.Transform | No
 
 def _port_run(
     functions: Functions, reference: Survey, plan: Plan, axes: tuple[int, ...]
-) -> tuple[Run, list[Difference]]:
+) -> tuple[Run, list[PipelineDifference]]:
     """The port's function in the reference's layout, and whether it puts the channels where its model wants them."""
     expected = reference.outputs.get(probe_name("texture", plan.sizes[0])) if plan.sizes else None
     if expected is None:
@@ -138,7 +138,7 @@ def _port_run(
             taken = by(expected.shape[axis] for axis in wanted)
             order = tuple(layouts[0].index(axis) for axis in wanted)
             message = f"The port's preprocess() gives {by(shape)}, but its model takes {taken}."
-            difference = Difference("layout", message, f"End with permute{order}.", confirmed=True)
+            difference = PipelineDifference("layout", message, f"End with permute{order}.", confirmed=True)
             return preprocess.in_reference_layout(functions, layouts[0]), [difference]
     return preprocess.in_reference_layout(functions, axes), []
 
@@ -165,7 +165,7 @@ def _coverage(surveys: Surveys, ledger: Ledger, owed: Obligation, folder: str) -
 
 def _diagnose_with_model(
     comparison: Comparison, surveys: Surveys, outcome: Outcome
-) -> tuple[Surveys, Diagnosis, with_model.Transform | None]:
+) -> tuple[Surveys, PipelineDiagnosis, with_model.Transform | None]:
     """Judge the colours against what the port's model needs, if that is not what the reference's takes."""
     transform = comparison.input_transform
     if transform is None:
@@ -197,8 +197,8 @@ def _cancelling_note(functions: Functions, transform: with_model.Transform) -> F
     )
 
 
-def _findings(differences: list[Difference], surveys: Surveys, functions: Functions) -> list[Finding]:
-    steps: list[lines.Step] = []
+def _findings(differences: list[PipelineDifference], surveys: Surveys, functions: Functions) -> list[Finding]:
+    steps: list[lines.ArrayStep] = []
     if differences:
         with contextlib.suppress(Unusable):
             steps = _watch(surveys, functions)
@@ -206,7 +206,7 @@ def _findings(differences: list[Difference], surveys: Surveys, functions: Functi
     return [lines.as_finding(difference, CHECK, steps, definition) for difference in differences]
 
 
-def _watch(surveys: Surveys, functions: Functions) -> list[lines.Step]:
+def _watch(surveys: Surveys, functions: Functions) -> list[lines.ArrayStep]:
     def run(path: str) -> np.ndarray:
         return preprocess.run(functions, path)
 

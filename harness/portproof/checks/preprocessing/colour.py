@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from portproof.checks.preprocessing.agreement import relative_error
-from portproof.checks.preprocessing.difference import Difference, listed
+from portproof.checks.preprocessing.difference import PipelineDifference, listed
 from portproof_shared.pictures import FLAT_COLOURS
 
 EXACT, ROUNDED = 0.05, 1.5  # grey levels; a conversion to grey rounds to 8 bits
@@ -85,7 +85,7 @@ def recoloured(picture: np.ndarray, port: ColourMap, reference: ColourMap) -> np
     return levels[..., channel_sources(port, reference) or slice(None)] * reference.gain + reference.offset
 
 
-def compare_colours(port: ColourMap, reference: ColourMap) -> list[Difference]:
+def compare_colours(port: ColourMap, reference: ColourMap) -> list[PipelineDifference]:
     limit = EXACT if max(port.misfit, reference.misfit) < EXACT / 5 else ROUNDED
     if np.abs((port.flats - reference.flats) / reference.gain).max() <= limit:
         return []
@@ -101,7 +101,7 @@ def compare_colours(port: ColourMap, reference: ColourMap) -> list[Difference]:
         ours, theirs = _channels(port), _channels(reference)
         reordered = (port.flats - port.offset) / port.gain * reference.gain + reference.offset
         found.append(
-            Difference(
+            PipelineDifference(
                 "channel-order",
                 f"The port's channels are {ours}; the reference's are {theirs}.",
                 _order_fix(ours, theirs),
@@ -116,7 +116,7 @@ def compare_colours(port: ColourMap, reference: ColourMap) -> list[Difference]:
     # Constants that follow their colours, or keep their places, are right once the channels are.
     if not same_range(in_place) and not same_range(order or in_place):
         found.append(
-            Difference(
+            PipelineDifference(
                 "value-range",
                 f"The port's pixels are {_range(port)}; the reference's are {_range(reference)}.",
                 _range_fix(reference),

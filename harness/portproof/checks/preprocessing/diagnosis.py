@@ -14,7 +14,7 @@ from portproof.checks.preprocessing.arrays import explain_arrays
 from portproof.checks.preprocessing.audio import explain_front_end
 from portproof.checks.preprocessing.augmentation import compare_distributions
 from portproof.checks.preprocessing.colour import ColourMap, compare_colours, read_colours, recoloured
-from portproof.checks.preprocessing.difference import Difference, by
+from portproof.checks.preprocessing.difference import PipelineDifference, by
 from portproof.checks.preprocessing.framing import Sight
 from portproof.checks.preprocessing.geometry import compare_geometry, framed_alike
 from portproof.observe.preprocess import as_file
@@ -26,11 +26,11 @@ TIED_SHARE = 0.3  # of a picture, where nearest-neighbour resizing may pick eith
 
 
 @dataclass
-class Diagnosis:
-    differences: list[Difference] = field(default_factory=list)
+class PipelineDiagnosis:
+    differences: list[PipelineDifference] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
 
-    def add(self, differences: list[Difference]) -> None:
+    def add(self, differences: list[PipelineDifference]) -> None:
         """One mistake shows on many files: keep the first of each cause, and a confirmed one over a guess."""
         for difference in differences:
             same = [known for known in self.differences if known.cause == difference.cause]
@@ -41,7 +41,7 @@ class Diagnosis:
         return any(d.severity == "error" and (d.cause in causes or not causes) for d in self.differences)
 
 
-def _weight(difference: Difference) -> tuple[bool, bool]:
+def _weight(difference: PipelineDifference) -> tuple[bool, bool]:
     return difference.severity == "error", difference.confirmed
 
 
@@ -95,8 +95,8 @@ def _picture(side: Survey, size: Size, kind: str) -> np.ndarray | None:
     return None if output is None else as_picture(output)
 
 
-def diagnose(surveys: Surveys) -> Diagnosis:
-    diagnosis = Diagnosis()
+def diagnose(surveys: Surveys) -> PipelineDiagnosis:
+    diagnosis = PipelineDiagnosis()
     if surveys.port.draws or surveys.reference.draws:
         diagnosis.add(compare_distributions(surveys.port, surveys.reference, surveys.plan))
         diagnosis.remarks.append("preprocess() is random, so it was compared by its distribution.")
@@ -108,21 +108,21 @@ def diagnose(surveys: Surveys) -> Diagnosis:
         return diagnosis
     if surveys.maps:
         diagnosis.add(compare_colours(*surveys.maps))
-    excused, ties = _compare_sizes(surveys, diagnosis)
+    explained, ties = _compare_sizes(surveys, diagnosis)
     if not diagnosis.has_error("orientation", "resize", "crop"):
-        _compare_files(surveys, diagnosis, [name for name in names if name not in excused], ties)
+        _compare_files(surveys, diagnosis, [name for name in names if name not in explained], ties)
     elif surveys.plan.sizes and (surveys.colours(surveys.port) is None) != (surveys.colours(surveys.reference) is None):
         message = "One side scales every image alike; the other's scaling depends on the image, or is not linear."
-        diagnosis.add([Difference("value-range", message, "Normalise as the reference does.")])
+        diagnosis.add([PipelineDifference("value-range", message, "Normalise as the reference does.")])
     if not diagnosis.has_error():
         diagnosis.remarks += _odd_file_remarks(surveys)
     return diagnosis
 
 
-def _compare_sizes(surveys: Surveys, diagnosis: Diagnosis) -> tuple[set[str], bool]:
+def _compare_sizes(surveys: Surveys, diagnosis: PipelineDiagnosis) -> tuple[set[str], bool]:
     """Compare the framing at each size. Returns the textures already spoken for, and whether ties were seen."""
     plan = surveys.plan
-    excused, ties = set(), False
+    explained, ties = set(), False
     real_sizes = {header.size for header in map(read_header, surveys.samples) if header}
     for index, size in enumerate(plan.sizes):
         unlike_samples = index >= plan.sample_sizes > 0
@@ -135,7 +135,7 @@ def _compare_sizes(surveys: Surveys, diagnosis: Diagnosis) -> tuple[set[str], bo
             or reference is None
             or port.picture_of("rows").shape[2] != reference.picture_of("rows").shape[2]
         ):
-            excused |= {probe_name("texture", size)} if unlike_samples else set()
+            explained |= {probe_name("texture", size)} if unlike_samples else set()
             continue
         try:
             differences, slight = compare_geometry(port, reference, lambda pixels: _as_picture(surveys.port_on(pixels)))
@@ -144,7 +144,7 @@ def _compare_sizes(surveys: Surveys, diagnosis: Diagnosis) -> tuple[set[str], bo
         ties |= not differences and not framed_alike(port, reference)
         # A large sample's probe is smaller than it is, and so rounds differently.
         if differences and (unlike_samples or (slight and real_sizes and size not in real_sizes)):
-            excused.add(probe_name("texture", size))
+            explained.add(probe_name("texture", size))
             shapes = [sight.picture_of("texture").shape[:2] for sight in (port, reference)]
             if diagnosis.has_error("orientation", "resize", "crop"):
                 differences = [d for d in differences if d.confirmed and not slight]
@@ -158,7 +158,7 @@ def _compare_sizes(surveys: Surveys, diagnosis: Diagnosis) -> tuple[set[str], bo
                 )
                 differences = []
         diagnosis.add(differences)
-    return excused, ties
+    return explained, ties
 
 
 def _as_picture(array: np.ndarray) -> np.ndarray:
@@ -176,7 +176,7 @@ def _sight(surveys: Surveys, side: Survey, size: Size) -> Sight | None:
     return Sight(size, surveys.plan.grey, surveys.colours(side), pictures.__getitem__)
 
 
-def _compare_files(surveys: Surveys, diagnosis: Diagnosis, names: list[str], ties: bool) -> None:
+def _compare_files(surveys: Surveys, diagnosis: PipelineDiagnosis, names: list[str], ties: bool) -> None:
     """With the same framing, and the colours put right, every file must agree."""
     recolour = diagnosis.has_error("channel-order", "value-range")
     if recolour and any(difference.error_after_fix is None for difference in diagnosis.differences):
@@ -207,7 +207,7 @@ def _compare_files(surveys: Surveys, diagnosis: Diagnosis, names: list[str], tie
             return
 
 
-def _exif_rotation(surveys: Surveys, sample: str, agreement: Agreement) -> list[Difference]:
+def _exif_rotation(surveys: Surveys, sample: str, agreement: Agreement) -> list[PipelineDifference]:
     """Whether the port agrees once it is given the sample's pixels with the EXIF rotation applied, or removed."""
     from PIL import Image, ImageOps
 
@@ -225,7 +225,7 @@ def _exif_rotation(surveys: Surveys, sample: str, agreement: Agreement) -> list[
     }
     reference = surveys.reference.outputs[sample]
     return [
-        Difference(
+        PipelineDifference(
             "orientation",
             f"The port {does} the EXIF rotation of {os.path.basename(sample)}; the reference does not.",
             fixes[does],
@@ -238,7 +238,9 @@ def _exif_rotation(surveys: Surveys, sample: str, agreement: Agreement) -> list[
     ]
 
 
-def _decoder(surveys: Surveys, name: str, port: np.ndarray, reference: np.ndarray, level: float) -> list[Difference]:
+def _decoder(
+    surveys: Surveys, name: str, port: np.ndarray, reference: np.ndarray, level: float
+) -> list[PipelineDifference]:
     """A JPEG file differs by little. That is the decoder's doing if lossless files differ by clearly less."""
     texture = probe_name("texture", surveys.plan.sizes[0])
     lossless = 0.0
@@ -249,7 +251,7 @@ def _decoder(surveys: Surveys, name: str, port: np.ndarray, reference: np.ndarra
     if rms(gap) <= 1.5 * lossless / level + 0.05:
         return []
     return [
-        Difference(
+        PipelineDifference(
             "decoder",
             f"The two sides decode JPEG differently: {name} is up to {np.abs(gap).max():.1f} grey levels apart, "
             "while lossless files agree.",

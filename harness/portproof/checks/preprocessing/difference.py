@@ -19,7 +19,7 @@ class Floor:
 
 
 @dataclass(frozen=True)
-class Difference:
+class PipelineDifference:
     """A finding that does not know its lines yet."""
 
     cause: str

@@ -81,7 +81,7 @@ class Framing:
 
 
 def misfit(expected: np.ndarray, seen: np.ndarray) -> float:
-    """What is left, in grey levels, when any linear map of the expected (cells, channels) may explain the seen."""
+    """What is left, in grey levels, when any linear map of the expected (elements, channels) may explain the seen."""
     expected, seen = expected - expected.mean(axis=0), seen - seen.mean(axis=0)
     if not np.isfinite(seen).all() or not seen.any():
         return np.inf

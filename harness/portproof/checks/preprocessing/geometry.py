@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from portproof.checks.preprocessing.agreement import ROUNDING_RMS, relative_error
-from portproof.checks.preprocessing.difference import Difference, by
+from portproof.checks.preprocessing.difference import PipelineDifference, by
 from portproof.checks.preprocessing.framing import TURNS, Framing, Sight, Turn, fit_framings, misfit
 from portproof.checks.preprocessing.resampling import CENTRES, STOCK_CALLS, Method
 from portproof_shared import pictures
@@ -32,7 +32,7 @@ def framed_alike(port: Sight, reference: Sight) -> bool:
 
 def compare_geometry(
     port: Sight, reference: Sight, port_on: Callable[[np.ndarray], np.ndarray]
-) -> tuple[list[Difference], bool]:
+) -> tuple[list[PipelineDifference], bool]:
     """The differences, and whether they come to one pixel at most. `port_on` runs the real port on given pixels."""
     ours, theirs = port.turn(), reference.turn()
     if ours == theirs:
@@ -51,7 +51,7 @@ def compare_geometry(
         if righted := next((sight for sight in sights if sight.turn() == theirs), None):
             trials.append((_compare_framings(righted, reference)[0], righted))
     rest, righted = min(trials, key=lambda trial: len(trial[0]))
-    orientation = Difference(
+    orientation = PipelineDifference(
         "orientation",
         f"The port's image is {ours}; the reference's is {theirs}.",
         "Keep rows and columns in place: permute(2, 0, 1) moves the channels first, while transpose(0, 2) and .T "
@@ -71,7 +71,7 @@ def _error(port: Sight, reference: Sight) -> float | None:
     return relative_error(port.levels("texture"), reference.levels("texture")) if reference.colours else None
 
 
-def _compare_framings(port: Sight, reference: Sight) -> tuple[list[Difference], bool]:
+def _compare_framings(port: Sight, reference: Sight) -> tuple[list[PipelineDifference], bool]:
     if framed_alike(port, reference):
         return [], False
     pairs = itertools.product(fit_framings(port), fit_framings(reference))
@@ -82,7 +82,7 @@ def _compare_framings(port: Sight, reference: Sight) -> tuple[list[Difference], 
     if not confirmed and not aspects:
         aspects = {"method"}
     evidence = functools.partial(
-        Difference,
+        PipelineDifference,
         confirmed=confirmed,
         port_does=_describe(ours, port.size),
         reference_does=_describe(theirs, port.size),

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from portproof.checks.preprocessing import audio
-from portproof.checks.preprocessing.difference import Difference
+from portproof.checks.preprocessing.difference import PipelineDifference
 from portproof.ir.place import Place
 from portproof.observe.record.places import place_of
 from portproof.observe.record.setting import built_at
@@ -40,14 +40,14 @@ _WORDS = {
 
 
 @dataclass(frozen=True)
-class Step:
+class ArrayStep:
     """A line that made or changed an array."""
 
     place: Place
     effects: frozenset[str]  # the causes that such a change can be
 
 
-def watch(run: Callable[[str], object], path: str, original: np.ndarray | None) -> list[Step]:
+def watch(run: Callable[[str], object], path: str, original: np.ndarray | None) -> list[ArrayStep]:
     """Run the port on a file, whose pixels are `original` if it is a probe."""
     linecache.checkcache()  # the file may have been edited since an earlier comparison
     watcher = _Watcher(original)
@@ -56,7 +56,7 @@ def watch(run: Callable[[str], object], path: str, original: np.ndarray | None) 
     return watcher.steps
 
 
-def blamed_lines(cause: str, steps: list[Step], function: Place) -> tuple[Place, ...]:
+def blamed_lines(cause: str, steps: list[ArrayStep], function: Place) -> tuple[Place, ...]:
     """The likeliest first. A line that was left out is shown by its neighbours."""
 
     def worded(place: Place) -> bool:
@@ -101,7 +101,7 @@ def _array_in(value: object) -> np.ndarray | None:
 
 class _Watcher:
     def __init__(self, original: np.ndarray | None) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[ArrayStep] = []
         self._latest = None if original is None else _array_in(original)
         self._seen: dict[tuple[int, str], np.ndarray] = {}
         self._lines: dict[int, int] = {}  # the line that each frame is on
@@ -146,7 +146,7 @@ class _Watcher:
 
     def _note(self, places: list[Place], array: np.ndarray) -> None:
         if places:
-            self.steps += [Step(place, _effects(self._latest, array)) for place in places]
+            self.steps += [ArrayStep(place, _effects(self._latest, array)) for place in places]
             self._latest = array
 
 
@@ -205,13 +205,13 @@ def _constructions(transform: object) -> list[Place]:
     ]
 
 
-def as_finding(difference: Difference, check: str, steps: list[Step], function: Place) -> Finding:
+def as_finding(difference: PipelineDifference, check: str, steps: list[ArrayStep], function: Place) -> Finding:
     where = tuple(dict.fromkeys([*difference.places, *blamed_lines(difference.cause, steps, function)]))
     said = {key: value for key, value in vars(difference).items() if key in Finding.__dataclass_fields__}
     return Finding(check=check, where=where, candidates=tuple(_candidates(difference, where, function)), **said)
 
 
-def _candidates(difference: Difference, where: Sequence[Place], function: Place) -> Iterator[Candidate]:
+def _candidates(difference: PipelineDifference, where: Sequence[Place], function: Place) -> Iterator[Candidate]:
     """A normalisation's settings, and as a last resort one more step on what preprocess() returns."""
     if difference.edits:
         yield Candidate(difference.edits)

@@ -40,7 +40,7 @@ def is_plainly_sound(runner: Runner, batch: Arrays, first: Outputs) -> bool:
 def mixing_finding(runner: Runner, batch: Arrays) -> Finding:
     node = _first_mixing_node(runner, batch)
     origin = node.origin if node else Origin(call="the model", places=(runner.program.functions.place("build"),))
-    advice = "Keep the batch axis apart: a view or reshape must not move cells between samples."
+    advice = "Keep the batch axis apart: a view or reshape must not move elements between samples."
     places = (*origin.built_at[:1], *origin.places) if origin.stock else origin.places
     return Finding(
         "batch-mixing",

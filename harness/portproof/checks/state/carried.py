@@ -14,7 +14,7 @@ from portproof.errors import UserError
 from portproof.ir.place import Place
 from portproof.observe import slots
 from portproof.observe.calls import Outputs, Runner, distance
-from portproof.observe.slots import ABSENT, Slot, Snapshot
+from portproof.observe.slots import ABSENT, Attribute, Snapshot
 from portproof.report.finding import Finding
 from portproof.report.text import some_of
 from portproof.source.edits import Replace
@@ -31,7 +31,7 @@ def unwanted_state(runner: Runner, batch: Arrays, first: Outputs) -> list[Findin
         runner.program.reset()
         cleared = runner.snapshot()
 
-        def second_call(restored: list[Slot]) -> Outputs:
+        def second_call(restored: list[Attribute]) -> Outputs:
             runner.rewind(cleared)
             slots.restore(restored, start)
             try:
@@ -47,7 +47,7 @@ def unwanted_state(runner: Runner, batch: Arrays, first: Outputs) -> list[Findin
         if differ(first, repaired):
             return [_hidden_state(runner, distance(first, second))]
         # Counters and logs change too; a culprit is one that must be put back for the output to come back.
-        groups: dict[tuple[type, str], list[Slot]] = {}
+        groups: dict[tuple[type, str], list[Attribute]] = {}
         for slot in kept:
             groups.setdefault((slot.holder, slot.name), []).append(slot)
         culprits = kept
@@ -66,14 +66,19 @@ def _is_setting(value: object) -> bool:
     return slots.shown(value) != "other values"
 
 
-def _named(culprits: list[Slot]) -> str:
+def _named(culprits: list[Attribute]) -> str:
     names = dict.fromkeys(f"the {slot.kind} `{slot.name}`" for slot in culprits)
     modules = list(dict.fromkeys(slot.module for slot in culprits if slot.module))
     return " and ".join(names) + (f" of {some_of(modules)}" if modules else "")
 
 
 def _finding(
-    runner: Runner, culprits: list[Slot], message: str, fix: str, order: str, errors: tuple[float | None, float | None]
+    runner: Runner,
+    culprits: list[Attribute],
+    message: str,
+    fix: str,
+    order: str,
+    errors: tuple[float | None, float | None],
 ) -> Finding:
     """`order` ranks the lines that write to the slots: "i" for set-up, "r" for resetting, "f" for the rest."""
     functions = runner.program.functions
@@ -103,7 +108,7 @@ def _finding(
 
 
 def _forgotten(
-    runner: Runner, culprits: list[Slot], start: Snapshot, errors: tuple[float | None, float | None]
+    runner: Runner, culprits: list[Attribute], start: Snapshot, errors: tuple[float | None, float | None]
 ) -> Finding:
     names = ", ".join(dict.fromkeys(f"`{slot.name}`" for slot in culprits))
     kept = f"The output depends on earlier calls, through {_named(culprits)}"
@@ -120,7 +125,11 @@ def _forgotten(
 
 
 def _two_starts(
-    runner: Runner, culprits: list[Slot], start: Snapshot, cleared: Snapshot, errors: tuple[float | None, float | None]
+    runner: Runner,
+    culprits: list[Attribute],
+    start: Snapshot,
+    cleared: Snapshot,
+    errors: tuple[float | None, float | None],
 ) -> Finding:
     first, later = (slots.shown(state.get(culprits[0], ABSENT)) for state in (start, cleared))
     message = (

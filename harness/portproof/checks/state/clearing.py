@@ -9,7 +9,7 @@ import torch
 
 from portproof.ir.place import Place
 from portproof.observe import slots
-from portproof.observe.slots import Slot, Snapshot
+from portproof.observe.slots import Attribute, Snapshot
 from portproof.project.functions import Functions
 from portproof.source import reading
 from portproof.source.edits import Candidate, Define, Insert
@@ -23,7 +23,7 @@ def reset(model):
 '''
 
 
-def candidates(functions: Functions, culprits: Sequence[Slot], start: Snapshot) -> Iterator[Candidate]:
+def candidates(functions: Functions, culprits: Sequence[Attribute], start: Snapshot) -> Iterator[Candidate]:
     """At the top of each of the holder's methods that might do it, or in a reset() of the port's."""
     holder = culprits[0].holder
     values = {

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from portproof.checks.updates.recipes import Recipe
-from portproof.checks.updates.rules import TOLERANCE, Rule, Stepper, distance
+from portproof.checks.updates.recipes import OptimizerRecipe
+from portproof.checks.updates.rules import TOLERANCE, RuleState, UpdateRule, distance
 from portproof.checks.updates.sides import GroupPair, Sides
 from portproof.ir.place import Place
 from portproof.ledger.ledger import Obligation
@@ -27,7 +27,7 @@ _EPSILON = {
     "sum": "adds epsilon to the running maximum",
     "torch": "adds epsilon where PyTorch does",
 }
-Difference = tuple[GroupPair, Rule, Rule]  # with the reference's rule, then the port's
+Difference = tuple[GroupPair, UpdateRule, UpdateRule]  # with the reference's rule, then the port's
 
 
 def words(size: float | None) -> str:
@@ -38,14 +38,14 @@ def words(size: float | None) -> str:
 
 
 class Effects:
-    def __init__(self, sides: Sides, groups: Sequence[tuple[GroupPair, Rule | None]]) -> None:
+    def __init__(self, sides: Sides, groups: Sequence[tuple[GroupPair, UpdateRule | None]]) -> None:
         self._sides, self._groups = sides, groups
         measured = sides.reference.measured
         self._gradients = [measured.samples(f"first/{at}") for at in range(measured.first)] if measured else []
         self._differences: list[Difference] = []
         self._lines: list[Place] = []
 
-    def add(self, pair: GroupPair, wanted: Rule, seen: Rule, made_at: Sequence[Place]) -> None:
+    def add(self, pair: GroupPair, wanted: UpdateRule, seen: UpdateRule, made_at: Sequence[Place]) -> None:
         if any(_forms(wanted, seen, pair.reference.response.rates)):
             self._differences.append((pair, wanted, seen))
             self._lines += made_at[:1]
@@ -57,7 +57,7 @@ class Effects:
         pair, wanted, _ = self._differences[0]
         forms = [form for each, a, b in self._differences for form in _forms(a, b, each.reference.response.rates)]
         does, rates = ", and ".join(dict.fromkeys(forms)), pair.reference.response.rates
-        recipe, is_error = Recipe.exact(wanted, max(rates)), (size or 0.0) > MOST
+        recipe, is_error = OptimizerRecipe.exact(wanted, max(rates)), (size or 0.0) > MOST
         after = pair.reference.response.gap(
             recipe.response(rates, (pair.reference.response.rule or wanted).l2 - wanted.l2).moves
         )
@@ -113,14 +113,14 @@ class Effects:
 
 
 def _moves(rule: Any, gradients: Sequence[np.ndarray], rates: Sequence[float]) -> np.ndarray:
-    stepper = Stepper(rule)
+    stepper = RuleState(rule)
     with np.errstate(all="ignore"):
         return np.nan_to_num(
             [stepper.update(0 * each, each, rate) for each, rate in zip(gradients, rates, strict=True)]
         )
 
 
-def _forms(wanted: Rule, seen: Rule, rates: Sequence[float]) -> Iterator[str]:
+def _forms(wanted: UpdateRule, seen: UpdateRule, rates: Sequence[float]) -> Iterator[str]:
     """What the reference does, for each form in which the port's rule differs to any effect."""
     forms = {
         ("eps_at", "eps"): _EPSILON[wanted.eps_at],

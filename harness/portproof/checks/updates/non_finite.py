@@ -5,7 +5,7 @@ from __future__ import annotations
 from portproof.checks.updates.sides import Sides
 from portproof.observe.events.non_finite import NonFiniteMode
 from portproof.report.finding import Finding
-from portproof_shared.trainer import Trial
+from portproof_shared.trainer import StepTrial
 
 
 def non_finite(sides: Sides) -> Finding:
@@ -14,7 +14,7 @@ def non_finite(sides: Sides) -> Finding:
     port.restart()
     for step in range(sides.comparison.settings.train.steps * port.length):
         with mode:
-            port.call(step, Trial())
+            port.call(step, StepTrial())
         if source := mode.source(port.program.model.parameters()):
             what = f"the gradient of {source.operation}" if source.backward else source.operation or "the data"
             gives = "NaN" if source.is_nan else "an infinity"

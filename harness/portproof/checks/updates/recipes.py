@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from portproof.checks.updates.rules import Response, Rule
+from portproof.checks.updates.rules import Response, UpdateRule
 from portproof.checks.updates.sides import number
 from portproof.checks.updates.stub import Stub
 from portproof_shared.training_probes import NOTHING_AROUND
@@ -36,7 +36,7 @@ class TensorFlow{kind}(torch.optim.{kind}):
             for p in (p for p in group["params"] if p.grad is not None):"""
 
 
-def in_pytorch_form(rule: Rule) -> Rule:
+def in_pytorch_form(rule: UpdateRule) -> UpdateRule:
     """With the differences taken out for which PyTorch has no setting."""
     stock = replace(rule, eps_at="torch", rate_in_velocity=False, corrects_bias=True, skips_rows=False)
     if rule.family == "RMSprop":
@@ -50,7 +50,7 @@ def in_pytorch_form(rule: Rule) -> Rule:
     return stock if negligible else replace(stock, accumulator=rule.accumulator + rule.eps, eps=0.0)
 
 
-def argument(rule: Rule, field: str, rate: float) -> tuple[str, str]:
+def argument(rule: UpdateRule, field: str, rate: float) -> tuple[str, str]:
     """PyTorch's name for one of a rule's fields, and its value as source."""
     if field == "gain":
         return "lr", number(rate * rule.gain)
@@ -62,14 +62,14 @@ def argument(rule: Rule, field: str, rate: float) -> tuple[str, str]:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class OptimizerRecipe:
     callee: str
     arguments: dict[str, str]
     decay_by_hand: float = 0.0  # most of PyTorch's optimizers have no decoupled decay
     definition: str = ""  # of the class, unless it is a stock one
 
     @classmethod
-    def stock(cls, wanted: Rule, rate: float) -> Recipe:
+    def stock(cls, wanted: UpdateRule, rate: float) -> OptimizerRecipe:
         rule = in_pytorch_form(wanted)
         kind: str = rule.family
         arguments, l2, decay = _arguments(rule, rate), rule.l2, rule.decay / rule.gain
@@ -85,7 +85,7 @@ class Recipe:
         return cls(f"torch.optim.{kind}", arguments, decay)
 
     @classmethod
-    def exact(cls, rule: Rule, rate: float) -> Recipe:
+    def exact(cls, rule: UpdateRule, rate: float) -> OptimizerRecipe:
         stock = cls.stock(rule, rate)
         if rule.family not in ("SGD", "Adam", "RMSprop") or in_pytorch_form(rule) == rule or (rule.l2 and rule.decay):
             return stock
@@ -116,12 +116,12 @@ class Recipe:
         return Stub(scope["optimizer"], scope["optimizer"].param_groups[0]).response(rates, around)
 
 
-def _arguments(rule: Rule, rate: float) -> dict[str, str]:
+def _arguments(rule: UpdateRule, rate: float) -> dict[str, str]:
     stated = [field for field in ("gain", *_ARGUMENTS[rule.family]) if getattr(rule, field) or field in ("eps", "rho")]
     return dict(argument(rule, field, rate) for field in stated)
 
 
-def _update_lines(rule: Rule) -> Iterator[str]:
+def _update_lines(rule: UpdateRule) -> Iterator[str]:
     def state(name: str, start: float = 0.0) -> str:
         return f'self.state[p].setdefault("{name}", torch.{"ones" if start else "zeros"}_like(p))'
 

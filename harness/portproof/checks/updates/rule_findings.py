@@ -11,8 +11,8 @@ import numpy as np
 from portproof.checks.updates import effect, gradient
 from portproof.checks.updates.gradient import Excess
 from portproof.checks.updates.lines import one_of, setting_lines, wrong_numbers
-from portproof.checks.updates.recipes import Recipe, argument, in_pytorch_form
-from portproof.checks.updates.rules import TOLERANCE, Response, Rule, distance, gaps, normalised
+from portproof.checks.updates.recipes import OptimizerRecipe, argument, in_pytorch_form
+from portproof.checks.updates.rules import TOLERANCE, Response, UpdateRule, distance, gaps, normalised
 from portproof.checks.updates.sides import GroupPair, Sides, folded, number
 from portproof.ledger.ledger import Obligation
 from portproof.report.finding import Finding
@@ -30,7 +30,7 @@ _DECAY_TOLERANCE = 2e-2
 
 
 @dataclass(frozen=True)
-class Rules:
+class RulePair:
     """One pair of groups, measured at the same rates."""
 
     pair: GroupPair
@@ -70,7 +70,7 @@ def check(sides: Sides, factors: Mapping[str, float], excess: Excess) -> list[Fi
         factor = factors[pair.weights[0]]
         with sides.port.running():
             measured.append(
-                Rules(pair, factor, pair.port.response([r * factor for r in pair.reference.response.rates]))
+                RulePair(pair, factor, pair.port.response([r * factor for r in pair.reference.response.rates]))
             )
     # An L2 term counts here if the side that lacks it has some decay, or a term in its step, for one of its weights.
     more = {name: rules.excess + excess.in_step.get(name, 0.0) for rules in measured for name in rules.pair.weights}
@@ -123,7 +123,7 @@ def _note(sides: Sides, penalty: Finding, names: list[str]) -> Finding:
     return sides.finding("reparametrised", names, message, "", "note", where=penalty.where)
 
 
-def _differences(sides: Sides, rules: Rules, effects: effect.Effects) -> Iterator[Finding]:
+def _differences(sides: Sides, rules: RulePair, effects: effect.Effects) -> Iterator[Finding]:
     ours, theirs, rates = rules.own.rule, rules.reference.rule, rules.reference.rates
     if ours is None or theirs is None:
         yield from _unknown(sides, rules, effects)
@@ -153,7 +153,7 @@ def _differences(sides: Sides, rules: Rules, effects: effect.Effects) -> Iterato
         effects.add(rules.pair, wanted, replace(seen, gain=1.0), sides.optimizer_lines(rules.pair.port.stub.optimizer))
 
 
-def _wrong_settings(wanted: Rule, seen: Rule, rates: Sequence[float]) -> list[str]:
+def _wrong_settings(wanted: UpdateRule, seen: UpdateRule, rates: Sequence[float]) -> list[str]:
     """Each is tried alone, so one that changes nothing is not named."""
     wanted, seen = (replace(rule, l2=0.0, decay=0.0) for rule in (wanted, seen))
     stock = in_pytorch_form(wanted)
@@ -174,7 +174,7 @@ def _wrong_settings(wanted: Rule, seen: Rule, rates: Sequence[float]) -> list[st
     return wrong
 
 
-def _fair_epsilons(rule: Rule) -> tuple[float, float]:
+def _fair_epsilons(rule: UpdateRule) -> tuple[float, float]:
     """No epsilon in PyTorch's place matches at every step and size; any that matches at some is fair."""
     if rule.eps_at == "uncorrected":
         return rule.eps, rule.eps / (1 - rule.rho) ** 0.5
@@ -184,13 +184,15 @@ def _fair_epsilons(rule: Rule) -> tuple[float, float]:
     return rule.eps, rule.eps
 
 
-def _decay_finding(sides: Sides, rules: Rules, wanted: Rule, seen: Rule, effects: effect.Effects) -> Finding:
+def _decay_finding(
+    sides: Sides, rules: RulePair, wanted: UpdateRule, seen: UpdateRule, effects: effect.Effects
+) -> Finding:
     does, names = (_decay_words(seen), _decay_words(wanted)), rules.pair.weights
     message = f"For {some_of(names)} the port has {does[0]}; it needs {does[1]} to learn as the reference does."
     amounts = [amount for amount in (seen.l2, seen.decay) if not one_of([wanted.l2, wanted.decay])(amount)]
     words = ["weight_decay", *(key for key, value in rules.own.settings.items() if one_of(amounts)(value))]
     finding = _finding(sides, rules, "weight-decay", message, does, words, amounts)
-    recipe, amount = Recipe.stock(wanted, max(rules.reference.rates)), wanted.l2 + wanted.decay
+    recipe, amount = OptimizerRecipe.stock(wanted, max(rules.reference.rates)), wanted.l2 + wanted.decay
     made = sides.optimizer_lines(rules.pair.port.stub.optimizer)[0]
     if amount and recipe.callee.endswith(("Adam", "AdamW")) and bool(seen.l2) != bool(wanted.l2):
         finding = finding.proposing(Replace(made, f"{recipe.callee}($args)"))
@@ -207,14 +209,20 @@ def _decay_finding(sides: Sides, rules: Rules, wanted: Rule, seen: Rule, effects
     return replace(finding, where=tuple(dict.fromkeys((*by_hand, *finding.where))))
 
 
-def _decay_words(rule: Rule) -> str:
+def _decay_words(rule: UpdateRule) -> str:
     kinds = [f"a decay of {number(rule.l2)} added to the gradient"] * bool(rule.l2)
     kinds += [f"a decoupled decay of {number(rule.decay)}"] * bool(rule.decay)
     return " and ".join(kinds) or "no weight decay"
 
 
 def _finding(
-    sides: Sides, rules: Rules, cause: str, message: str, does: tuple[str, str], words: list[str], numbers: list[float]
+    sides: Sides,
+    rules: RulePair,
+    cause: str,
+    message: str,
+    does: tuple[str, str],
+    words: list[str],
+    numbers: list[float],
 ) -> Finding:
     made = sides.optimizer_lines(rules.pair.port.stub.optimizer)
     where = setting_lines(made, [*words, *["params"] * (cause == "weight-decay")], one_of(numbers))
@@ -224,7 +232,7 @@ def _finding(
 
 
 def _with_settings(
-    sides: Sides, rules: Rules, finding: Finding, needs: dict[str, str], numbers: dict[float, float]
+    sides: Sides, rules: RulePair, finding: Finding, needs: dict[str, str], numbers: dict[float, float]
 ) -> Finding:
     """Proposes the right number where the wrong one is written, and else the argument."""
     optimizer = rules.pair.port.stub.optimizer
@@ -239,11 +247,13 @@ def _with_settings(
     return finding.proposing(*edits)
 
 
-def _with_recipe(sides: Sides, rules: Rules, finding: Finding, wanted: Rule, effects: effect.Effects) -> Finding:
+def _with_recipe(
+    sides: Sides, rules: RulePair, finding: Finding, wanted: UpdateRule, effects: effect.Effects
+) -> Finding:
     """The stock optimizer, unless it would be too far from the reference's. The figure is that of the printed text."""
     rates, made = rules.reference.rates, sides.optimizer_lines(rules.pair.port.stub.optimizer)[0]
     is_far = (effects.of([(rules.pair, wanted, in_pytorch_form(wanted))]) or 0.0) > effect.MOST
-    recipe = (Recipe.exact if is_far else Recipe.stock)(wanted, max(rates))
+    recipe = (OptimizerRecipe.exact if is_far else OptimizerRecipe.stock)(wanted, max(rates))
     after = rules.reference.gap(recipe.response(rates, rules.reference.rule.l2 - wanted.l2).moves)  # type: ignore[union-attr]
     finding = replace(finding, fix=recipe.text, error_after_fix=after if after < TOLERANCE else None)
     return finding.proposing(
@@ -251,7 +261,7 @@ def _with_recipe(sides: Sides, rules: Rules, finding: Finding, wanted: Rule, eff
     )
 
 
-def _unknown(sides: Sides, rules: Rules, effects: effect.Effects) -> Iterator[Finding]:
+def _unknown(sides: Sides, rules: RulePair, effects: effect.Effects) -> Iterator[Finding]:
     """Where a rule has no name, the pattern of the difference still tells something."""
     response, reference = rules.response(), rules.reference
     errors = gaps(reference.moves, response.moves, max(reference.precision, response.precision))

@@ -47,7 +47,7 @@ _FIELDS: dict[Family, dict[str, tuple[Any, ...]]] = {
 
 
 @dataclass(frozen=True)
-class Rule:
+class UpdateRule:
     """The last four fields are forms for which PyTorch has no setting, and default to its own."""
 
     family: Family
@@ -70,10 +70,10 @@ class Rule:
     skips_rows: bool = False  # where there is no gradient, nothing moves
 
 
-class Stepper:
+class RuleState:
     """A rule at work on one tensor."""
 
-    def __init__(self, rule: Rule) -> None:
+    def __init__(self, rule: UpdateRule) -> None:
         self.rule = rule
         self.count = 0
         self.mean: Any = 0.0
@@ -148,10 +148,10 @@ class Stepper:
         return rate * move
 
 
-def moves_of(rule: Rule, rates: Sequence[float]) -> np.ndarray:
+def moves_of(rule: UpdateRule, rates: Sequence[float]) -> np.ndarray:
     """What the rule does to the stub."""
     with np.errstate(all="ignore"):
-        return respond(Stepper(rule).update, rates, NOTHING_AROUND)
+        return respond(RuleState(rule).update, rates, NOTHING_AROUND)
 
 
 def normalised(a: np.ndarray, b: np.ndarray, precision: float = 1e-15) -> tuple[np.ndarray, np.ndarray]:
@@ -171,7 +171,7 @@ def gaps(a: np.ndarray, b: np.ndarray, precision: float = 1e-15) -> np.ndarray:
     return np.nan_to_num(np.abs(np.subtract(*normalised(a, b, precision))), nan=1.0).max(axis=0) / 2
 
 
-def distance(a: Rule, b: Rule, rates: Sequence[float]) -> float:
+def distance(a: UpdateRule, b: UpdateRule, rates: Sequence[float]) -> float:
     return 0.0 if a == b else float(gaps(moves_of(a, rates), moves_of(b, rates)).max())
 
 
@@ -193,7 +193,7 @@ class Response:
         return float(gaps(self.moves, moves, self.precision).max())
 
     @functools.cached_property
-    def rule(self) -> Rule | None:
+    def rule(self) -> UpdateRule | None:
         """The settings only suggest rules. One is accepted if it reproduces the moves."""
         for rule in self._suggestions():
             # The decay is tried only once the rest fits, on the weights that are zero.
@@ -204,7 +204,7 @@ class Response:
                         return whole
         return None
 
-    def _suggestions(self) -> Iterator[Rule]:
+    def _suggestions(self) -> Iterator[UpdateRule]:
         stated = {
             field: (next(rounded(self.settings[name], 7) for name in names if name in self.settings),)
             for field, names in _NAMES.items()
@@ -213,11 +213,11 @@ class Response:
         for family in sorted(_FIELDS, key=lambda family: -len(family) * (family.lower() in self.kind.lower())):
             fields = {field: stated.get(field, usual) for field, usual in _FIELDS[family].items()}
             for values in itertools.product(*fields.values()):
-                rule = Rule(family, **dict(zip(fields, values, strict=True)))
+                rule = UpdateRule(family, **dict(zip(fields, values, strict=True)))
                 if max(rule.momentum, rule.rho) < 1:
                     yield rule
 
-    def _decays(self, rule: Rule) -> list[tuple[float, float]]:
+    def _decays(self, rule: UpdateRule) -> list[tuple[float, float]]:
         """A decay that no setting states shows in the first move of a weight whose gradient is all but zero."""
         coupled, decay = self.around["coupled"], self.around["decay"]
         rest = self.moves[0, 3, 0] - moves_of(rule, self.rates)[0, 3, 0]

@@ -14,7 +14,7 @@ import torch
 from portproof.checks.updates.lines import receiver_lines
 from portproof.checks.updates.trainer import TorchTrainer
 from portproof.checks.updates.training import Group, Measured, PortGroup, Training, batch_of, port_groups
-from portproof.checks.updates.watch import Watch
+from portproof.checks.updates.watch import WriteWatch
 from portproof.ir.place import Place
 from portproof.ir.reference import WeightSet
 from portproof.ledger.entry import Key
@@ -43,7 +43,7 @@ class GroupPair:
     port: PortGroup
 
 
-class Samples:
+class SampledElements:
     """Which elements of the port's weights are those that the reference's samples hold."""
 
     def __init__(self, comparison: Comparison, names: Iterable[str], most: int = Measured.most) -> None:
@@ -85,14 +85,14 @@ class Sides:
         self.comparison, self.reference, self.port = comparison, reference, port
         self.pairs = comparison.mapping.pairs
         paired = [name for name in port.patterns if self.pairs.get(name) and not self.is_second(name)]
-        self.samples = Samples(comparison, paired, (reference.measured or Measured).most)
+        self.samples = SampledElements(comparison, paired, (reference.measured or Measured).most)
         port.positions.update(self.samples.positions)
         self.treated = experiments.treatment(port)
         self.groups = port_groups(port, self.treated)
 
     @functools.cached_property
-    def watch(self) -> Watch:
-        return Watch(self.port)
+    def watch(self) -> WriteWatch:
+        return WriteWatch(self.port)
 
     @functools.cached_property
     def upstream(self) -> set[Key]:

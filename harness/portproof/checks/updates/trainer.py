@@ -17,7 +17,7 @@ from portproof.errors import UserError
 from portproof.observe.events.patching import wrapped
 from portproof.observe.record.program import Batch, Program, each_of
 from portproof_shared.reachable import Reachable
-from portproof_shared.trainer import Arrival, Cycle, Trainer, Trial
+from portproof_shared.trainer import Arrival, Cycle, StepTrial, Trainer
 from portproof_shared.training_probes import Arrays
 
 
@@ -54,7 +54,7 @@ class TorchTrainer(Trainer):
         self.randomness = FixedRandomness()
         self.in_update = False
         self.count = 0  # of the default step's calls
-        self._trial, self._cycle = Trial(), Cycle(1, [], {})
+        self._trial, self._cycle = StepTrial(), Cycle(1, [], {})
         self._kept: dict[str, torch.Tensor] = {}
         self._stack = contextlib.ExitStack()
 
@@ -151,7 +151,7 @@ class TorchTrainer(Trainer):
 
     def losses_gradient(self, batch: int) -> Arrays:
         """Before any hook of the user's on a weight."""
-        self._trial, self._cycle = Trial(), Cycle(1, [], {})
+        self._trial, self._cycle = StepTrial(), Cycle(1, [], {})
         with self._changing_gradients(), self.randomness, self.running():
             total = self.program.losses(self.batch(batch))["total"]
             if total.requires_grad:
@@ -160,7 +160,7 @@ class TorchTrainer(Trainer):
         self.program.reset()
         return self._cycle.computed
 
-    def call(self, batch: int, trial: Trial) -> Cycle:
+    def call(self, batch: int, trial: StepTrial) -> Cycle:
         self._trial, self._cycle = trial, Cycle(1, [], {})
         randomness = self.randomness if trial.size is None else contextlib.nullcontext()
         with self._changing_gradients(), around_updates(self._before, self._after), randomness, self.running():

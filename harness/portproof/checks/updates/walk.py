@@ -24,7 +24,7 @@ from portproof.ir.place import Place
 from portproof.observe.record import setting
 from portproof.observe.record.places import user_places
 from portproof_shared.ownership import owner
-from portproof_shared.trainer import Trial
+from portproof_shared.trainer import StepTrial
 
 MOST_SECONDS = 120.0
 _STUBBED_COUNTS = (
@@ -71,7 +71,7 @@ class _Walker:
     def run(self, updates: int) -> bool:
         trainer, program = self.trainer, self.trainer.program
         trainer.restart()
-        first = trainer.cycle(Trial(0.0))
+        first = trainer.cycle(StepTrial(0.0))
         for name, arrival in first.first.items():
             group = group_of(arrival.optimizer, program.tensor(name))
             series = self.walk.rates[name] = self._series[id(group["params"][0])]
@@ -192,7 +192,7 @@ def _model_stubs(trainer: TorchTrainer) -> list[tuple[Any, str, Any]]:
         (torch.Tensor, "backward", nothing),
         (Optimizer, "zero_grad", nothing),
         (nn.Module, "zero_grad", nothing),
-        (nn.Module, "train", lambda module, mode=True: module),
+        (nn.Module, "train", _method(lambda module, *_, **__: module)),
         (nn.Module, "__call__", _remembering(nn.Module.__call__, id)),
         (torch.optim.swa_utils.AveragedModel, "update_parameters", nothing),
         (torch.amp.GradScaler, "scale", lambda scaler, loss: loss),

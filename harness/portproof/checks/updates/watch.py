@@ -16,10 +16,10 @@ from portproof.observe.events.patching import wrapped
 from portproof.observe.events.steps import StepLog, watching_steps
 from portproof.observe.events.tensors import storage_of, tensors_in
 from portproof.observe.record.places import user_places
-from portproof_shared.trainer import Trial
+from portproof_shared.trainer import StepTrial
 
 
-class Watch(TorchFunctionMode):
+class WriteWatch(TorchFunctionMode):
     """Notes the user's lines that write to a gradient, a parameter or another tensor, however they spell it."""
 
     def __init__(self, trainer: TorchTrainer) -> None:
@@ -35,7 +35,7 @@ class Watch(TorchFunctionMode):
             trainer.restart()
             for call in range(3 * trainer.length if trainer.own_step else 0):
                 with self if call < trainer.length else contextlib.nullcontext():
-                    trainer.call(call, Trial())
+                    trainer.call(call, StepTrial())
         self.log: StepLog = log
         if self.evaluating and trainer.has_losses:
             in_step, self.evaluating = self.evaluating, {}

@@ -13,8 +13,7 @@ from portproof.diagnose.grafting import Difference, Part
 from portproof.ir.code import number
 from portproof.ir.node import Node
 from portproof.ir.replay import Replay, ReplayError
-from portproof.ir.vocabulary import number_in
-from portproof.mapping.cells import VIEWS
+from portproof.ir.vocabulary import VIEWS, number_in
 from portproof.mapping.diagnosis import Diagnosis, Graft
 
 _GRID = torch.linspace(-9.1, 9.3, 93, dtype=torch.float64)

@@ -62,7 +62,7 @@ def explain(difference: Difference) -> Diagnosis | None:
         return None
     for part in (difference.ours, difference.theirs):
         for unit in part.units:
-            spare = [cells.leaf for cells in unit.bias] if unit.end in part.nodes else []
+            spare = [elements.leaf for elements in unit.bias] if unit.end in part.nodes else []
             spare += [leaf for leaf, role in unit.leaves.items() if role in ("shift", "scale")]
             spare = [leaf for leaf in spare if not alignment.mapping.of(leaf) and part.side.is_trainable(leaf)]
             if not spare:

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import torch
 
-from portproof.checks.losses.backward import Backward, Mismatch
+from portproof.checks.losses.backward import Backward, GradientMismatch
 from portproof.diagnose import ways
 from portproof.diagnose.causes import soft_labels
 from portproof.diagnose.grafting import Site, described, replacing
@@ -18,8 +18,8 @@ from portproof.ir.code import as_code, in_words, spelling
 from portproof.ir.node import Node, ancestry
 from portproof.ir.place import Place
 from portproof.ir.replay import Patches, ReplayError
-from portproof.mapping.cells import behind_moves
 from portproof.mapping.diagnosis import Diagnosis
+from portproof.mapping.elements import behind_views
 from portproof.mapping.segment import Segment
 from portproof.mapping.sweep import Sweep
 from portproof.source import reading
@@ -29,12 +29,12 @@ MAX_ROUNDS = 12
 _FLAT = frozenset({"round", "floor", "ceil", "sign", "trunc", "cast"})
 
 
-def explain(backward: Backward, mismatches: list[Mismatch], tolerance: float) -> list[Diagnosis]:
+def explain(backward: Backward, mismatches: list[GradientMismatch], tolerance: float) -> list[Diagnosis]:
     patches: dict[Node, Node] = {}
     found: list[Diagnosis] = []
     before, left = max(each.error for each in mismatches), mismatches
     for _ in range(MAX_ROUNDS):
-        layers = backward.differing_stations(backward.port(patches), tolerance)
+        layers = backward.differing_cut_points(backward.port(patches), tolerance)
         for proposal in (
             *_restored(backward, patches),
             *_padding_rows(backward, patches),
@@ -46,7 +46,7 @@ def explain(backward: Backward, mismatches: list[Mismatch], tolerance: float) ->
             except (ReplayError, RuntimeError):
                 continue
             rest = list(backward.mismatches(gradients, tolerance, tried))
-            later = backward.differing_stations(gradients, tolerance)
+            later = backward.differing_cut_points(gradients, tolerance)
             if (
                 not rest
                 or (len(rest) <= len(left) and set(later) < set(layers))
@@ -146,12 +146,12 @@ def _grafted(backward: Backward, layers: list[Node], patches: Patches) -> Iterat
     sweep, alignment = backward.sweep, backward.sweep.alignment
     ends = [(goal.end, goal.end.inputs[0], goal.reference) for group in backward.groups for goal in group]
     for unit, options in alignment.pairer.partners.items():
-        if unit.end in backward.stations and unit.operand and options[0].reference.operand:
+        if unit.end in backward.cut_points and unit.operand and options[0].reference.operand:
             ends.append((unit.site, unit.operand, options[0].reference.operand))
     proposals = []
     for reader, ours, theirs in ends if layers else ():
-        segment = Segment(alignment, sweep.leaves, backward.stations, reader, theirs)
-        inside, boundary = ancestry([ours], lambda node: node in backward.stations or node.is_leaf, alignment.reads)
+        segment = Segment(alignment, sweep.leaves, backward.cut_points, reader, theirs)
+        inside, boundary = ancestry([ours], lambda node: node in backward.cut_points or node.is_leaf, alignment.reads)
         error, layout = Segment(alignment, sweep.leaves, sweep.cuts, ours, theirs).error()
         if layers[0] in boundary and error <= 1e-3 and reader not in patches:
             edit = replacing(segment, Site(ours, reader), segment.graft(theirs, layout, ours.shape, reader))
@@ -204,12 +204,12 @@ def _worded(ours: list[Node], theirs: list[Node], layer: Node, reader: Node, swe
         does = ("gives x no gradient", "gives x the gradient of y")
         return Diagnosis("gradient", problem, fix, *does, (([layer, *ours])[-1], reader), counterparts, line="between")
     if stops:
-        stopped = {behind_moves(node) for node in stops}
-        held = [node for node, cut in cuts.items() if behind_moves(cut.reference) in stopped and node in (*ours, layer)]
+        stopped = {behind_views(node) for node in stops}
+        held = [node for node, cut in cuts.items() if behind_views(cut.reference) in stopped and node in (*ours, layer)]
         readers = [
             node
             for node in (*ours, reader)
-            if not set(held).isdisjoint(map(behind_moves, node.inputs)) and node.kind != "move"
+            if not set(held).isdisjoint(map(behind_views, node.inputs)) and node.kind != "move"
         ]
         around = (held[-1], readers[-1]) if held and readers else (layer, reader)
         problem = "The reference stops the gradient at {layers}, and the port lets it through."
@@ -247,7 +247,7 @@ def _backward_lines(owner: type) -> list[Place]:
     return [Place(code.co_filename, line) for line in lines[:2]]
 
 
-def _unexplained(backward: Backward, mismatches: list[Mismatch]) -> Diagnosis:
+def _unexplained(backward: Backward, mismatches: list[GradientMismatch]) -> Diagnosis:
     port = backward.sweep.alignment.port
     worst = max(
         mismatches,

@@ -7,7 +7,7 @@ import functools
 from portproof.diagnose.grafting import Difference, described
 from portproof.ir.code import as_code
 from portproof.ir.node import ancestry
-from portproof.mapping.cells import VIEWS
+from portproof.ir.vocabulary import VIEWS
 from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.structure import Structure
 from portproof.mapping.units import Unit

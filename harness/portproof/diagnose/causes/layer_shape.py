@@ -21,7 +21,7 @@ def misfits(alignment: Alignment) -> Iterator[Diagnosis]:
         for option in alignment.pairer.partners.get(unit, ()):
             if option.fits or unit.kind == "random":
                 continue
-            follows = any(item in alignment.excused for item in unit.site.inputs)
+            follows = any(item in alignment.unexamined for item in unit.site.inputs)
             if follows and first is None:
                 continue  # an earlier fault changed the shape
             first = first if follows else unit.site

@@ -15,7 +15,7 @@ from portproof.diagnose.editing import applied, port_nodes, reference_nodes
 from portproof.diagnose.grafting import Difference
 from portproof.ir.code import in_words
 from portproof.ir.node import Node
-from portproof.mapping.cells import VIEWS
+from portproof.ir.vocabulary import VIEWS
 from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.segment import Segment
 from portproof.source import reading

@@ -14,8 +14,8 @@ from portproof.diagnose.grafting import Difference
 from portproof.diagnose.ways import Ways
 from portproof.ir.code import spelling
 from portproof.ir.node import Node
-from portproof.mapping.cells import behind_moves
 from portproof.mapping.diagnosis import Diagnosis
+from portproof.mapping.elements import behind_views
 from portproof.mapping.segment import Segment
 from portproof.source import reading
 from portproof.source.edits import Replace
@@ -30,7 +30,7 @@ def propose(segment: Segment) -> Iterator[Diagnosis]:
     for node in outside_model(segment):
         now = segment.now(node)
         call = node.origin.call
-        if now.op in _TAKES_LOGITS and (squash := behind_moves(now.inputs[0])).op in _SQUASHES:
+        if now.op in _TAKES_LOGITS and (squash := behind_views(now.inputs[0])).op in _SQUASHES:
             problem = f"{call} expects logits, and is given the result of {spelling(squash)}."
             does = (f"applies {spelling(squash)}, and the loss then applies it again", "applies it once")
             patches = _bypassing(now, squash, node)

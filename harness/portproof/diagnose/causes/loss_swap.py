@@ -18,7 +18,7 @@ _TRIALS = 6
 def as_one_swap(aligned: AlignedPass, findings: Sequence[Finding]) -> Finding | None:
     """The finding to give instead, if exchanging two results mends every term. Each use looks like a wrong formula."""
     alignment, sweep = aligned.alignment, aligned.sweep
-    if alignment.excused or not any(each.cause == "loss-formula" for each in findings):
+    if alignment.unexamined or not any(each.cause == "loss-formula" for each in findings):
         return None
     graph = alignment.port.graph
     readers = [node for node in graph.live if not node.origin.in_model]

@@ -29,7 +29,7 @@ def differences(sweep: Sweep, names: Sequence[str]) -> Iterator[tuple[str, Diagn
         ours = alignment.port.graph.updated.get(name)
         theirs = alignment.reference.graph.updated.get(links[0].reference.leaf.name) if links else None
         unit = norms.get(alignment.port.weights[name].layer) or (Unit("affine", ours, None, ours) if ours else None)
-        if not links or (ours is None and theirs is None) or unit is None or (ours and sweep.is_excused(ours)):
+        if not links or (ours is None and theirs is None) or unit is None or (ours and sweep.is_unexamined(ours)):
             continue
         try:
             yield from ((name, each) for each in _Update(sweep, name, ours, theirs, unit).compare())

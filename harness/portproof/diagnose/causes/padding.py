@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from portproof.diagnose import ways, windows
 from portproof.diagnose.grafting import Difference
 from portproof.diagnose.ways import Ways
-from portproof.diagnose.windows import Mismatch, Window
+from portproof.diagnose.windows import Window, WindowPair
 from portproof.ir.node import Node
 from portproof.ir.vocabulary import PADS
-from portproof.mapping.cells import behind_moves
 from portproof.mapping.diagnosis import Diagnosis
+from portproof.mapping.elements import behind_views
 from portproof.mapping.segment import Segment
 from portproof.source import reading, values
 from portproof.source.edits import Define, Edit, Replace
@@ -78,14 +78,14 @@ def explain(difference: Difference) -> Diagnosis | None:
     moves = difference.only_moves()
     sources = difference.ours.inputs
     sources = [*sources, *(item for node in sources if node.op == "add" for item in node.inputs)]
-    after_transposed = any(behind_moves(node).arguments.get("transposed") for node in sources)
+    after_transposed = any(behind_views(node).arguments.get("transposed") for node in sources)
     if not moves or not (after_transposed or any(node.op in PADS for node in moves)):
         return None
     own = tuple(node for node in moves if node.side == "port")
     return Diagnosis("padding", "The tensor is padded or cropped differently in {layers}.", blamed=own, line="call")
 
 
-def only_counts_differently(found: Mismatch) -> bool:
+def only_counts_differently(found: WindowPair) -> bool:
     """Averages that pad alike, of which one counts the padding."""
     return found.ours.kind == "average" and {found.ours.fill, found.theirs.fill} == {"zeros", "ignored"}
 
@@ -139,7 +139,7 @@ def _at_this_size(window: Window) -> str:
     return f"Use padding=0 and call F.pad(x, {flat}{how}) first."
 
 
-def mended(found: Mismatch) -> Ways:
+def mended(found: WindowPair) -> Ways:
     """The reference's padding in place of the port's, with none of the port's own calls that pad or crop."""
     node, ours, theirs = found.node, found.ours, found.theirs
     at = ways.settings_of(node)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from portproof.diagnose import ways, windows
 from portproof.diagnose.causes import padding
 from portproof.diagnose.grafting import Difference
-from portproof.diagnose.windows import Mismatch
+from portproof.diagnose.windows import WindowPair
 from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.segment import Segment
 
@@ -26,7 +26,7 @@ def propose(segment: Segment) -> Iterator[Diagnosis]:
             yield found.diagnosis("pooling", problem, fix, *does, group="count", confirmed=not counts, ways=own)
 
 
-def _other_pool(found: Mismatch) -> Diagnosis:
+def _other_pool(found: WindowPair) -> Diagnosis:
     ours, theirs, one = found.ours, found.theirs, windows.one
     does = [
         f"takes the {w.kind} of {one(w.kernel)} elements an axis, with stride {one(w.stride)}" for w in (ours, theirs)

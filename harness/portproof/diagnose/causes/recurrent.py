@@ -14,8 +14,8 @@ from portproof.diagnose.ways import Ways
 from portproof.ir.code import in_words
 from portproof.ir.node import Node
 from portproof.ir.vocabulary import number_in
-from portproof.mapping.cells import behind_moves
 from portproof.mapping.diagnosis import Diagnosis
+from portproof.mapping.elements import behind_views
 from portproof.mapping.loops import Cell
 from portproof.mapping.segment import Segment
 from portproof.source.edits import Edit, SetArgument
@@ -58,7 +58,7 @@ def propose_both_ends(segment: Segment) -> Iterator[Diagnosis]:
     """At the last step, the backward direction has read one step only."""
     for node in port_nodes(segment, "move"):
         now = segment.now(node)
-        joined = behind_moves(now.inputs[0])
+        joined = behind_views(now.inputs[0])
         if now.op != "select" or [part.kind for part in joined.inputs] != ["recurrent"] * 2:
             continue
 

@@ -18,9 +18,9 @@ from portproof.diagnose.grafting import Difference, replacing
 from portproof.diagnose.ways import Ways
 from portproof.ir.code import number
 from portproof.ir.node import Node, ancestry
-from portproof.ir.vocabulary import number_in
-from portproof.mapping.cells import VIEWS, behind_moves
+from portproof.ir.vocabulary import VIEWS, number_in
 from portproof.mapping.diagnosis import Diagnosis
+from portproof.mapping.elements import behind_views
 from portproof.mapping.matching import relative_error
 from portproof.mapping.segment import Segment
 from portproof.source.edits import SetArgument
@@ -86,7 +86,7 @@ def explain(difference: Difference) -> Diagnosis | None:
         site = difference.site
         source = site.node if site.reader else difference.segment.now(site.node).changed()
         patches = replacing(difference.segment, site, applied(mend, site.node, source))
-        trial = difference.segment.attempt(patches, (site.node, behind_moves(difference.theirs.result)))
+        trial = difference.segment.attempt(patches, (site.node, behind_views(difference.theirs.result)))
         if trial is not None:
             found = (
                 loss_scale.worded(difference, factor, offset) if in_loss else _worded(difference, order, factor, offset)

@@ -44,7 +44,7 @@ class Hole:
 
 
 @dataclass(eq=False)
-class Call:
+class ModuleCall:
     """One call of an outermost module or autograd.Function. A replay makes it again, and does not look inside."""
 
     target: Any
@@ -71,7 +71,7 @@ class Recipe:
     arguments: Any
     frames: tuple[Frame, ...]
     with_gradient: bool
-    call: Call | None = None
+    call: ModuleCall | None = None
     key: Key | None = None
     generator: torch.Tensor | None = None
 

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from portproof.frontends.script import calls
-from portproof.frontends.script.calls import Call, Recipe
+from portproof.frontends.script.calls import ModuleCall, Recipe
 from portproof.observe.events.tensors import tensors_in
 from portproof_shared.scripts import flow
 from portproof_shared.scripts.flow import Op, Value
@@ -31,7 +31,7 @@ class Dataflow(Watch):
         self.buffers: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # each with what it held before its first use
         self.lost: set[Value] = set()  # results of calls that could not be seen
         self._values: Any = WeakIdKeyDictionary()
-        self._call: Call | None = None
+        self._call: ModuleCall | None = None
         self._paused = False
         self._thread = threading.get_ident()
 
@@ -150,7 +150,7 @@ class Dataflow(Watch):
             arguments, tensors = calls.hollowed((args, kwargs))
             reads = [self.value(tensor) for tensor in tensors]
             modes = [(module, module.training) for module in modules]
-            call = self._call = Call(target, arguments, reads, user_frames(), modes, kept)
+            call = self._call = ModuleCall(target, arguments, reads, user_frames(), modes, kept)
         try:
             result = run()
             with self.paused():
@@ -159,7 +159,7 @@ class Dataflow(Watch):
             self._call = None
         return result
 
-    def _note_results(self, call: Call, results: list[torch.Tensor], modules: list[nn.Module]) -> None:
+    def _note_results(self, call: ModuleCall, results: list[torch.Tensor], modules: list[nn.Module]) -> None:
         # TorchScript and extensions compute unseen, so their results are taken to depend on all that they hold.
         unseen = [each for each in results if each not in self._values]
         if unseen:

@@ -24,7 +24,7 @@ class Lines:
 
 
 @dataclass(frozen=True, eq=False)
-class Slot:
+class BatchTensor:
     """One tensor of the batch."""
 
     is_target: bool
@@ -40,7 +40,7 @@ class Slot:
 
 
 @dataclass(frozen=True)
-class Stream:
+class RecordedBatches:
     """The batches that reached the model. Large pictures are thinned."""
 
     batches: tuple[Batch, ...]
@@ -70,16 +70,16 @@ class Average:
 
 
 @dataclass(frozen=True, eq=False)
-class Phase:
+class RecordedPhase:
     """One loss with the optimizers that minimise it."""
 
     sizes: tuple[int, ...]  # of the weights that it trains
-    slots: tuple[Slot, ...]
+    slots: tuple[BatchTensor, ...]
     names: tuple[str, ...]  # of the reference's slots
     repeats: int  # batches to each update
     modes: tuple[bool | None, ...]  # at each update
-    training: Stream
-    validation: Stream
+    training: RecordedBatches
+    validation: RecordedBatches
     backward: Places
     step: Places
     rates: tuple[Rates, ...]
@@ -89,7 +89,7 @@ class Phase:
 
 @dataclass(frozen=True)
 class History:
-    phases: tuple[Phase, ...]
+    phases: tuple[RecordedPhase, ...]
     order: tuple[int, ...]  # the phase of each update
     epochs: tuple[int, ...]  # the number of updates at each end of an epoch
     has_epochs: bool
@@ -107,7 +107,7 @@ def read_history(section: Mapping[str, Any], array: Callable[[str], np.ndarray |
     return History(phases, order, epochs, files=files, **rest)
 
 
-def same_moment(first: tuple[History, Phase], second: tuple[History, Phase]) -> Callable[[int], int]:
+def same_moment(first: tuple[History, RecordedPhase], second: tuple[History, RecordedPhase]) -> Callable[[int], int]:
     """From an update of the first's to the one that is as far through its epochs in the second."""
     lengths = [
         each.order[: each.epochs[0] if each.epochs else 0].count(each.phases.index(phase))
@@ -124,14 +124,16 @@ def _lines(stored: Mapping[str, Any]) -> Lines:
     return Lines(*(places(stored[key]) for key in ("taken_at", "made_at", "loader", "called_at")))
 
 
-def _phase(stored: Mapping[str, Any], prefix: str, array: Callable[[str], Any]) -> Phase:
-    def stream(name: str) -> Stream:
+def _phase(stored: Mapping[str, Any], prefix: str, array: Callable[[str], Any]) -> RecordedPhase:
+    def stream(name: str) -> RecordedBatches:
         own, positions = stored[name], range(len(stored["slots"]))
         batches = [tuple(array(f"{prefix}/{name}/{n}/{at}") for at in positions) for n in range(len(own["steps"]))]
-        return Stream(tuple(batches), tuple(own["modes"]), tuple(own["steps"]), own["is_full"], _lines(own))
+        return RecordedBatches(tuple(batches), tuple(own["modes"]), tuple(own["steps"]), own["is_full"], _lines(own))
 
     slots = [
-        Slot(each["is_target"], tuple(each["meets"]), each["carried"], array(f"{prefix}/first/{at}"), _lines(each))
+        BatchTensor(
+            each["is_target"], tuple(each["meets"]), each["carried"], array(f"{prefix}/first/{at}"), _lines(each)
+        )
         for at, each in enumerate(stored["slots"])
     ]
     rates = [
@@ -144,7 +146,7 @@ def _phase(stored: Mapping[str, Any], prefix: str, array: Callable[[str], Any]) 
         )
         for each in stored["averages"]
     ]
-    return Phase(
+    return RecordedPhase(
         tuple(stored["sizes"]), tuple(slots), tuple(stored.get("names", ())), stored["repeats"], tuple(stored["modes"]),
         stream("training"), stream("validation"), places(stored["backward"]), places(stored["step"]), tuple(rates),
         tuple(averages), {what: places(where) for what, where in stored["irregular"].items()},

@@ -13,7 +13,7 @@ import torch
 from scipy.optimize import linear_sum_assignment
 
 from portproof.errors import UserError
-from portproof.frontends.script.history import History, Phase, Slot
+from portproof.frontends.script.history import BatchTensor, History, RecordedPhase
 
 # What one script's loader may give that the other's model works out for itself.
 _DERIVATIONS: tuple[Callable[[torch.Tensor], torch.Tensor], ...] = (
@@ -61,8 +61,8 @@ class Derived:
 
 @dataclass(frozen=True, eq=False)
 class PhasePair:
-    port: Phase
-    reference: Phase
+    port: RecordedPhase
+    reference: RecordedPhase
     forms: Mapping[int, Form]  # by the position of the port's slot
     derived: Mapping[int, Derived]
 
@@ -85,7 +85,7 @@ def _likeness(first: Sequence[int], second: Sequence[int]) -> float:
     return shared + min(sum(first), sum(second)) / max(sum(first), sum(second), 1)
 
 
-def _pair(port: Phase, reference: Phase) -> PhasePair:
+def _pair(port: RecordedPhase, reference: RecordedPhase) -> PhasePair:
     size = len(port.slots[0].first)
     options = [
         (_misfit(ours, theirs, form, size), at, form)
@@ -106,7 +106,7 @@ def _pair(port: Phase, reference: Phase) -> PhasePair:
     return PhasePair(port, reference, dict(sorted(forms.items())), derived)
 
 
-def _misfit(ours: Slot, theirs: Slot, form: Form, size: int) -> tuple[bool, ...]:
+def _misfit(ours: BatchTensor, theirs: BatchTensor, form: Form, size: int) -> tuple[bool, ...]:
     port, reference = (each.first.astype(np.float64) for each in (ours, theirs))
     reference = reference.argmax(-1) if form.classes < 0 else reference
     port = port.argmax(-1) if form.classes > 0 else port
@@ -154,7 +154,7 @@ def _is_one_hot(array: np.ndarray) -> bool:
     return is_table and array.min() >= 0 and np.allclose(array.sum(-1), 1, atol=1e-3) and array.max(-1).min() > 0.5
 
 
-def _derived(port: Phase, at: int, forms: Mapping[int, Form]) -> Derived | None:
+def _derived(port: RecordedPhase, at: int, forms: Mapping[int, Form]) -> Derived | None:
     """By the port's own batches."""
     batches = [[torch.tensor(each) for each in batch] for batch in port.training.batches[:: port.repeats][:8]]
     for source, derive in itertools.product(forms, _DERIVATIONS):

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from portproof.errors import UserError
 from portproof.frontends.script import calls
-from portproof.frontends.script.calls import Call, Key
+from portproof.frontends.script.calls import Key, ModuleCall
 from portproof.observe.events.tensors import tensors_in
 from portproof_shared.scripts import flow
 from portproof_shared.scripts.flow import Op, Value
@@ -47,14 +47,14 @@ class Manner:
     as_recorded: bool = False  # with the random numbers and the buffers that the script itself had
 
 
-class Replay:
+class ScriptReplay:
     def __init__(self, given: Mapping[Value, torch.Tensor], manner: Manner = Manner()) -> None:
         self._given, self._manner = given, manner
         self._stops = set(given) | upstream(given)
         self._known: dict[Value, torch.Tensor] = dict(given)
         self._made: dict[Op, Sequence[torch.Tensor]] = {}
-        self._results: dict[Call, list[torch.Tensor]] = {}
-        self._inside: dict[Call, list[Op]] = defaultdict(list)
+        self._results: dict[ModuleCall, list[torch.Tensor]] = {}
+        self._inside: dict[ModuleCall, list[Op]] = defaultdict(list)
         self._sizes = next(((value.shape[0] or 0, len(tensor)) for value, tensor in given.items()), (0, 0))
         self._wanted: set[Op | None] = set()
         self._roots: Sequence[Value] = ()
@@ -122,7 +122,7 @@ class Replay:
             result = called_from(recipe.frames, functools.partial(recipe.function, *args, **kwargs))
         return list(tensors_in(args[0] if calls.is_in_place(name) else result))
 
-    def _call(self, call: Call) -> list[torch.Tensor]:
+    def _call(self, call: ModuleCall) -> list[torch.Tensor]:
         args, kwargs = calls.filled(call.arguments, [self._tensor(value) for value in call.reads])
         ops = self._inside[call]
         swaps = {
@@ -146,7 +146,7 @@ class Replay:
         return list(tensors_in(result))
 
     @contextlib.contextmanager
-    def _as_it_was(self, call: Call) -> Iterator[None]:
+    def _as_it_was(self, call: ModuleCall) -> Iterator[None]:
         before = [(module, module.training) for module, _ in call.modes]
         for module, training in call.modes if self._manner.as_trained else ():
             module.training = training

@@ -39,7 +39,7 @@ _MOST_FOLLOWERS = 64
 
 
 @dataclass
-class Step:
+class FirstStep:
     """An optimizer before its first update, and the script's own writes to its weights and gradients around that."""
 
     state: dict[Any, Any]
@@ -243,7 +243,7 @@ class ScriptWatch(Dataflow):
                 for group in optimizer.param_groups
             ]
             state = {key: copy.deepcopy(held) for key, held in optimizer.state.items()}
-            update = update._replace(detail=Step(state, groups, self._effects, branches=self._branches))
+            update = update._replace(detail=FirstStep(state, groups, self._effects, branches=self._branches))
             self.with_gradient += [each for each in parameters if each.requires_grad]
         self._effects = update.detail.after if update.detail else []
         self.sets_rates_by_hand = not self.log.scheduler_steps

@@ -33,7 +33,7 @@ _VARIABLES_THAT_MATTER = ("TF_", "KERAS_", "XLA_", "ONEDNN_", "DNNL_", "OMP_", "
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     path: Path
     size: int
     used: float
@@ -80,16 +80,16 @@ def key(job: Mapping[str, Any], python: str, environment: Mapping[str, str]) -> 
     )[:32]
 
 
-def entries(key: str = "*") -> list[Entry]:
+def entries(key: str = "*") -> list[CacheEntry]:
     """Most recently used first."""
     found = []
     for path in (folder() / "traces").glob(f"{key}-*"):
         with contextlib.suppress(OSError):  # another run may be evicting it
-            found.append(Entry(path, sum(file.stat().st_size for file in path.iterdir()), path.stat().st_mtime))
+            found.append(CacheEntry(path, sum(file.stat().st_size for file in path.iterdir()), path.stat().st_mtime))
     return sorted(found, key=lambda entry: -entry.used)
 
 
-def fresh_entries(key: str, environment: Mapping[str, str]) -> Iterator[Entry]:
+def fresh_entries(key: str, environment: Mapping[str, str]) -> Iterator[CacheEntry]:
     for entry in entries(key):
         if _holds(entry.manifest(), environment):
             with contextlib.suppress(OSError):
@@ -109,7 +109,7 @@ def new_scratch(cached: bool) -> Path:
     raise UserError(f"Can't make a folder for the reference's trace: {problem}. Free some space, or set TMPDIR.")
 
 
-def take(key: str, scratch: Path) -> Entry | None:
+def take(key: str, scratch: Path) -> CacheEntry | None:
     """Turn a scratch folder into an entry, not yet in use. A cache that can't be written only costs time."""
     with contextlib.suppress(OSError):
         for file in scratch.iterdir():
@@ -117,11 +117,11 @@ def take(key: str, scratch: Path) -> Entry | None:
                 file.unlink()
         if (size := (scratch / fingerprint.TRACE).stat().st_size) <= limit():
             (folder() / "traces").mkdir(exist_ok=True)
-            return Entry(scratch.rename(folder() / "traces" / f"{key}-{uuid.uuid4().hex[:8]}"), size, time.time())
+            return CacheEntry(scratch.rename(folder() / "traces" / f"{key}-{uuid.uuid4().hex[:8]}"), size, time.time())
     return None
 
 
-def publish(entry: Entry, manifest: Mapping[str, Any]) -> None:
+def publish(entry: CacheEntry, manifest: Mapping[str, Any]) -> None:
     with contextlib.suppress(OSError):
         (entry.path / _MANIFEST).write_text(json.dumps(manifest))
         _evict(entry.path.name.partition("-")[0])

@@ -74,7 +74,7 @@ def start(project: Project, options: Options, summary: bool = False, freeze: boo
     return _record(project, job, python, options, own)
 
 
-def _open_entry(entry: cache.Entry, project: Project) -> Pending | None:
+def _open_entry(entry: cache.CacheEntry, project: Project) -> Pending | None:
     from portproof.frontends.trace.file import Trace
 
     try:

@@ -152,7 +152,7 @@ class GuardedWorker(Worker):
         (box.results / JOB).write_text(json.dumps(job))
         log = stack.enter_context((box.results / LOG).open("wb"))
         # Where the sandbox is a mirror, it redirects only the paths that are among the arguments.
-        command = [*self._command, box.results, *job["reference"]["words"]]
+        command: list[str | Path] = [*self._command, box.results, *job["reference"]["words"]]
         streams: dict[str, Any] = {"stdout": log, "stderr": log, "env": environment(self._python)}
         self._status = threads.submit(box.run, command, cwd=job["folder"], timeout=self._timeout, **streams)
         return weakref.finalize(self, stack.close)

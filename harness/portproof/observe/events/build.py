@@ -15,7 +15,7 @@ from torch.nn.parameter import is_lazy
 
 from portproof.ir.place import Place
 from portproof.observe.events.patching import wrapped
-from portproof.observe.events.writes import Memory, Origin, RebindMode, Write, WriteMode, Writes
+from portproof.observe.events.writes import Memory, Provenance, RebindMode, Write, WriteMode, Writes
 from portproof.observe.record.places import user_places
 
 
@@ -28,7 +28,7 @@ class Moment:
 
 
 @dataclass(frozen=True)
-class Entry:
+class LoadedTensor:
     """One tensor of a checkpoint."""
 
     key: str
@@ -37,11 +37,11 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class LoadedFile:
     """One call of `torch.load`."""
 
     places: tuple[Place, ...]
-    entries: tuple[Entry, ...]
+    entries: tuple[LoadedTensor, ...]
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class StateLoad:
     module: nn.Module
     landed: int  # how many of the module's tensors it wrote
     missed: tuple[str, ...]  # the module's keys that it left as they were
-    unexpected: tuple[Entry, ...]
+    unexpected: tuple[LoadedTensor, ...]
 
 
 class BuildLog:
@@ -60,7 +60,7 @@ class BuildLog:
 
     def __init__(self) -> None:
         self.writes = Writes()
-        self.checkpoints: list[Checkpoint] = []
+        self.checkpoints: list[LoadedFile] = []
         self.state_loads: list[StateLoad] = []
         # By optimizer, the lines that made each of its schedulers.
         self.schedulers: weakref.WeakKeyDictionary[Any, list[tuple[Place, ...]]] = weakref.WeakKeyDictionary()
@@ -71,13 +71,13 @@ class BuildLog:
         memory = self.writes.memory(tensor)
         return memory.last.history() if memory else []
 
-    def origin(self, tensor: torch.Tensor) -> Origin | None:
+    def origin(self, tensor: torch.Tensor) -> Provenance | None:
         memory = self.writes.memory(tensor)
         return memory.last.origin if memory else None
 
     def loaded(self, tensor: torch.Tensor) -> bool:
         """Whether its values came from outside PyTorch: a checkpoint, a file, an array."""
-        return self.origin(tensor) in (Origin.ARRAY, Origin.FILE)
+        return self.origin(tensor) in (Provenance.ARRAY, Provenance.FILE)
 
     def made(self, optimizer: torch.optim.Optimizer) -> Moment | None:
         return self._optimizers.get(optimizer)
@@ -104,9 +104,9 @@ class BuildLog:
             writes.active = True
         entries = []
         for key, tensor in _named_tensors(content):
-            writes.note(tensor, "torch.load", Origin.FILE)
-            entries.append(Entry(key, tuple(tensor.shape), writes.memory(tensor)))
-        self.checkpoints.append(Checkpoint(user_places(), tuple(entries)))
+            writes.note(tensor, "torch.load", Provenance.FILE)
+            entries.append(LoadedTensor(key, tuple(tensor.shape), writes.memory(tensor)))
+        self.checkpoints.append(LoadedFile(user_places(), tuple(entries)))
         return content
 
     def _load_state(self, load: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -123,7 +123,7 @@ class BuildLog:
         lasts = {key: writes.memory(tensor) for key, tensor in _named_tensors(module) if tensor.is_floating_point()}
         missed = tuple(key for key, memory in lasts.items() if memory is None or memory.last.serial < start)
         spare = {key: state[key] for key in result.unexpected_keys if key in state}
-        unexpected = tuple(Entry(key, tuple(tensor.shape), None) for key, tensor in _named_tensors(spare))
+        unexpected = tuple(LoadedTensor(key, tuple(tensor.shape), None) for key, tensor in _named_tensors(spare))
         self.state_loads.append(StateLoad(user_places(), module, len(lasts) - len(missed), missed, unexpected))
         return result
 

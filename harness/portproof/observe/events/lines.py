@@ -8,7 +8,7 @@ import linecache
 from portproof.ir.place import Place
 
 
-def parting(stack: tuple[Place, ...], other: tuple[Place, ...]) -> tuple[Place, ...]:
+def first_unshared(stack: tuple[Place, ...], other: tuple[Place, ...]) -> tuple[Place, ...]:
     """The line of `stack` in the innermost function that both stacks pass through: where their order is set."""
     own = [place for place in stack if not place.library]
     shared = 0

@@ -20,7 +20,7 @@ _FILLS = ("fill", "full", "where", "scalar_tensor", "lift", "pad")
 
 
 @dataclass(frozen=True)
-class Source:
+class NonFiniteSource:
     operation: str  # empty if the data that it was given held the value already
     backward: bool
     places: tuple[Place, ...]  # of the forward call, even if it was its gradient that failed
@@ -33,18 +33,18 @@ class NonFiniteMode(QuickDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._sources: weakref.WeakKeyDictionary[torch.UntypedStorage, Source] = weakref.WeakKeyDictionary()
+        self._sources: weakref.WeakKeyDictionary[torch.UntypedStorage, NonFiniteSource] = weakref.WeakKeyDictionary()
         self._calls: dict[int, tuple[str, tuple[Place, ...]]] = {}  # by the number of their node in autograd
 
-    def source(self, tensors: Iterable[torch.Tensor]) -> Source | None:
+    def source(self, tensors: Iterable[torch.Tensor]) -> NonFiniteSource | None:
         """Of the first of these that is not finite."""
         return next(iter(self._known(tensors)), None)
 
-    def accidents(self) -> list[Source]:
+    def accidents(self) -> list[NonFiniteSource]:
         """Of the tensors that are still alive."""
         return [source for source in self._sources.values() if source.operation and not source.deliberate]
 
-    def _known(self, tensors: Iterable[torch.Tensor]) -> list[Source]:
+    def _known(self, tensors: Iterable[torch.Tensor]) -> list[NonFiniteSource]:
         stored = [(tensor, storage_of(tensor)) for tensor in tensors]
         return [
             self._sources[key] for tensor, key in stored if key is not None and key in self._sources and _bad(tensor)
@@ -77,7 +77,9 @@ class NonFiniteMode(QuickDispatchMode):
             is_data = not inherited and any(_bad(each) for each in given if storage_of(each) is not storage)
             is_fill = is_data or any(word in name for word in _FILLS)
             operation = "" if is_data and node is None else operation.strip("_")
-            self._sources[storage] = Source(operation, node is not None, places, is_nan, is_fill and not is_nan)
+            self._sources[storage] = NonFiniteSource(
+                operation, node is not None, places, is_nan, is_fill and not is_nan
+            )
         return result
 
 

@@ -9,8 +9,8 @@ import torch
 from torch.optim import Optimizer
 
 from portproof.observe.events.build import BuildLog, Moment
-from portproof.observe.events.lines import argument_lines, parting
-from portproof.observe.events.steps import Backward, StepLog
+from portproof.observe.events.lines import argument_lines, first_unshared
+from portproof.observe.events.steps import BackwardPass, StepLog
 from portproof.report.finding import Finding
 from portproof.report.text import counted
 
@@ -72,7 +72,7 @@ def _cleared_too_soon(log: StepLog, names: Mapping[int, str], check: str) -> Fin
 def _passes_discarded(log: StepLog, check: str) -> Finding | None:
     """Accumulation that clears before every batch. A pass made on another line, as for an attack, is its own affair."""
     stepped_lines = {event.places for event in log.backwards if event.used}
-    lost: list[Backward] = [
+    lost: list[BackwardPass] = [
         event
         for event in log.backwards
         if not event.used and event.cleared_at and event.places in stepped_lines and event.steps_before < len(log.steps)
@@ -142,7 +142,7 @@ def not_optimized(
         born = next((birth.places for birth in births if birth), ())
         message = f"{subject} {verb} made after the optimizer, and will never learn."
         fix = "Make the optimizer last, once every layer has been added, replaced and materialised."
-        where = (*first.places[:1], *parting(born, first.places), *born[:1], *parting(first.places, born))
+        where = (*first.places[:1], *first_unshared(born, first.places), *born[:1], *first_unshared(first.places, born))
     else:
         message = f"{subject} {verb} in no optimizer's groups, and will never learn."
         fix = "Add them to a parameter group; or, if they should stay fixed, call requires_grad_(False) on them."

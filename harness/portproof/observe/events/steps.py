@@ -21,7 +21,7 @@ Places = tuple[Place, ...]
 
 
 @dataclass(eq=False)
-class Backward:
+class BackwardPass:
     """One backward pass. Parameters are known by `id`, here and below."""
 
     places: Places
@@ -40,8 +40,8 @@ class Step:
     places: Places
     rates: tuple[float, ...]
     with_gradient: frozenset[int]  # not None, and not all zero
-    carried: dict[int, Backward]  # parameters whose gradient holds some of this pass, from before an earlier step
-    wiped: dict[int, Backward]  # parameters whose gradient from this pass was cleared before the step
+    carried: dict[int, BackwardPass]  # parameters whose gradient holds some of this pass, from before an earlier step
+    wiped: dict[int, BackwardPass]  # parameters whose gradient from this pass was cleared before the step
     finite: bool
 
 
@@ -76,16 +76,16 @@ class Listener:
 class _Gradient:
     """What one parameter's `.grad` holds."""
 
-    passes: list[Backward] = field(default_factory=list)
-    taken: Backward | None = None  # a pass in it that a step has already taken
-    wiped: Backward | None = None
+    passes: list[BackwardPass] = field(default_factory=list)
+    taken: BackwardPass | None = None  # a pass in it that a step has already taken
+    wiped: BackwardPass | None = None
 
 
 class StepLog:
     """What `watching_steps` saw."""
 
     def __init__(self, parameters: Callable[[], Iterable[torch.Tensor]], listener: Listener) -> None:
-        self.backwards: list[Backward] = []
+        self.backwards: list[BackwardPass] = []
         self.steps: list[Step] = []
         self.clips: list[Clip] = []
         self.scheduler_steps: list[SchedulerStep] = []
@@ -112,7 +112,7 @@ class StepLog:
             for parameter in parameters:
                 self._holding(parameter)
             self._listener.before_backward(roots)
-        event = Backward(user_places(), len(self.steps), loss, used=bool(self._stepping))
+        event = BackwardPass(user_places(), len(self.steps), loss, used=bool(self._stepping))
         self._in_backward = True
         try:
             backward(*args, **kwargs)
@@ -160,7 +160,7 @@ class StepLog:
                 frozenset(id(p) for p in parameters if _has_gradient(p)),
                 {key: old for key, gradient in gradients.items() if (old := _carried(gradient))},
                 {key: gradient.wiped for key, gradient in gradients.items() if gradient.wiped},
-                all(bool(_cells(p.grad).isfinite().all()) for p in parameters if p.grad is not None),
+                all(bool(_elements(p.grad).isfinite().all()) for p in parameters if p.grad is not None),
             )
             self.steps.append(step)
             self._listener.before_step(step)
@@ -232,7 +232,7 @@ def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _carried(gradient: _Gradient) -> Backward | None:
+def _carried(gradient: _Gradient) -> BackwardPass | None:
     """The pass, if any, that should have been cleared before the gradient's latest."""
     if not gradient.passes:
         return None
@@ -245,12 +245,12 @@ def _carried(gradient: _Gradient) -> Backward | None:
     return first if first.used and first.places not in lines and first.reached != last.reached else None
 
 
-def _cells(gradient: torch.Tensor) -> torch.Tensor:
+def _elements(gradient: torch.Tensor) -> torch.Tensor:
     return gradient._values() if gradient.is_sparse else gradient
 
 
 def _has_gradient(parameter: torch.Tensor) -> bool:
-    return parameter.grad is not None and bool(_cells(parameter.grad).any())
+    return parameter.grad is not None and bool(_elements(parameter.grad).any())
 
 
 def _family(kind: type) -> Iterator[type]:

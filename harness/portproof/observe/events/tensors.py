@@ -46,5 +46,5 @@ def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
 def checksum(tensor: torch.Tensor) -> int:
     """Of the bytes, so that NaN equals itself."""
     with unwatched():
-        cells = tensor.detach().to_dense().cpu().contiguous().reshape(-1)
-        return zlib.crc32(cells.view(torch.uint8).numpy().data)
+        elements = tensor.detach().to_dense().cpu().contiguous().reshape(-1)
+        return zlib.crc32(elements.view(torch.uint8).numpy().data)

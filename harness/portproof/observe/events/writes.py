@@ -29,10 +29,10 @@ _INITIALISERS = torch.nn.init.__file__
 _MODULES = os.path.dirname(torch.nn.modules.__file__)
 _ALLOCATE = frozenset({"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"})
 _OVERWRITE = frozenset({"copy_", "fill_", "zero_", "_foreach_copy_", "_foreach_zero_"})
-_LITERAL_CELLS = 64  # a longer Python list was read from somewhere, not typed
+_LITERAL_ELEMENTS = 64  # a longer Python list was read from somewhere, not typed
 
 
-class Origin(enum.IntEnum):
+class Provenance(enum.IntEnum):
     """What values are made of. A mixture counts as its highest part."""
 
     EMPTY = 0  # memory that nothing has written
@@ -50,7 +50,7 @@ class Write:
     serial: int
     action: str
     places: tuple[Place, ...]
-    origin: Origin  # of the tensor, once written
+    origin: Provenance  # of the tensor, once written
     replaces: bool  # the new values owe nothing to the old
     previous: Write | None = field(repr=False)
     swept: weakref.ref[torch.nn.Module] | None = None  # the module whose `apply` led here
@@ -96,7 +96,7 @@ class Writes:
         self,
         tensor: torch.Tensor,
         action: str,
-        origin: Origin,
+        origin: Provenance,
         previous: Write | None = None,
         replaces: bool = True,
         source: tuple[Place, ...] = (),
@@ -107,7 +107,10 @@ class Writes:
             return
         called, swept = _inspect_stack()
         if self.in_state_dict and replaces:
-            called, origin = "load_state_dict", Origin.FILE if origin in (Origin.ARRAY, Origin.FILE) else Origin.COPIED
+            called, origin = (
+                "load_state_dict",
+                Provenance.FILE if origin in (Provenance.ARRAY, Provenance.FILE) else Provenance.COPIED,
+            )
         write = Write(self.next_serial(), called or action, user_places(), origin, replaces, previous, swept, source)
         if memory := self._memories.get(storage):
             memory.last = write
@@ -131,14 +134,14 @@ class Writes:
         """Find the writes that went through NumPy."""
         for storage, memory in list(self._memories.items()):
             if memory.exposed is not None and memory.exposed != checksum(_whole(storage)):
-                memory.last = Write(self.next_serial(), "NumPy", memory.exposed_at, Origin.ARRAY, True, memory.last)
+                memory.last = Write(self.next_serial(), "NumPy", memory.exposed_at, Provenance.ARRAY, True, memory.last)
             memory.exposed = None
 
     def observe(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         """Account for one call of an ATen operation."""
         name = operation.overloadpacket.__name__
         if name == "lift_fresh":
-            self.note(result, "array", Origin.ARRAY)
+            self.note(result, "array", Provenance.ARRAY)
             return
         if operation.is_view or name == "_unsafe_view" or torch.Tag.inplace_view in operation.tags or name == "set_":
             return
@@ -151,8 +154,8 @@ class Writes:
         sources = [] if shape_only else list(tensors_in(operands))
         if name == "copy_" and storage_of(args[0]) is storage_of(args[1]):
             return  # a model given its own state dict has loaded nothing
-        origin = max((self._read(source) for source in sources), default=Origin.CONSTANT)
-        origin = Origin.EMPTY if name in _ALLOCATE else max(origin, Origin.RANDOM) if is_random else origin
+        origin = max((self._read(source) for source in sources), default=Provenance.CONSTANT)
+        origin = Provenance.EMPTY if name in _ALLOCATE else max(origin, Provenance.RANDOM) if is_random else origin
         copied = self.memory(args[1]) if name == "copy_" else None
         for tensor in written:
             self._write(tensor, name, origin, replaces, copied.last.places if copied else ())
@@ -161,14 +164,14 @@ class Writes:
                 parent = self._parent(tensor, sources, origin)
                 self.note(tensor, name, origin, parent, replaces=parent is None and not self.in_state_dict)
 
-    def _read(self, tensor: torch.Tensor) -> Origin:
+    def _read(self, tensor: torch.Tensor) -> Provenance:
         memory = self.memory(tensor)
         if memory is None:
-            return Origin.ARRAY
+            return Provenance.ARRAY
         memory.read = True
         return memory.last.origin
 
-    def _parent(self, tensor: torch.Tensor, sources: list[torch.Tensor], origin: Origin) -> Write | None:
+    def _parent(self, tensor: torch.Tensor, sources: list[torch.Tensor], origin: Provenance) -> Write | None:
         """The history that a cast, copy or rescaling carries on."""
         for source in sources:
             memory = self.memory(source)
@@ -177,7 +180,7 @@ class Writes:
         return None
 
     def _write(
-        self, tensor: torch.Tensor, action: str, origin: Origin, replaces: bool, source: tuple[Place, ...]
+        self, tensor: torch.Tensor, action: str, origin: Provenance, replaces: bool, source: tuple[Place, ...]
     ) -> None:
         memory, storage = self.memory(tensor), storage_of(tensor)
         if memory is None or storage is None:
@@ -230,8 +233,8 @@ class RebindMode(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if name in ("numpy", "__array__"):
             writes.expose(args[0])
-        elif name in ("tensor", "as_tensor") and args and _is_literal(args[0]) and result.numel() <= _LITERAL_CELLS:
-            writes.note(result, "constant", Origin.CONSTANT)
+        elif name in ("tensor", "as_tensor") and args and _is_literal(args[0]) and result.numel() <= _LITERAL_ELEMENTS:
+            writes.note(result, "constant", Provenance.CONSTANT)
         return result
 
 

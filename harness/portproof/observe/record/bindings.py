@@ -12,8 +12,8 @@ from portproof.ir.node import Node
 
 
 @dataclass(frozen=True)
-class Window:
-    """The cells of a storage that a tensor shows."""
+class StorageView:
+    """The elements of a storage that a tensor shows."""
 
     storage: int
     shape: tuple[int, ...]
@@ -21,10 +21,10 @@ class Window:
     offset: int
 
     @staticmethod
-    def of(tensor: torch.Tensor) -> Window:
-        if tensor.layout != torch.strided:  # a sparse tensor has no storage, and shares cells with nothing
-            return Window(id(tensor), tuple(tensor.shape), (), 0)
-        return Window(
+    def of(tensor: torch.Tensor) -> StorageView:
+        if tensor.layout != torch.strided:  # a sparse tensor has no storage, and shares elements with nothing
+            return StorageView(id(tensor), tuple(tensor.shape), (), 0)
+        return StorageView(
             tensor.untyped_storage()._cdata, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
         )
 
@@ -32,8 +32,8 @@ class Window:
     def extent(self) -> int:
         return self.offset + 1 + sum((length - 1) * step for length, step in zip(self.shape, self.stride, strict=True))
 
-    def cells_in(self, source: Window) -> torch.Tensor:
-        """For each of our cells, its flat position in `source`, or -1."""
+    def elements_in(self, source: StorageView) -> torch.Tensor:
+        """For each of our elements, its flat position in `source`, or -1."""
         lookup = torch.full((max(self.extent, source.extent),), -1)
         shown = lookup.as_strided(source.shape, source.stride, source.offset)
         addresses = torch.arange(len(lookup)).as_strided(source.shape, source.stride, source.offset)
@@ -41,7 +41,7 @@ class Window:
         return lookup.as_strided(self.shape, self.stride, self.offset).clone()
 
 
-# Given a tensor, its node so far (None for a constant), a written node and the cells that it gives: the new node.
+# Given a tensor, its node so far (None for a constant), a written node and the elements that it gives: the new node.
 Merge = Callable[[torch.Tensor, Node | None, Node, torch.Tensor], Node]
 
 
@@ -49,12 +49,12 @@ class Bindings:
     def __init__(self, merge: Merge, keeps_data: bool = True) -> None:
         self._merge, self.keeps_data = merge, keeps_data
         # The tensors are kept so that no address is used twice. A weak reference does that, and lets the data go.
-        self._by_id: dict[int, tuple[object, Window, Node, int]] = {}
-        self._by_window: dict[Window, tuple[object, Window, Node, int]] = {}
-        self._writes: dict[int, list[tuple[Window, Node]]] = {}
+        self._by_id: dict[int, tuple[object, StorageView, Node, int]] = {}
+        self._by_window: dict[StorageView, tuple[object, StorageView, Node, int]] = {}
+        self._writes: dict[int, list[tuple[StorageView, Node]]] = {}
 
     def bind(self, tensor: torch.Tensor, node: Node) -> None:
-        window = Window.of(tensor)
+        window = StorageView.of(tensor)
         held = tensor if self.keeps_data else StorageWeakRef(tensor.untyped_storage())
         entry = (held, window, node, len(self._writes.get(window.storage, ())))
         self._by_id[id(tensor)] = entry
@@ -62,16 +62,16 @@ class Bindings:
             self._by_window[window] = entry
 
     def write(self, tensor: torch.Tensor, node: Node) -> None:
-        window = Window.of(tensor)
+        window = StorageView.of(tensor)
         self._writes.setdefault(window.storage, []).append((window, node))
         self.bind(tensor, node)
 
     def was_written(self, tensor: torch.Tensor) -> bool:
-        return Window.of(tensor).storage in self._writes
+        return StorageView.of(tensor).storage in self._writes
 
     def node(self, tensor: torch.Tensor) -> Node | None:
         """None for a tensor that no input, weight or draw has reached."""
-        window = Window.of(tensor)
+        window = StorageView.of(tensor)
         entry = self._by_id.get(id(tensor))
         if entry is None or entry[1] != window:
             entry = self._by_window.get(window)  # as after `tensor.data = other`
@@ -83,9 +83,9 @@ class Bindings:
             if written == window:
                 node = source
             elif tensor.numel() and source.size:
-                cells = window.cells_in(written)
-                if bool((cells >= 0).any()):
-                    node = self._merge(tensor, node, source, cells)
+                elements = window.elements_in(written)
+                if bool((elements >= 0).any()):
+                    node = self._merge(tensor, node, source, elements)
         if later and node is not None:
             self.bind(tensor, node)
         return node

@@ -13,7 +13,7 @@ import torch
 from portproof.ir import normal_form, vocabulary
 from portproof.ir.node import Graph, Kind, Node, Origin, Side, ancestry
 from portproof.ir.place import Place
-from portproof.observe.record.bindings import Bindings, Window
+from portproof.observe.record.bindings import Bindings, StorageView
 from portproof.observe.record.dispatch import written_arguments
 from portproof.observe.record.places import MAX_PLACES
 from portproof_shared.memory import Room
@@ -94,7 +94,7 @@ class GraphBuilder:
         if is_constant or (op == "fill" and not self.is_live({"value": arguments["value"]})):
             return self._run_constant(function, execute, written, arguments)
         nodes = self.nodes_for(arguments)
-        before = Window.of(arguments["self"]) if op == "as_strided" else None
+        before = StorageView.of(arguments["self"]) if op == "as_strided" else None
         result = execute()
         if op == "_local_scalar_dense":
             self.note_escape(arguments["self"])
@@ -190,25 +190,27 @@ class GraphBuilder:
             value = value.new_zeros(()).expand(value.shape)  # a loop may make new zeros at every step
         return self.add("constant", tensor, "constant", value=value, origin=origin)
 
-    def _merge(self, tensor: torch.Tensor, old: Node | None, source: Node, cells: torch.Tensor) -> Node:
+    def _merge(self, tensor: torch.Tensor, old: Node | None, source: Node, elements: torch.Tensor) -> Node:
         def made(function: Any, **arguments: Any) -> Node:
             op, nodes = function.__name__.partition(".")[0], self.nodes_for(arguments)
             return self.add(op, tensor, function=function, arguments=nodes, origin=source.origin, tracked=True)
 
-        if not bool((cells >= 0).all()):
-            return made(vocabulary.overwrite_cells, self=old or self._constant(tensor), source=source, cells=cells)
-        if torch.equal(cells.flatten(), torch.arange(source.size)):
+        if not bool((elements >= 0).all()):
+            return made(
+                vocabulary.overwrite_elements, self=old or self._constant(tensor), source=source, elements=elements
+            )
+        if torch.equal(elements.flatten(), torch.arange(source.size)):
             return made(aten.reshape.default, self=source, shape=list(tensor.shape))
-        return made(vocabulary.take_cells, self=source, cells=cells)
+        return made(vocabulary.take_elements, self=source, elements=elements)
 
     def _single(
-        self, op: str, function: Any, nodes: dict[str, Any], result: torch.Tensor, before: Window | None
+        self, op: str, function: Any, nodes: dict[str, Any], result: torch.Tensor, before: StorageView | None
     ) -> Node:
         source: Any = nodes.get("self")
         if op in _COPIES or op in _SPARSITY or op == "_to_copy":
             return self._as_type(source, result)
         if op in ("_values", "values", "_indices", "indices"):
-            self.escapes.append(self.origin)  # the dense form does not say which cells are stored
+            self.escapes.append(self.origin)  # the dense form does not say which elements are stored
             return self._constant(result)
         if op == "copy":
             copied = self._as_type(nodes["src"], result)
@@ -216,7 +218,7 @@ class GraphBuilder:
                 return copied
             return self.call("expand", aten.expand.default, result, self=copied, size=list(result.shape))
         if before is not None:
-            return self._merge(result, None, source, Window.of(result).cells_in(before))
+            return self._merge(result, None, source, StorageView.of(result).elements_in(before))
         return self.add(op, result, function=function, arguments=nodes)
 
     def _as_type(self, source: Any, result: torch.Tensor) -> Node:

@@ -51,7 +51,7 @@ def transposed_convolution(call: NodeCall) -> Tensor:
 
 
 def _window(call: NodeCall) -> tuple[list[int], list[int]]:
-    """The strides, and how many cells the kernel spans."""
+    """The strides, and how many elements the kernel spans."""
     settings = call.attributes
     kernel = settings.get("kernel_shape") or call.input(1).shape[2:]
     dilations = settings.get("dilations", [1] * len(kernel))
@@ -72,6 +72,6 @@ def _stated(call: NodeCall) -> tuple[list[int], list[int]]:
     return pads[:rank], pads[rank:]
 
 
-def _split(totals: list[int], odd_cell_last: bool) -> tuple[list[int], list[int]]:
-    before = [max(total // 2 if odd_cell_last else total - total // 2, 0) for total in totals]
+def _split(totals: list[int], odd_element_last: bool) -> tuple[list[int], list[int]]:
+    before = [max(total // 2 if odd_element_last else total - total // 2, 0) for total in totals]
     return before, [total - first for total, first in zip(totals, before, strict=True)]

@@ -20,7 +20,7 @@ _MAX_POOL = {1: F.max_pool1d, 2: F.max_pool2d, 3: F.max_pool3d}
 
 
 @dataclass(frozen=True)
-class Window:
+class Geometry:
     """Each field has an entry for each spatial axis."""
 
     kernel: tuple[int, ...]
@@ -31,11 +31,11 @@ class Window:
     def padded(self, x: torch.Tensor, value: float = 0) -> torch.Tensor:
         return F.pad(x, torch_pads(self.pads), value=value) if any(map(any, self.pads)) else x
 
-    def without(self, axis: int) -> Window:
-        return Window(*(field[:axis] + field[axis + 1 :] for field in vars(self).values()))
+    def without(self, axis: int) -> Geometry:
+        return Geometry(*(field[:axis] + field[axis + 1 :] for field in vars(self).values()))
 
 
-def window(call: Call, sizes: Sequence[int], kernel: Sequence[int]) -> Window:
+def window(call: Call, sizes: Sequence[int], kernel: Sequence[int]) -> Geometry:
     """The operation's window over an input of these spatial sizes."""
     stride = call.spatial(call["strides"])
     dilation = call.spatial(call.get("dilations") or call.get("rates") or [1] * (len(kernel) + 2))
@@ -48,7 +48,7 @@ def window(call: Call, sizes: Sequence[int], kernel: Sequence[int]) -> Window:
             reach = (kernel[axis] - 1) * dilation[axis] + 1
             total = max((math.ceil(size / stride[axis]) - 1) * stride[axis] + reach - size, 0)
             pads[axis] = (total // 2, total - total // 2)
-    return Window(tuple(kernel), tuple(stride), tuple(dilation), tuple(pads))
+    return Geometry(tuple(kernel), tuple(stride), tuple(dilation), tuple(pads))
 
 
 def _added_axis(call: Call, kernel: Sequence[int], x: torch.Tensor) -> int | None:
@@ -58,7 +58,7 @@ def _added_axis(call: Call, kernel: Sequence[int], x: torch.Tensor) -> int | Non
 
 
 def _slide(
-    call: Call, shape: Window, compute: Callable[..., torch.Tensor], x: torch.Tensor, *kernel: torch.Tensor
+    call: Call, shape: Geometry, compute: Callable[..., torch.Tensor], x: torch.Tensor, *kernel: torch.Tensor
 ) -> torch.Tensor:
     """Without the added axis, as a port would."""
     added = _added_axis(call, shape.kernel, x)
@@ -73,7 +73,7 @@ def torch_kernel(kernel: torch.Tensor) -> torch.Tensor:
     return kernel.permute(-1, -2, *range(kernel.ndim - 2))
 
 
-def convolve(shape: Window, x: torch.Tensor, kernel: torch.Tensor) -> torch.Tensor:
+def convolve(shape: Geometry, x: torch.Tensor, kernel: torch.Tensor) -> torch.Tensor:
     groups = x.shape[1] // kernel.shape[1]
     return _CONVOLVE[len(shape.kernel)](shape.padded(x), kernel, None, shape.stride, 0, shape.dilation, groups)
 
@@ -89,7 +89,7 @@ def convolution(call: Call) -> torch.Tensor:
     return _slide(call, shape, convolve, x, torch_kernel(kernel))
 
 
-def _dilated(call: Call, shape: Window, x: torch.Tensor) -> Window:
+def _dilated(call: Call, shape: Geometry, x: torch.Tensor) -> Geometry:
     """From the block shape, paddings and crops of the SpaceToBatchND and BatchToSpaceND that stood around it."""
     dilation = call.ints(2)
     pads = [(pad[0] - crop[0], pad[1] - crop[1]) for pad, crop in zip(call.plain(3), call.plain(4), strict=True)]
@@ -109,7 +109,7 @@ def transposed_convolution(call: Call) -> torch.Tensor:
     if call.operation.type.startswith("Depthwise"):
         groups, kernel = kernel.shape[2], kernel.reshape(*kernel.shape[:2], 1, -1)
 
-    def cropped(shape: Window, x: torch.Tensor, kernel: torch.Tensor) -> torch.Tensor:
+    def cropped(shape: Geometry, x: torch.Tensor, kernel: torch.Tensor) -> torch.Tensor:
         y = _CONVOLVE_TRANSPOSED[x.ndim - 2](x, kernel, None, shape.stride, 0, 0, groups, shape.dilation)
         return shape.padded(y)
 
@@ -128,11 +128,11 @@ def pool(call: Call, x: torch.Tensor) -> torch.Tensor:
     return _slide(call, window(call, x.shape[2:], call.spatial(call["ksize"])), compute, x)
 
 
-def _maximum(shape: Window, x: torch.Tensor) -> torch.Tensor:
+def _maximum(shape: Geometry, x: torch.Tensor) -> torch.Tensor:
     return _MAX_POOL[len(shape.kernel)](shape.padded(x, -math.inf), shape.kernel, shape.stride)
 
 
-def _average(shape: Window, x: torch.Tensor) -> torch.Tensor:
+def _average(shape: Geometry, x: torch.Tensor) -> torch.Tensor:
     return average_pool(x, kernel=shape.kernel, stride=shape.stride, pads=shape.pads)
 
 
