@@ -6,7 +6,7 @@ real weights. The optimizer's own rule is seen on a stub. Last, the whole step i
 
 import collections
 import math
-from typing import Any, Dict, Iterable, List, NamedTuple, Sequence, Tuple
+from typing import Any, Container, Dict, Iterable, List, NamedTuple, Sequence, Set, Tuple
 
 import numpy as np
 
@@ -63,7 +63,7 @@ def treatment(trainer: Trainer) -> Treatment:
     trainer.counters = _counters(scalars)
 
     arrived = {name: values for name, values in loud.gradients.items() if name in given}
-    clips = probes.clipping(
+    clips, clipped = probes.clipping(
         {name: probes.LOUD_GRADIENT * given[name] for name in arrived},
         {name: [values - offsets[name], values] for name, values in arrived.items()},
         {name: probes.LOUD_GRADIENT * _norm(trainer.patterns[name]) for name in arrived},
@@ -81,7 +81,7 @@ def treatment(trainer: Trainer) -> Treatment:
             "constraint": limit,
         }
     samples = {
-        "clipped": {name: values - offsets[name] for name, values in arrived.items()},
+        "clipped": clipped,
         "quiet": {name: trainer.take(name, quiet_after[name]) for name in arrived},
         "loud": {name: trainer.take(name, loud_after[name]) for name in arrived},
     }
@@ -171,14 +171,16 @@ def gradients(trainer: Trainer, keep: float) -> Tuple[Dict[int, Arrays], bool]:
     plain = trainer.has_losses
     if not plain and not trainer.own_step:
         return found, False
-    late = [last_count(trainer)] if trainer.is_small or trainer.own_step else []
-    for count in [0, *[1] * trainer.is_small, *late]:
+    late = last_count(trainer)
+    for count in [0, *[1] * trainer.is_small, late]:
         found[count], batches = minimised(trainer, count, keep)
         if plain and (trainer.own_step or count):
             expected = of_losses(trainer, batches)
             plain = all(name in expected for name in found[count]) and _same(found[count], expected)
-    if not plain and trainer.is_small and not _same(found[late[0]], found[1]):
-        found.update((count, minimised(trainer, count, keep)[0]) for count in _RAMP if count < late[0])
+    if not plain and 1 not in found:
+        found[1] = minimised(trainer, 1, keep)[0]
+    if not plain and not _same(found[late], found[1]):
+        found.update((count, minimised(trainer, count, keep)[0]) for count in _RAMP if count < late)
     return found, plain
 
 
@@ -256,23 +258,37 @@ def averages(trainer: Trainer) -> Tuple[Dict[int, Shares], int]:
 
 def averaged(trainer: Trainer, count: int, window: int) -> Shares:
     """From the cycle of this number on, how much of the way to each weight other tensors move in `window` cycles."""
+    found, faint = _shares(trainer, count, window, ())
+    # A velocity that a decay feeds grows from nothing as an average does. Only an average forgets as much as it gains.
+    held = _shares(trainer, count, window, faint)[0] if faint else found
+    kept = {name: {path: found[name][path] for path in found[name] if path in held.get(name, ())} for name in found}
+    return {name: shares for name, shares in kept.items() if shares}
+
+
+def _shares(trainer: Trainer, count: int, window: int, filled: Container[str]) -> Tuple[Shares, Set[str]]:
+    """With the paths of those that started from next to nothing. The `filled` start from a number instead."""
     by_shape = collections.defaultdict(list)
     for name in trainer.learning:
         by_shape[trainer.start[name].shape].append(name)
 
-    def others() -> Dict[str, Tuple[Any, np.ndarray]]:
-        """The shape and some elements of each tensor that could be a weight's average."""
-        held = {path: item for path, item in trainer.state().items() if not isinstance(item, Slot)}
+    def others() -> Dict[str, Any]:
+        """Each tensor that could be a weight's average."""
         return {
-            trainer.name_of(item) or path: (trainer.shape(item), probes.sampled(trainer.value(item)))
-            for path, item in held.items()
-            if trainer.shape(item) in by_shape and trainer.name_of(item) not in trainer.learning
+            trainer.name_of(item) or path: item
+            for path, item in trainer.state().items()
+            if not isinstance(item, Slot)
+            and trainer.shape(item) in by_shape
+            and trainer.name_of(item) not in trainer.learning
         }
 
     trainer.restart()
     trainer.cycle(StepTrial(0.0))
     trainer.wind(count - 1)
-    before = {path: values for path, (_, values) in others().items()}
+    before = {}
+    for path, item in others().items():
+        if path in filled:
+            trainer.assign(item, _size(trainer.start[by_shape[trainer.shape(item)][0]]))
+        before[path] = probes.sampled(trainer.value(item))
     moved = {name: trainer.start[name] + np.float32(0.5 * _size(trainer.start[name])) * trainer.patterns[name]
              for name in trainer.learning}  # fmt: skip
     for _ in range(window):
@@ -280,13 +296,16 @@ def averaged(trainer: Trainer, count: int, window: int) -> Shares:
         trainer.cycle(StepTrial(0.0))
     weights = {name: probes.sampled(trainer.read([name])[name]) for name in trainer.learning}
     found: Shares = {}
-    for path, (shape, after) in others().items():
+    faint = set()
+    for path, item in others().items():
+        after = probes.sampled(trainer.value(item))
         # One element is in proportion to anything.
-        for name in by_shape[shape] if path in before and after.size > 1 else ():
+        for name in by_shape[trainer.shape(item)] if path in before and after.size > 1 else ():
             share = proportion(after - before[path], weights[name] - before[path], 0.05)
             if share is not None and 1e-6 < share < 1.05:
                 found.setdefault(name, {})[path] = share
-    return found
+                faint.update([path] * (_norm(before[path]) < 0.3 * _norm(weights[name])))
+    return found, faint
 
 
 def _size(values: np.ndarray) -> float:

@@ -65,12 +65,16 @@ def rounded(value: float, digits: int) -> float:
     return float("{:.{}g}".format(value, digits))
 
 
-def clipping(given: Arrays, arrived: Dict[str, List[np.ndarray]], norms: Dict[str, float]) -> Dict[str, Any]:
+def clipping(
+    given: Arrays, arrived: Dict[str, List[np.ndarray]], norms: Dict[str, float]
+) -> Tuple[Dict[str, Any], Arrays]:
     """By weight: None, or a kind ("value", "norm" or "other") and a limit. Weights under one norm share a `set`.
 
-    `arrived` has each weight's readings: a decay may be added to the gradient after the clipping, or before.
+    `arrived` has each weight's readings: a decay may be added to the gradient after the clipping, or before. The
+    reading that fits is returned too.
     """
     clips: Dict[str, Any] = {}
+    fitting = {name: readings[0] for name, readings in arrived.items()}
     scaled = []
     for name, readings in arrived.items():
         clips[name] = {"kind": "other"}
@@ -84,11 +88,12 @@ def clipping(given: Arrays, arrived: Dict[str, List[np.ndarray]], norms: Dict[st
                 clips[name] = {"kind": "value", "limit": rounded(largest, 4)}
             else:
                 continue
+            fitting[name] = values
             break
     for number, members in enumerate(_clipped_together(scaled)):
         limit = rounded(float(np.linalg.norm([norm for _, _, norm in members])), 4)
         clips.update((name, {"kind": "norm", "limit": limit, "set": number}) for _, name, _ in members)
-    return clips
+    return clips, fitting
 
 
 def _clipped_together(scaled: List[Tuple[float, str, float]]) -> List[List[Tuple[float, str, float]]]:

@@ -12,7 +12,7 @@ from tensorflow.python.util import nest
 from portproof_shared.reachable import codes_in
 from portproof_worker.naming import unique
 from portproof_worker.notes import replaced
-from portproof_worker.versions import keras_package
+from portproof_worker.versions import is_frameworks, keras_package
 
 _BATCH = 2
 _OPEN_IMAGE_SIZE, _OPEN_LENGTH = 32, 8
@@ -104,18 +104,18 @@ def adds_losses(model: Any) -> bool:
     """Whether a model that was compiled with no loss has one all the same, as a variational autoencoder does."""
     if not hasattr(model, "train_step"):
         return bool(model.losses)
-    return own_train_step(model) is not None or any(_calls_add_loss(layer) for layer in _all_layers(model))
+    is_own = own_train_step(model) or _overridden(model, "compute_loss")
+    return bool(is_own) or any(_calls_add_loss(layer) for layer in _all_layers(model))
 
 
 def own_train_step(model: Any) -> Optional[Any]:
     """The function that fit() would run, if it is not Keras's."""
-    function = getattr(type(model), "train_step", None) if is_compiled(model) else None
-    is_own = function and inspect.unwrap(function).__module__.partition(".")[0] not in (
-        "keras",
-        "tf_keras",
-        "tensorflow",
-    )
-    return inspect.unwrap(function) if function and is_own else None
+    return _overridden(model, "train_step")
+
+
+def _overridden(model: Any, method: str) -> Optional[Any]:
+    function = inspect.unwrap(getattr(type(model), method)) if is_compiled(model) and hasattr(model, method) else None
+    return function if function and not is_frameworks(function) else None
 
 
 def has_one_total(model: Any) -> bool:

@@ -18,6 +18,7 @@ from portproof_worker.naming import identity, is_layer, raw_variable
 from portproof_worker.nodes import as_array
 from portproof_worker.notes import replaced
 from portproof_worker.traceable import without_gpu_twins
+from portproof_worker.versions import is_frameworks
 
 
 class EagerTrainer(Trainer):
@@ -53,7 +54,7 @@ class EagerTrainer(Trainer):
             return isinstance(thing, (tf.Variable, tf.Tensor, tf.Graph, tf.DType, tf.TensorShape))
 
         def is_plain(thing: Any) -> bool:
-            return not is_layer(thing) and not any(map(optimizers.is_stock, type(thing).__mro__))
+            return not is_layer(thing) and not any(map(is_frameworks, type(thing).__mro__))
 
         return Reachable(roots, is_tensor, is_plain)
 

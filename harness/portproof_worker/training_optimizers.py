@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import inspect
 import sys
 from typing import Any, Callable, Dict, Iterator, List, NamedTuple, Sequence, Tuple
 
@@ -12,11 +13,10 @@ import tensorflow as tf
 from portproof_shared.reachable import codes_in
 from portproof_shared.training_probes import Description, Update, respond, stub
 from portproof_worker.notes import replaced
-from portproof_worker.versions import tf1
+from portproof_worker.versions import is_frameworks, tf1
 
 Pairs = List[Tuple[Any, Any]]  # (gradient, variable)
 
-_FRAMEWORKS = ("keras", "tf_keras", "tensorflow", "tensorflow_core")
 # (the end of a module's name, its base class of optimizers)
 _BASES = (
     ("optimizers.optimizer", "_BaseOptimizer"),
@@ -79,7 +79,7 @@ def _classes(wanted: Tuple[Tuple[str, str], ...]) -> List[Any]:
         vars(module)[base]
         for name, module in modules
         for ending, base in wanted
-        if name.endswith(ending) and name.partition(".")[0] in _FRAMEWORKS and base in vars(module)
+        if name.endswith(ending) and base in vars(module) and is_frameworks(vars(module)[base])
     ]
     return list(dict.fromkeys(found))
 
@@ -89,13 +89,9 @@ def _subclasses(cls: type) -> List[Any]:
     return [each for child in children for each in [child, *_subclasses(child)]]
 
 
-def is_stock(cls: type) -> bool:
-    return cls.__module__.partition(".")[0] in _FRAMEWORKS
-
-
 def _updates_by_itself(cls: type) -> bool:
     code = getattr(vars(cls).get("apply_gradients"), "__code__", None)
-    names = [name for inner in codes_in(code) for name in inner.co_names] if code and not is_stock(cls) else None
+    names = [name for inner in codes_in(code) for name in inner.co_names] if code and not is_frameworks(cls) else None
     return names is not None and not any("apply_gradients" in name for name in names)
 
 
@@ -233,8 +229,8 @@ class StubWeight(NamedTuple):
     @classmethod
     def of(cls, optimizer: Any, variable: Any, is_sparse: bool) -> "StubWeight":
         is_decayed = not hasattr(optimizer, "_use_weight_decay") or bool(optimizer._use_weight_decay(variable))
-        name = "kernel" if is_stock(type(optimizer)) else variable.name.partition(":")[0]
-        by_shape = not is_stock(type(optimizer)) or type(optimizer).__name__ in ("Adafactor", "Muon")
+        name = "kernel" if is_frameworks(type(optimizer)) else variable.name.partition(":")[0]
+        by_shape = not is_frameworks(type(optimizer)) or type(optimizer).__name__ in ("Adafactor", "Muon")
         return cls(name, by_shape and len(variable.shape) < 2 and not is_sparse, is_sparse, is_decayed)
 
     def shaped(self, values: np.ndarray, dtype: Any) -> np.ndarray:
@@ -249,10 +245,22 @@ def _rule_alone(optimizer: Any, rate: Any) -> Any:
         vars(other).update((name, {}) for name in vars(optimizer) if name.endswith("_dependency_names"))
         vars(other).update((name, []) for name in vars(optimizer) if name.endswith("_checkpoint_dependencies"))
         return other
-    config = {name: value for name, value in _config(optimizer).items() if name not in _NOT_THE_RULE}
-    other = type(optimizer).from_config(dict(config, learning_rate=rate))
+    return _rebuilt(optimizer, _config(optimizer), rate)
+
+
+def _rebuilt(optimizer: Any, config: Dict[str, Any], rate: Any) -> Any:
+    cls, config = type(optimizer), {name: value for name, value in config.items() if name not in _NOT_THE_RULE}
+    if is_frameworks(cls.__init__) or not is_frameworks(cls.get_config):
+        other = cls.from_config(dict(config, learning_rate=rate))
+    else:  # the config is its base class's, and need not fit its constructor
+        known = {name.lstrip("_"): value for name, value in vars(optimizer).items()}
+        known.update(config, **dict.fromkeys(_RATE_NAMES, rate))
+        parameters = inspect.signature(cls).parameters
+        passed_on = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
+        rest = {name: known[name] for name in config if passed_on and name not in ("name", "learning_rate")}
+        other = cls(**dict(rest, **{name: known[name] for name in parameters if name in known}))
     # A subclass may keep settings that its config leaves out.
-    for name, value in vars(optimizer).items() if not is_stock(type(optimizer)) else ():
+    for name, value in vars(optimizer).items() if not is_frameworks(type(optimizer)) else ():
         is_names = isinstance(value, (list, tuple)) and value and all(isinstance(each, str) for each in value)
         if is_names or (isinstance(value, float) and name not in _NOT_THE_RULE + _RATE_NAMES):
             vars(other)[name] = value
@@ -314,9 +322,8 @@ def _graph_stub(optimizer: Any, weight: StubWeight, dtype: Any, renewed: bool) -
         if config is None:
             other = _rule_alone(optimizer, rate_input)
         else:
-            config = {name: value for name, value in config.items() if name not in _NOT_THE_RULE}
-            other = type(optimizer).from_config(dict(config, learning_rate=lambda: rate_input))
-        counting = {} if is_stock(type(optimizer)) or config else {"global_step": tf1.train.create_global_step()}
+            other = _rebuilt(optimizer, config, lambda: rate_input)
+        counting = {} if is_frameworks(type(optimizer)) or config else {"global_step": tf1.train.create_global_step()}
         train = other.apply_gradients([(_as_given(gradient_input, weight), variable)], **counting)
         initialise = tf1.global_variables_initializer()
         session.run(initialise)

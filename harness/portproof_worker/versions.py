@@ -31,3 +31,8 @@ def framework_name(layers: Any) -> str:
     package = next(filter(None, map(keras_package, layers)), None)
     name, version = ("Keras", getattr(package, "__version__", "2")) if package else ("TensorFlow", tf.__version__)
     return "{} {}".format(name, ".".join(version.split(".")[:2]))
+
+
+def is_frameworks(thing: Any) -> bool:
+    """Whether TensorFlow or Keras defines this class or function."""
+    return thing.__module__.partition(".")[0] in ("keras", "tf_keras", "tensorflow", "tensorflow_core")

@@ -82,7 +82,7 @@ def test_an_unwritable_output_is_refused_before_the_work(make_folder, tmp_path, 
 
 
 def test_our_own_bug_is_labelled_as_one(pair, tmp_path, monkeypatch, capsys):
-    monkeypatch.delattr(pipeline, "run")
+    monkeypatch.delattr(pipeline, "report_on")
     status, report = status_and_report(tmp_path, pair("net"))
     printed = capsys.readouterr().out
     assert (status, report["verdict"]) == (2, "error") and "bug in portproof" in printed and "Traceback" in printed

@@ -1,10 +1,10 @@
-"""What holds of the gate for any pair. benchmarks/generated_pairs.py --properties tries many more."""
+"""What holds of the gate for any pair. benchmarks/properties.py tries any folders."""
 
 import pytest
 from pairs import properties
 from pairs.generate import generate
 
-SEEDS = [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 16))]
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 16))]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -128,8 +128,9 @@ def test_an_encoders_noise_hides_no_error_that_stays(edited, edits, cause):
 
 
 def test_a_membrane_that_cannot_go_below_zero_fires_too_much(edited):
-    random = ("image.repeat(T, 1, 1, 1)", "(torch.rand(T * 3, 1, 12, 12) < image.repeat(T, 1, 1, 1)).float()")
-    assert edited(FOLDED, random).verdict == "pass"
+    random = ("image.repeat(T, 1, 1, 1)", "(torch.rand(T * len(image), 1, 12, 12) < image.repeat(T, 1, 1, 1)).float()")
+    report = edited(FOLDED, random)
+    assert report.verdict == "pass", str(report)
     finding, *_ = errors(edited(FOLDED, random, ("membrane + current", "(membrane + current).clamp(min=0)")))
     assert finding.cause == "activation" and "clamp" in finding.where[0].source
 

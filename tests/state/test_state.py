@@ -110,6 +110,26 @@ def test_a_stateful_keras_lstm(compared):
     assert "starts afresh" in only_error(compared(reference=STATEFUL_KERAS)).message
 
 
+def test_a_generators_seed_is_no_state():
+    import keras
+    import torch
+
+    class Noisy(keras.layers.Dense):
+        def __init__(self):
+            super().__init__(2)
+            self.seeds = keras.random.SeedGenerator(1)
+
+        def call(self, x):
+            return super().call(x + keras.random.normal(keras.ops.shape(x), seed=self.seeds))
+
+    class Port(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x + torch.randn_like(x))
+
+    report = portproof.compare(Noisy(), Port(3, 2), (4, 3), checks="state")
+    assert report.verdict == "pass", str(report)
+
+
 CENTRED = ("        self.calls += 1\n", "        x = x / x.abs().max()\n")
 
 

@@ -224,9 +224,85 @@ def test_tf_train_rmsprop_needs_the_class_that_the_fix_gives(tmp_path: Path, tf1
     result = pair.compare(*fixed)
     result.passes()
     assert not result.warnings
-    pair.compare(*fixed, (decay, "0.999")).only_error("averaging", located=False)
+    assert "num_updates" in pair.compare(*fixed, (decay, "0.999")).only_error("averaging", located=False).fix
 
 
 def test_the_optimizer_may_hold_a_weight_that_is_never_used(plain):
     spare = ("    params = list", "    model[0].spare = nn.Parameter(torch.ones(3))\n    params = list")
     plain.compare(spare, ("def step(", "def unused(")).passes()
+
+
+OWN_LOSS = """
+import keras
+from keras import ops
+
+
+class Net(keras.Sequential):
+    def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+        ramp = ops.minimum(ops.cast(self.optimizer.iterations, "float32") / 400, 1.0)
+        return ops.mean(ops.square(y_pred - y)) + ramp * ops.mean(ops.abs(y_pred))
+
+
+def build():
+    dense = keras.layers.Dense
+    model = Net([keras.Input((4,)), dense(5, activation="tanh"), keras.layers.Dropout(0.25), dense(3)])
+    model.compile(keras.optimizers.SGD(0.1))
+    return model
+"""
+
+
+def test_a_models_own_compute_loss_with_a_term_that_ramps_up(tmp_path):
+    terms = """out = model(x)
+    ramp = min(getattr(model, "count", 0) / 400, 1.0)
+    return {"error": F.mse_loss(out, y), "size": ramp * out.abs().mean()}"""
+    pair = Pair(
+        tmp_path, OWN_LOSS, edited(port(SGD, after=COUNT), ('return {"error": F.mse_loss(model(x), y)}', terms))
+    )
+    pair.compare().passes()
+    finding = pair.compare(("/ 400", "/ 4000")).only_error("loss-scale")
+    assert '"size"' in finding.message and "0.1 times" in finding.message
+
+
+OWN_OPTIMIZER = """
+class Heavy(keras.optimizers.Optimizer):
+    def __init__(self, rate, pull):
+        super().__init__(rate, name="heavy")
+        self.pull = pull
+
+    def build(self, variables):
+        super().build(variables)
+        self.speeds = [self.add_variable_from_reference(each) for each in variables]
+
+    def update_step(self, gradient, weight, rate):
+        speed = self.speeds[self._get_variable_index(weight)]
+        speed.assign(0.9 * speed + gradient + self.pull * weight)
+        weight.assign_sub(rate * speed)
+"""
+
+
+def test_an_optimizer_needs_no_config_and_its_velocity_is_no_average(tmp_path):
+    same = "optim.SGD(params, lr=0.1, momentum=0.9, weight_decay=0.01)"
+    pair = Pair(tmp_path, keras_reference("Heavy(0.1, 0.01)", OWN_OPTIMIZER), port(same))
+    pair.compare().passes()
+    pair.compare(("0.01", "0.02")).only_error("weight-decay")
+
+
+CLIP = "nn.utils.clip_grad_norm_(model.parameters(), 0.5)"
+
+
+def test_a_decay_may_be_added_to_the_gradient_before_it_is_clipped(tmp_path):
+    penalty = "kernel_regularizer=keras.regularizers.L2(0.01)"
+    reference = keras_reference("keras.optimizers.SGD(0.1, global_clipnorm=0.5)", layer=penalty)
+    decay = "model[0].weight.grad.add_(model[0].weight.data, alpha=0.02)"
+    Pair(tmp_path, reference, port(SGD, before=f"{decay}\n    {CLIP}")).compare().passes()
+
+
+def test_clipping_before_the_loss_scale_is_taken_out(tmp_path):
+    scaled = edited(
+        port(SGD, before=f"SCALER.unscale_(optimizer)\n    {CLIP}"),
+        ("def build", 'SCALER = torch.amp.GradScaler("cpu", init_scale=1024.0)\n\n\ndef build'),
+        ("loss.backward()", "SCALER.scale(loss).backward()"),
+        ("optimizer.step()", "SCALER.step(optimizer)\n    SCALER.update()"),
+    )
+    pair = Pair(tmp_path, keras_reference("keras.optimizers.SGD(0.1, global_clipnorm=0.5)"), scaled)
+    assert "unscale_" in pair.compare(("SCALER.unscale_(optimizer)", "pass")).only_error("clipping", located=False).fix

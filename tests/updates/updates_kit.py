@@ -79,7 +79,8 @@ class Pair:
         (self._folder / "port.py").write_text(source)
         matcher = difflib.SequenceMatcher(None, self._port.splitlines(), source.splitlines(), autojunk=False)
         lines = {line + 1 for kind, _, _, a, b in matcher.get_opcodes() if kind != "equal" for line in range(a, b)}
-        return Result(pipeline.run(Project.from_folder(self._folder), self._options, self._pending), lines)
+        comparison = pipeline.prepare(Project.from_folder(self._folder), self._options, self._pending)
+        return Result(pipeline.report_on(comparison), lines)
 
 
 def keras_reference(optimizer: str, step: str = "", layer: str = "", package: str = "keras") -> str:

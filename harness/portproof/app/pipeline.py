@@ -81,10 +81,6 @@ def _of_scripts(project: Project, options: Options, pending: Pending | None) -> 
     return comparison
 
 
-def run(project: Project, options: Options, pending: Pending | None) -> Report:
-    return report_on(prepare(project, options, pending))
-
-
 def report_on(comparison: Comparison) -> Report:
     project, options, ledger = comparison.project, comparison.options, comparison.ledger
     stages, kinds = [], set(SCRIPT_CHECKS if project.port.words else CHECKS)

@@ -169,7 +169,9 @@ class Graph:
         for node in self.nodes:
             if node.kind in ("weight", "draw"):
                 made_of[node] = frozenset({node})
-            elif node.kind not in ("input", "opaque", "recurrent") and all(item in made_of for item in node.inputs):
+            elif node.kind == "opaque" and not any(made_of.get(item) for item in node.inputs):
+                continue  # what it reads was not recorded
+            elif node.kind not in ("input", "recurrent") and all(item in made_of for item in node.inputs):
                 weighted = [any(leaf.kind == "weight" for leaf in made_of[item]) for item in node.inputs]
                 # A layer applied to zeros or to noise is a layer like any other.
                 is_sampled = node.op == "embedding" and bool(made_of[node.inputs[-1]])

@@ -132,7 +132,10 @@ class Carriers:
         if node.kind == "move":
             moved = [self._moved(node, item, elements) for item, elements in sources]
             return [elements for elements in moved if elements is not None]
-        if node.kind == "elementwise":
+        # An operation that the twin lacks is taken to keep each element in its place. Values confirm that, or don't.
+        if node.kind == "elementwise" or (
+            node.kind == "opaque" and {item.shape for item in node.inputs} == {node.shape}
+        ):
             spread = [elements.arranged(lambda positions: positions.expand(node.shape)) for _, elements in sources]
             # As in a straight-through estimator, w + (round(w) - w).detach(), which still holds each element once.
             return [

@@ -140,7 +140,7 @@ def _proof(finding: Finding) -> Detail:
     if finding.confirmed and before and after:
         return Detail("confirmed", f"with the fix, the error falls from {before} to {after} (rounding)")
     if finding.confirmed:
-        return Detail("confirmed", f"observed, with an error of {before}" if before else "observed directly")
+        return Detail("confirmed", f"the difference was seen directly{f', at {before}' * bool(before)}; no fix was run")
     if before and after:
         return Detail("error", f"{before}, and {after} with the fix; not confirmed")
     return Detail("error", f"{before}; no experiment confirmed a fix" if before else "")

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 
 from portproof.checks.losses.one_sided import naming
+from portproof.ir.node import Graph, Node
 from portproof.ir.replay import Replay, ReplayError
 from portproof.mapping.sweep import Sweep
-from portproof.mapping.terms import Terms
+from portproof.mapping.terms import Terms, addends
 from portproof.report.finding import LossRow
 
 
@@ -34,9 +35,13 @@ def rows(sweep: Sweep, terms: Terms, shares: dict[object, float]) -> list[LossRo
         except ReplayError:
             return None
 
-    table = []
+    table, weights = [], (_weights(reference), _weights(port))
     for name, node in reference.outputs.items():
         theirs_value, ours_value = float(sweep.value(node)), ours_named(partners.get(name))
+        factors = weights[0].get(node), weights[1].get(port.outputs.get(partners.get(name, "")))
+        # One side may report a term before its weight, and the other after.
+        if factors[0] and factors[1] and factors[0] != factors[1] and ours_value is not None:
+            theirs_value, ours_value = factors[0] * theirs_value, factors[1] * ours_value
         ratio = (
             ours_value / theirs_value
             if ours_value is not None and theirs_value and math.isfinite(theirs_value)
@@ -45,3 +50,9 @@ def rows(sweep: Sweep, terms: Terms, shares: dict[object, float]) -> list[LossRo
         table.append(LossRow(name, theirs_value, ours_value, partners.get(name), ratio, share_of.get(name)))
     table += [LossRow(name, None, ours_named(name), name) for name in port.outputs if name not in partners.values()]
     return sorted(table, key=lambda row: row.name == "total")
+
+
+def _weights(graph: Graph) -> dict[Node | None, float]:
+    """Of each reported term in the total."""
+    terms = set(graph.outputs.values()) - {graph.outputs["total"]}
+    return {each.node: each.factor for each in addends(graph.outputs["total"], terms)}

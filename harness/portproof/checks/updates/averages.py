@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 import ast
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
 
-from portproof.checks.updates.lines import calls_of, one_of, setting_lines, wrong_numbers
+from portproof.checks.updates.lines import (
+    calls_of,
+    defining_lines,
+    one_of,
+    periodic_lines,
+    setting_lines,
+    wrong_numbers,
+)
 from portproof.checks.updates.sides import Sides, number
+from portproof.ir.place import Place
 from portproof.report.finding import Finding
 from portproof.report.text import some_of
 from portproof.source.edits import Insert, Replace
@@ -54,14 +63,49 @@ def check(sides: Sides) -> list[Finding]:
     return [_finding(sides, different).explaining(owed)] if different else []
 
 
-def _words(decay: float) -> str:
+def _words(decay: float, names: str) -> str:
     if decay == 1:
-        return "leaves its average as it is"
-    return f"keeps an average with a decay of {_typed(decay)}" if decay > 0.1 else "copies the weights, or nearly"
+        return f"leaves its average of {names} as it is"
+    return f"averages {names} with a decay of {_typed(decay)}" if decay > 0.1 else f"copies {names}"
 
 
 def _typed(decay: float) -> str:
     return number(1 - float(f"{1 - decay:.2g}"))
+
+
+def _course(sides: Sides) -> dict[int, float]:
+    """The reference's decay, by the count at which it was measured."""
+    measured = sides.reference.measured
+    assert measured is not None
+    shares = {
+        count: [share for each in by_name.values() for share in each.values()] for count, by_name in measured.averages
+    }
+    return {count: max(1 - max(each, default=0.0), 0.0) ** (1 / measured.window) for count, each in shares.items()}
+
+
+def _of_period(sides: Sides, seen: _Difference, message: str, course: dict[int, float]) -> Finding:
+    """A target network that is copied now and then."""
+    assert sides.reference.measured is not None
+    periods = [count + sides.reference.measured.window // 2 for count, decay in course.items() if decay <= 0.1][:1]
+    tests = periodic_lines(sides.comparison.port.functions.place("step" if sides.port.own_step else "build"))
+    numbers = wrong_numbers(tests, lambda value: value > 1 and value not in periods)
+    fix = f"Copy the weights once in {periods[0]:,} updates." if periods else "Average them as the reference does."
+    where, error = (*numbers[:2], *tests, *sides.watch.others, *sides.step_lines()), sides.owe(SUBJECT).entry.error
+    finding = sides.finding("averaging", seen.names, message, fix, where=where, error=error)
+    for at, period in itertools.product(numbers[:2], periods):
+        finding = finding.proposing(Replace(at, str(period)))
+    return finding
+
+
+def _of_warm_up(sides: Sides, early: _Difference, final: float, calls: list[Place]) -> Finding:
+    """The decays agree in the end."""
+    message = (
+        f"The reference's decay for {some_of(early.names)} warms up to {_typed(final)}. Around update "
+        f"{early.count + 2:,} it is {_typed(early.reference)}, and the port's is {_typed(early.port)}."
+    )
+    fix = f"Warm it up too. At update n, TensorFlow's `num_updates` gives min({_typed(final)}, (1 + n) / (10 + n))."
+    where = (*(line for call in calls[:1] for line in defining_lines(call)[:1]), *calls, *sides.step_lines())
+    return sides.finding("averaging", early.names, message, fix, where=where, error=sides.owe(SUBJECT).entry.error)
 
 
 def _finding(sides: Sides, different: list[_Difference]) -> Finding:
@@ -71,12 +115,19 @@ def _finding(sides: Sides, different: list[_Difference]) -> Finding:
     made = calls_of(build.file, _MAKERS)
     calls = list(dict.fromkeys([*watch.others, *(at for name in watch.weights for at in watch.weights[name]), *made]))
     when = "" if len(different) == len(sides.reference.measured.averages) else f"Around update {seen.count + 2:,}, "  # type: ignore[union-attr]
-    has = "keeps none, or never updates it" if seen.port == 1 and not when else _words(seen.port)
-    message = (
-        f"{when or 'At each update, '}the reference {_words(seen.reference)} for {some_of(seen.names)}; the port {has}."
-    )
+    has = "keeps no average, or never updates it" if seen.port == 1 and not when else _words(seen.port, "them")
+    reference = _words(seen.reference, some_of(seen.names))
+    message = f"{when or 'At each update, '}the reference {reference}; the port {has}."
     fix = "Update the average when the reference does, and by as much."
-    if 0.1 < seen.reference < 1:
+    course = _course(sides)
+    if min(seen.port, seen.reference) <= 0.1 and when:
+        return _of_period(sides, seen, message, course)
+    final = max(course.values())
+    if final < 1 and different[-1].count < max(course) and different[0].reference < 1 - 2 * (1 - final):
+        return _of_warm_up(sides, different[0], final, [*calls[:1], *made[::-1]])
+    if 0.1 < seen.reference < 1 and seen.port < 1:
+        fix = f"Keep {_typed(seen.reference)} of the average at each update, and take the rest from the weights."
+    elif 0.1 < seen.reference < 1:
         fix = (
             f"Make AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn({_typed(seen.reference)})), from "
             "torch.optim.swa_utils, and call its update_parameters(model) after each update."

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import ast
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 from portproof.checks.updates import coverage, gradient
 from portproof.checks.updates.lines import one_of, setting_lines, without_loop, wrong_numbers
 from portproof.checks.updates.sides import Sides, number, side_by_side
+from portproof.ir.place import Place
 from portproof.ledger.distance import distance
 from portproof.observe.events.order import order_findings
 from portproof.report.finding import Finding
 from portproof.report.text import some_of
 from portproof.source.edits import Edit, Insert, Move, Remove, Replace
+from portproof.source.reading import read, syntax
 from portproof_shared.training_probes import Description
 
 SUBJECT = "clipping"
@@ -122,10 +126,28 @@ def _finding(
         where=(*setting_lines(calls, (), is_wrong), *sides.step_lines()),
         port_does=does[0], reference_does=does[1], error=sides.owe(SUBJECT).entry.error,
     )  # fmt: skip
+    if (
+        clips
+        and limits[1]
+        and (scale := sides.port.scales.get(name, 1.0)) < 1
+        and one_of([limits[1] * scale], _LIMIT)(limits[0])
+    ):
+        return _while_scaled(sides, finding, clips[0], 1 / scale)
     if port and reference and port["kind"] == reference["kind"]:
         finding = finding.proposing(*(Replace(at, number(limits[1])) for at in wrong_numbers(calls, is_wrong)))
     for update in sides.watch.updates[:1]:
         finding = finding.proposing(*(Move(call, update) for call in clips * bool(misplaced)))
         removed: list[Edit] = [Remove(without_loop(call)) for call in clips]
         finding = finding.proposing(*removed, *[Insert(update, code)] * bool(code))
+    return finding
+
+
+def _while_scaled(sides: Sides, finding: Finding, clip: Place, scale: float) -> Finding:
+    message = f"The port clips its gradients while they are still {scale:,.0f} times too large from loss scaling."
+    finding = replace(finding, message=message, fix="Call scaler.unscale_(optimizer) before clipping.")
+    for update in sides.watch.updates[:1]:
+        call, file = syntax(update), read(update.file)
+        if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute) and call.args:
+            unscale = f"{file.code(call.func.value)}.unscale_({file.code(call.args[0])})"
+            finding = finding.proposing(Insert(clip, unscale)).proposing(Move(clip, update))
     return finding

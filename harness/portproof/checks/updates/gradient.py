@@ -10,14 +10,14 @@ import ast
 import contextlib
 import inspect
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 
 from portproof.checks.updates import constraints
-from portproof.checks.updates.lines import one_of
+from portproof.checks.updates.lines import defining_lines, one_of, wrong_numbers
 from portproof.checks.updates.non_finite import non_finite
 from portproof.checks.updates.sides import CHECK, Sides, number, side_by_side
 from portproof.ir.place import Place
@@ -26,8 +26,9 @@ from portproof.observe.events.patching import wrapped
 from portproof.report.finding import Finding
 from portproof.report.text import some_of
 from portproof.source.edits import Remove, Replace
-from portproof.source.reading import read
+from portproof.source.reading import read, syntax
 from portproof_shared import experiments
+from portproof_shared.trainer import StepTrial
 from portproof_shared.training_probes import Arrays, proportion, rounded
 
 SUBJECT = "the gradient that reaches the update"
@@ -257,10 +258,7 @@ def _explained(sides: Sides, excess: Excess, reading: _Reading, error: float | N
             *map(Remove, lines[:1])
         )
     if reading.count > 1:
-        message = (
-            f"The gradients agree at first, but not at update {reading.count:,}: some term's weight changes over time."
-        )
-        return finding("loss-scale", message, "Let the term's weight follow the reference's course.")
+        return _of_ramp(sides, excess, reading, finding)
     if reading.count and distance(*side_by_side(reading.port, excess.readings[0].port, _FLOOR)) < excess.limit:
         return finding(
             "stale-batch", "The second step takes the gradient of the first batch again.", "Use each call's own batch."
@@ -271,6 +269,35 @@ def _explained(sides: Sides, excess: Excess, reading: _Reading, error: float | N
     if len(set(port.optimizers)) > 1:
         message += " Either its loss differs, or it is taken on the other side of another network's update."
     return finding("loss-formula", message)
+
+
+def _of_ramp(sides: Sides, excess: Excess, reading: _Reading, finding: Callable[..., Finding]) -> Finding:
+    """A term that counts for more, or less, as training goes on."""
+    port, term = sides.port, ""
+    if port.has_losses:
+        port.restart()
+        port.cycle(StepTrial(0.0, keep=1.0))
+        first = port.losses(0)
+        port.wind(experiments.last_count(port))
+        term = next((name for name, value in port.losses(0).items() if value != first[name] and name != "total"), "")
+    # The two readings are of one batch, so their difference is that term's gradient alone.
+    early = next((each for each in excess.readings if each.count == 1), reading)
+    ours, theirs = (
+        np.concatenate([late[name] - soon[name] for name in reading.expected])
+        for late, soon in ((reading.port, early.port), (reading.expected, early.expected))
+    )
+    factor = rounded(proportion(ours, theirs, 0.05) or 0.0, 2)
+    which = f'The term "{term}"' if term else "A term"
+    how = f"{factor:g} times as much as in the reference" if factor else "otherwise than in the reference"
+    message = f"{which} changes its weight over time. At update {reading.count:,} it counts {how}."
+    recorded = sides.comparison.passes.aligned.get("losses")
+    calls = recorded.alignment.port.graph.outputs[term].origin.places[:1] if term and recorded else ()
+    lines = [line for call in calls for line in (*defining_lines(call)[:2], call)]
+    found = finding("loss-scale", message, "Compute and weight the term as the reference does.", lines)
+    for at in wrong_numbers(calls, lambda value: value not in (0, 1, 2))[:3] if factor > 0 else ():
+        value = syntax(at).value  # a whole number is the ramp's length
+        found = found.proposing(Replace(at, str(round(value * factor)) if value >= 10 else number(value / factor)))
+    return found
 
 
 def _term_left_out(sides: Sides) -> str:

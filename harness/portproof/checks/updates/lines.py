@@ -45,6 +45,18 @@ def receiver_lines(call: Place) -> list[Place]:
     return [Place(call.file, max(lines))] if lines else []
 
 
+def defining_lines(call: Place) -> list[Place]:
+    """The lines that work out what the statement on this line reads, nearest first. Of a function, its last."""
+    ends = [each.body[-1] if isinstance(each, ast.FunctionDef) else each for each in _statements(call)[1:]]
+    return [Place(call.file, each.lineno) for each in ends]
+
+
+def periodic_lines(function: Place) -> list[Place]:
+    """Where a file takes a remainder, as a step does to act now and then."""
+    file = read(function.file)
+    return [file.place(node) for node in file.parents if isinstance(getattr(node, "op", None), ast.Mod)]
+
+
 def without_loop(call: Place) -> Place:
     """The statement at a place, or the loops and `with` blocks that hold nothing else."""
     file = read(call.file)
@@ -88,11 +100,18 @@ def _definitions(file: File, node: ast.AST) -> dict[str, list[ast.stmt]]:
             for name in (item for target in each.targets for item in ast.walk(target) if isinstance(item, ast.Name)):
                 if isinstance(name.ctx, ast.Store):
                     definitions.setdefault(name.id, []).append(each)
+    # A setting may be an attribute, of a class or set in a constructor.
+    for each in (
+        each for each in file.parents if isinstance(each, ast.Assign) and isinstance(each.value, ast.Constant)
+    ):
+        target, is_in_class = each.targets[0], isinstance(file.parents[each], ast.ClassDef)
+        if isinstance(target, ast.Attribute) or (is_in_class and isinstance(target, ast.Name)):
+            definitions.setdefault(f".{getattr(target, 'attr', None) or target.id}", []).append(each)  # type: ignore[union-attr]
     return definitions
 
 
-def _feeding(call: Place) -> Iterator[Any]:
-    """The constants and keywords of the statement on this line, then of whatever defines the names in it, and so on."""
+def _statements(call: Place) -> list[ast.stmt]:
+    """The statement on this line, then whatever defines the names in it, and so on."""
     file = read(call.file)
     first = file.at(call)
     definitions = _definitions(file, first) if first else {}
@@ -103,5 +122,13 @@ def _feeding(call: Place) -> Iterator[Any]:
         for node in ast.walk(statement):
             if isinstance(node, ast.Name) and node not in receivers and not node.id.startswith(("opt", "model")):
                 queue += definitions.pop(node.id, ())
-            elif isinstance(node, ast.keyword | ast.Constant):
-                yield node
+            elif isinstance(node, ast.Attribute):
+                queue += definitions.pop(f".{node.attr}", ())
+    return queue
+
+
+def _feeding(call: Place) -> Iterator[Any]:
+    """The constants and keywords that go into the statement on this line."""
+    return (
+        node for each in _statements(call) for node in ast.walk(each) if isinstance(node, ast.keyword | ast.Constant)
+    )

@@ -75,7 +75,10 @@ class WriteWatch(TorchFunctionMode):
         in_place = in_place or (name.endswith("_") and not name.endswith(("__", "zero_", "grad_", "detach_")))
         if in_place and args and not self._trainer.in_update and args[-1] is not None:
             self._note(func, next(tensors_in(args[0]), None))
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if name in ("mul", "__rmul__", "lerp") and not self._trainer.in_update and not result.requires_grad:
+            self._note(func, result)  # a new average in place of the old one
+        return result
 
     def _note(self, func: Any, written: torch.Tensor | None) -> None:
         storage = None if written is None else storage_of(written)
