@@ -258,14 +258,20 @@ def averages(trainer: Trainer) -> Tuple[Dict[int, Shares], int]:
 
 def averaged(trainer: Trainer, count: int, window: int) -> Shares:
     """From the cycle of this number on, how much of the way to each weight other tensors move in `window` cycles."""
-    found, faint = _shares(trainer, count, window, ())
-    # A velocity that a decay feeds grows from nothing as an average does. Only an average forgets as much as it gains.
-    held = _shares(trainer, count, window, faint)[0] if faint else found
-    kept = {name: {path: found[name][path] for path in found[name] if path in held.get(name, ())} for name in found}
+    found, faint = _shares(trainer, count, window, StepTrial(0.0), ())
+    # A velocity that a decay feeds grows from nothing, as some averages do. But it forgets more than it gains.
+    known, doubtful = trainer.is_average, faint.difference(trainer.is_average)
+    for trial in (StepTrial(0.0, keep=1.0), StepTrial(0.0)):  # Keras 2 averages only in a real update
+        again = _shares(trainer, count, window, trial, doubtful)[0] if doubtful else {}
+        known.update((path, any(path in shares for shares in again.values())) for path in doubtful)
+        doubtful = {path for path in doubtful if not known[path]}
+    kept = {name: {path: found[name][path] for path in found[name] if known.get(path, True)} for name in found}
     return {name: shares for name, shares in kept.items() if shares}
 
 
-def _shares(trainer: Trainer, count: int, window: int, filled: Container[str]) -> Tuple[Shares, Set[str]]:
+def _shares(
+    trainer: Trainer, count: int, window: int, trial: StepTrial, filled: Container[str]
+) -> Tuple[Shares, Set[str]]:
     """With the paths of those that started from next to nothing. The `filled` start from a number instead."""
     by_shape = collections.defaultdict(list)
     for name in trainer.learning:
@@ -293,7 +299,7 @@ def _shares(trainer: Trainer, count: int, window: int, filled: Container[str]) -
              for name in trainer.learning}  # fmt: skip
     for _ in range(window):
         trainer.load(moved)
-        trainer.cycle(StepTrial(0.0))
+        trainer.cycle(trial)
     weights = {name: probes.sampled(trainer.read([name])[name]) for name in trainer.learning}
     found: Shares = {}
     faint = set()

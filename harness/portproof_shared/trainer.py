@@ -71,6 +71,7 @@ class Trainer(abc.ABC):
         self.length = 1  # of a cycle
         self.last_count: Optional[int] = None  # see experiments.last_count
         self.counters: Dict[str, float] = {}  # by path, how far each moves in a cycle
+        self.is_average: Dict[str, bool] = {}  # by path, of the tensors that experiments.averaged had to test
 
     @abc.abstractmethod
     def restart(self) -> None:

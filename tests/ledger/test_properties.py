@@ -8,8 +8,6 @@ SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 16
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize(
-    "broken", [properties.without_diagnosis, properties.with_failures, properties.with_fewer_checks]
-)
+@pytest.mark.parametrize("broken", properties.ALL)
 def test_a_property_holds_for_a_generated_pair(broken, seed, tmp_path):
     assert list(broken(properties.recorded(generate(seed).write(tmp_path)))) == []

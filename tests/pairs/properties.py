@@ -65,3 +65,6 @@ def with_fewer_checks(compare):
         for name, alone in compare(checks=check).checks.items() if status != "skipped" else ():
             if alone in ("pass", "warn") and full.checks[name] not in ("pass", "warn"):
                 yield f"--checks {check} passes {name}, which the full run calls {full.checks[name]}"
+
+
+ALL = [without_diagnosis, with_failures, with_fewer_checks]

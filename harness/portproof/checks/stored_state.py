@@ -98,13 +98,16 @@ class StoredState:
     def _divisors(self, name: str) -> Iterator[tuple[float, float, int]]:
         """For a running variance: the ratio of the two divisors either way, how far it varies among calls, and n."""
         sides = [aligned.alignment.port for aligned in self.comparison.passes.aligned.values()]
-        units = [unit for side in sides for unit in side.units if unit.kind == "affine" and unit.operand]
-        layer, size = self.comparison.port.weights[name].layer, self.run.weights[name].numel()
+        # In training mode a norm reads no variance, and is known by its other weights.
+        names = [key for key in self.comparison.port.built if key.rpartition(".")[0] == name.rpartition(".")[0]]
+        own = [unit for side in sides for key in names for unit in side.using.get(key, ()) if unit.kind == "affine"]
         is_variance = any(
-            role == "variance" and leaf.name == name for unit in units for leaf, role in unit.leaves.items()
+            role == "variance" and leaf.name == name for each in own for leaf, role in each.leaves.items()
         )
-        own = [unit for unit in units if any(leaf.name.rpartition(".")[0] == layer for leaf in unit.leaves)]
-        counts = {unit.end.size // size for unit in own if is_variance} - {0, 1}
+        counts = {unit.end.size // self.run.weights[name].numel() for unit in own if is_variance and unit.operand} - {
+            0,
+            1,
+        }
         shares = [(count - 1) / count for count in counts]
         for power in (1, -1) if counts else ():
             yield (sum(shares) / len(shares)) ** power, 2 * (max(shares) - min(shares)), min(counts)

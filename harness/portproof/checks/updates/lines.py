@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from portproof.ir.place import Place
-from portproof.source.reading import File, read
+from portproof.source.reading import File, argument, read
 
 
 def wrong_numbers(calls: Sequence[Place], is_wrong: Callable[[float], bool]) -> list[Place]:
@@ -46,9 +46,18 @@ def receiver_lines(call: Place) -> list[Place]:
 
 
 def defining_lines(call: Place) -> list[Place]:
-    """The lines that work out what the statement on this line reads, nearest first. Of a function, its last."""
-    ends = [each.body[-1] if isinstance(each, ast.FunctionDef) else each for each in _statements(call)[1:]]
+    """The lines that work out what an expression reads, nearest first. Of a function, its last."""
+    ends = [
+        each.body[-1] if isinstance(each, ast.FunctionDef) else each
+        for each in _statements(call, of_expression=True)[1:]
+    ]
     return [Place(call.file, each.lineno) for each in ends]
+
+
+def group_places(call: Place) -> list[Place]:
+    """The dicts that an optimizer's groups are written as."""
+    tables = [node for each in _statements(call) for node in ast.walk(each) if isinstance(node, ast.Dict)]
+    return [read(call.file).place(node) for node in tables if argument(node, "params")]
 
 
 def periodic_lines(function: Place) -> list[Place]:
@@ -110,12 +119,12 @@ def _definitions(file: File, node: ast.AST) -> dict[str, list[ast.stmt]]:
     return definitions
 
 
-def _statements(call: Place) -> list[ast.stmt]:
+def _statements(call: Place, of_expression: bool = False) -> list[Any]:
     """The statement on this line, then whatever defines the names in it, and so on."""
     file = read(call.file)
     first = file.at(call)
     definitions = _definitions(file, first) if first else {}
-    queue = [file.statement(first)] if first else []
+    queue = [first if of_expression else file.statement(first)] if first else []
     for statement in queue:
         # `model` in model.parameters() leads to the network's numbers, and a scheduler's optimizer to its settings.
         receivers = _receivers(statement)

@@ -10,7 +10,7 @@ import numpy as np
 
 from portproof.checks.updates import effect, gradient
 from portproof.checks.updates.gradient import Excess
-from portproof.checks.updates.lines import one_of, setting_lines, wrong_numbers
+from portproof.checks.updates.lines import group_places, one_of, setting_lines, wrong_numbers
 from portproof.checks.updates.recipes import OptimizerRecipe, argument, in_pytorch_form
 from portproof.checks.updates.rules import TOLERANCE, Response, UpdateRule, distance, gaps, normalised
 from portproof.checks.updates.sides import GroupPair, Sides, folded, number
@@ -197,6 +197,8 @@ def _decay_finding(
     if amount and recipe.callee.endswith(("Adam", "AdamW")) and bool(seen.l2) != bool(wanted.l2):
         finding = finding.proposing(Replace(made, f"{recipe.callee}($args)"))
     finding = _with_settings(sides, rules, finding, {"weight_decay": number(amount)}, dict.fromkeys(amounts, amount))
+    for group in group_places(made)[::-1]:
+        finding = finding.proposing(SetArgument(group, words[-1], number(amount)))
     if amount:
         finding = _with_recipe(sides, rules, finding, wanted, effects)
     else:
