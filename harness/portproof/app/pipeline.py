@@ -69,7 +69,11 @@ def _of_scripts(project: Project, options: Options, pending: Pending | None) -> 
         raise UserError(f"{label} is a training script, and this needs a port that is written as functions.")
     options.progress(f"Starting {label}")
     ran = script.run(
-        project.port, options.seed, project.settings.train.watch, lambda n: options.progress(f"{label}, step {n}")
+        project.port,
+        options.seed,
+        project.settings.train.watch,
+        lambda n: options.progress(f"{label}, step {n}"),
+        pending.result,
     )
     options.progress(f"{label} has run")
     port = script.ScriptPort(ran, pending.result(), options.seed)

@@ -53,7 +53,10 @@ def in_sandbox(work: Callable[..., Result], project: Project, options: Options, 
         start = _START.format(home=str(Path(__file__).parents[2]), folder=str(box.results))
         log = stack.enter_context((box.results / _LOG).open("w+b"))
         command = [sys.executable, "-Pc", start, *project.port.words]
-        port = threads.submit(box.run, command, cwd=project.folder, stdout=log, stderr=log, timeout=options.timeout)
+        env = {**os.environ, "PYTHONHASHSEED": "0"}  # as the reference has, so that list(set(words)) comes out alike
+        port = threads.submit(
+            box.run, command, cwd=project.folder, env=env, stdout=log, stderr=log, timeout=options.timeout
+        )
         reference = threads.submit(_hand_over, pending, box.results)
         while concurrent.futures.wait([port], 0.1).not_done:
             stages = ["" if reference.done() else pending.progress(), _read(box.results / _PROGRESS)]

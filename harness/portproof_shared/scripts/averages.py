@@ -44,7 +44,8 @@ class Follower:
         if self.is_awaited and not shares:
             return {"shares": [], "places": self.places, "is_read": True}
         is_snapshot = all(share > 0.999 for _, share, _ in shares) and not self.is_read
-        if len(shares) <= 4 * self._strayed or is_snapshot or min(error / share for _, share, error in shares) > 0.1:
+        by_chance = 4 * self._strayed or not self.is_read  # as the first move of a momentum is
+        if len(shares) <= by_chance or is_snapshot or min(error / share for _, share, error in shares) > 0.1:
             return None
         return {"shares": shares, "places": self.places, "is_read": self.is_read}
 

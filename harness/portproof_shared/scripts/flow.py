@@ -32,6 +32,7 @@ class Op:
         self.recipe = recipe  # how its framework runs it again; has `frames`
         self.active = False
         self.in_backward = False  # part of a gradient that the loss itself reads
+        self.in_setup = False  # it ran before there was an optimizer, so it belongs to the making of the data set
         self.in_training = False  # some loss that was minimised depends on it
         self.training: Optional[bool] = None  # the mode of the model that it ran in
 
@@ -125,11 +126,17 @@ def _behind_views(value: Value) -> Iterator[Value]:
         yield value
     elif op.kind == VIEW and op.operands[0].is_data and op.operands[0].shape != value.shape[1:]:
         yield from _behind_views(op.operands[0])
-    elif op.kind == JOIN and all(part.is_data and part.shape[0] == value.shape[0] for part in op.operands):
+    elif op.kind == JOIN and all(_is_batch_in(part, value, len(op.operands)) for part in op.operands):
         for part in op.operands:
             yield from _behind_views(part)
     else:
         yield value
+
+
+def _is_batch_in(part: Value, whole: Value, count: int) -> bool:
+    """Batches are joined side by side, or two or three on end, as two views are. Samples are joined to make one."""
+    is_on_end = count <= 3 and len(part.shape) == len(whole.shape) and part.shape[:1] != (1,)
+    return part.is_data and (part.shape[0] == whole.shape[0] or is_on_end)
 
 
 def _as_loaded(value: Value, inputs: Container[Value], keeps_noise: bool) -> Iterator[Value]:
@@ -151,6 +158,8 @@ def _as_loaded(value: Value, inputs: Container[Value], keeps_noise: bool) -> Ite
 def _is_loaded(value: Value, keeps_noise: bool, inputs: Container[Value]) -> bool:
     while value.op is not None:
         op = value.op
+        if op.in_setup or _takes_samples(value):
+            return True
         if op.kind == RANDOM or not op.operands:
             return keeps_noise or op.kind != RANDOM
         # Pictures are normalised, and classes renumbered, wherever it suits the author.
@@ -163,6 +172,15 @@ def _is_loaded(value: Value, keeps_noise: bool, inputs: Container[Value]) -> boo
             return False
         value = op.operands[0]
     return True
+
+
+def _takes_samples(value: Value) -> bool:
+    """Whether it is some rows of a whole data set, and not of a batch under a mask."""
+    op = value.op
+    if op is None or op.kind != SELECT or any(each.op and each.op.kind == OTHER for each in op.operands[1:]):
+        return False
+    whole = op.operands[0].shape
+    return whole[1:] == value.shape[1:] and whole[:1] != value.shape[:1]
 
 
 def _gathered(found: Dict[Value, Slot], least: int, apart: Container[Value]) -> Dict[Value, Slot]:
@@ -194,7 +212,8 @@ def outputs(roots: Sequence[Value], learnt: int, stops: Container[Value]) -> Lis
     found: List[Value] = []
     followed: Set[Optional[Op]] = set()
     for op in reversed(ops):
-        is_weighted = op.active and not op.in_backward and any(v.held and v.weights & learnt for v in op.operands)
+        read = [each for each in op.operands if each.held and each.weights & learnt and not _is_penalty(each, op)]
+        is_weighted = op.active and not op.in_backward and bool(read)
         if is_weighted and op not in followed:
             found += made[op][:1]
         if is_weighted or op in followed:
@@ -210,6 +229,12 @@ def outputs(roots: Sequence[Value], learnt: int, stops: Container[Value]) -> Lis
             ):
                 found[position] = made[op][0]
     return sorted(dict.fromkeys(found[::-1]), key=lambda value: sorted(size or 0 for size in value.shape[1:]))
+
+
+def _is_penalty(value: Value, reader: Op) -> bool:
+    """One number that sums up whole weights, on its way into the loss."""
+    is_added = not value.shape and reader.kind not in (SCALE, PRODUCT)
+    return is_added and any(each.weights and each.shape for each in sources(value))
 
 
 def _is_offset(value: Value) -> bool:

@@ -45,13 +45,35 @@ def slot_names(slots: Sequence[Sequence[bool]]) -> List[List[str]]:
     return names
 
 
-def output_groups(outputs: Sequence[Value], names: Mapping[Value, str]) -> Dict[Tuple[str, ...], List[int]]:
-    """The positions of the outputs, by the names of the inputs that they are made of."""
+def output_groups(
+    outputs: Sequence[Value], names: Mapping[Value, str], losses: Sequence[Value]
+) -> Dict[Tuple[str, ...], List[int]]:
+    """The positions of the outputs, by the names of the inputs that they are made of.
+
+    Heads of one shape go by the targets that they are held to, whichever a script computes first.
+    """
+    ops = flow.ancestry(losses, names)
+
+    def rank(item: Tuple[int, Value]) -> Tuple[List[int], List[str]]:
+        return sorted(size or 0 for size in item[1].shape[1:]), _first_met(item[1], ops, names)
+
     groups: Dict[Tuple[str, ...], List[int]] = collections.OrderedDict()
-    for position, value in enumerate(outputs):
+    for position, value in sorted(enumerate(outputs), key=rank):
         read = tuple(sorted(names[source] for source in flow.sources(value, names) if source in names))
         groups.setdefault(read, []).append(position)
     return groups
+
+
+def _first_met(output: Value, ops: Sequence[Op], names: Mapping[Value, str]) -> List[str]:
+    after: Set[Any] = set()
+    for op in ops:
+        if any(each is output or each.op in after for each in op.operands):
+            after.add(op)
+            data = [each for each in op.operands if each.is_data]
+            met = [names[source] for each in data for source in {each, *flow.sources(each, names)} if source in names]
+            if met:
+                return [min(met)]
+    return []
 
 
 def by_path(tensors: Sequence[Any]) -> Any:

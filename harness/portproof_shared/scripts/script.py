@@ -7,7 +7,7 @@ import re
 import sys
 import textwrap
 from types import ModuleType
-from typing import Callable, List, Sequence
+from typing import Callable, List, Sequence, Set
 
 from portproof_shared import blame, stubs
 from portproof_shared.calling import Functions
@@ -16,6 +16,7 @@ from portproof_shared.ownership import owner
 from portproof_shared.surroundings import SourceLoader
 
 files: List[str] = []  # the user's own, that the latest script ran
+_before: Set[str] = set()  # the modules that were there without it
 
 
 class Enough(BaseException):
@@ -26,7 +27,8 @@ def run_script(functions: Functions, words: Sequence[str], steps: Callable[[], i
     """`words` are as they would follow `python`. `steps` counts its updates. True if it ran to its own end."""
     surroundings, main = functions.surroundings, sys.modules["__main__"]
     with surroundings.entered(), stubs.allowed(functions.absent, None):
-        before = set(sys.modules)
+        _before.clear()
+        _before.update(set(sys.modules) - {"__main__"})
         try:
             module = sys.modules["__main__"] = _main_module(words)
             sys.argv = [str(module.__file__), *words[2 if words[0] == "-m" else 1 :]]
@@ -41,12 +43,16 @@ def run_script(functions: Functions, words: Sequence[str], steps: Callable[[], i
                 what = "{}, {},".format(functions.label, when)
                 raise UserError(blame.describe(error, what, surroundings.folder, _printed(functions))) from error
         finally:
-            loaded = [
-                vars(each).get("__file__") for name, each in list(sys.modules.items()) if name not in before and each
-            ]
-            files[:] = [file for file in [sys.argv[0], *loaded] if isinstance(file, str) and owner(file) == "user"]
+            note_files()
             sys.modules["__main__"] = main
     return True
+
+
+def note_files() -> None:
+    """While the script runs."""
+    names = ["__main__", *(name for name in list(sys.modules) if name not in _before)]
+    loaded = dict.fromkeys(getattr(sys.modules.get(name), "__dict__", {}).get("__file__") for name in names)
+    files[:] = [file for file in loaded if isinstance(file, str) and owner(file) == "user"]
 
 
 def no_step(functions: Functions, ended: bool, passes: int) -> str:

@@ -11,7 +11,7 @@ from portproof_shared.scripts import flow
 from portproof_shared.scripts.averages import Follower
 from portproof_shared.scripts.flow import Op, Slot, Value
 from portproof_shared.scripts.frames import Frame, located, user_frames
-from portproof_shared.scripts.script import Enough, files
+from portproof_shared.scripts.script import Enough, files, note_files
 
 STEPS = 64  # that are watched, unless [train] watch says otherwise
 _FEWEST_STEPS, _MOST_STEPS, _MOST_PASSES = 8, 2000, 300
@@ -83,14 +83,16 @@ class Phase:
         return [each.root for each in self.passes]
 
     def varying(self) -> List[int]:
-        """The positions of the slots that are no constants. In full-batch training, those are the inputs."""
+        """The positions of the slots that are no constants. In full-batch training, those with a row a sample."""
         if not self.slots:
             return []
         columns = list(zip(*self.training.batches))
         found = [at for at, column in enumerate(columns) if _varies(column)]
         if all(self.slots[at].is_target for at in found):
-            found += [at for at, slot in enumerate(self.slots) if not slot.is_target and _is_patterned(self.first[at])]
-        return sorted(found)
+            patterned = [at for at, first in enumerate(self.first) if _is_patterned(first)]
+            found += [at for at in patterned if not self.slots[at].is_target]
+            found += [at for at in patterned if len(self.first[at]) == len(self.first[0])]
+        return sorted(set(found))
 
 
 class Watch:
@@ -133,12 +135,17 @@ class Watch:
         return value
 
     def add(self, op: Op, outputs: Sequence[Tuple[flow.Shape, str]]) -> List[Value]:
+        op.in_setup = not self.has_optimizer
         values = flow.results(op, outputs)
         self.in_use |= sum_of(value.weights for value in op.operands if value.held) if op.active else 0
         is_wanted = self.order and len(self._contacts) < _CONTACTS and not self.has_validation
         if op.active and is_wanted and any(value.is_data for value in op.operands):
             self._contacts.append((len(self.order), op))
         return values
+
+    @property
+    def has_optimizer(self) -> bool:
+        return True
 
     @property
     def has_validation(self) -> bool:
@@ -213,6 +220,7 @@ class Watch:
                 read = [(op.serial, value.weights) for op in ops for value in op.operands if value.held]
                 phase.is_current = not any(own & weights and at < then for at, own in read for weights, then in moved)
                 self.phases.append(phase)
+                note_files()
             if [slot.meets for slot in slots] != [slot.meets for slot in phase.slots] or len(terms) != len(
                 phase.passes
             ):
@@ -317,7 +325,7 @@ class Watch:
         elif self.epochs[1:]:
             wanted = self.epochs[1] + 2
         awaits = any(each.is_awaited for phase in self.phases for each in phase.followers.values())
-        if seconds < _SECONDS / 4 and (awaits or (self.sets_rates_by_hand and any(map(_changes_often, self.phases)))):
+        if seconds < _SECONDS / 4 and (awaits or self.sets_rates_by_hand):
             wanted = _MOST_STEPS
         return steps >= wanted
 
@@ -417,7 +425,3 @@ def _is_patterned(array: np.ndarray) -> bool:
 
 def _is_time_step(value: Value) -> bool:
     return value.op is not None and value.op.kind == flow.SELECT and len(value.op.operands[0].shape) > len(value.shape)
-
-
-def _changes_often(phase: Phase) -> bool:
-    return any(len({tuple(each) for each in rates}) > len(rates) / 2 for rates in phase.rates.values())

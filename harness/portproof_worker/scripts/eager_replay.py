@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from typing import Any, Callable, Dict, Iterable, List, Mapping, Optional, Sequence, Tuple
+from typing import Any, Callable, Dict, Iterable, List, Mapping, Optional, Sequence
 
 import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import variable_accessed
@@ -18,7 +18,7 @@ from portproof_worker.eager import EagerSide
 from portproof_worker.naming import identity, raw_variable
 from portproof_worker.scripts import optimizers
 from portproof_worker.scripts.eager_watch import EagerWatch
-from portproof_worker.scripts.replay import UNFOLLOWED_GRADIENTS, Given, PhaseReplay
+from portproof_worker.scripts.replay import UNFOLLOWED_GRADIENTS, Counterpart, Given, PhaseReplay
 from portproof_worker.side import WeightInfo
 
 
@@ -97,7 +97,7 @@ class EagerReplay(PhaseReplay):
                 update.optimizer.apply_gradients(list(zip(treated, (each for _, each in update.detail.pairs))))
                 _run([], {}, update.detail.after)
 
-    def _in_evaluation_mode(self, phase: Phase) -> Optional[Tuple[List[Value], Dict[Value, Value]]]:
+    def _in_evaluation_mode(self, phase: Phase) -> Optional[Counterpart]:
         """Call the Keras layers again with training=False. Gives the outputs, and where each input enters then."""
         watch, outputs = self._watch, self.outputs[phase]
         ops = [op for op in flow.ancestry(outputs) if op.active]
@@ -125,22 +125,7 @@ class EagerReplay(PhaseReplay):
                 made.update(zip(call.returned, results))
                 roots += [watch.value(each) for each in results if hasattr(each, "_numpy")]
         self._rewind()
-        slots = flow.slots(flow.ancestry(roots))
-        places = {}
-        for own in (slot for slot in phase.slots if slot.value in self.slots[phase]):
-            fitting = [slot for slot in slots if slot.value is own.value] or [
-                slot
-                for slot in slots
-                if (slot.meets, slot.value.shape) == (own.meets, own.value.shape)
-                and slot.value not in self.slots[phase]
-            ]
-            if fitting:
-                slots.remove(fitting[0])
-                places[own.value] = fitting[0].value
-        found = flow.outputs(roots, self.learnt, set(places.values()))
-        needed = {source for value in outputs for source in flow.sources(value) if source in self.slots[phase]}
-        is_alike = [value.shape for value in found] == [value.shape for value in outputs] and needed <= set(places)
-        return (found, places) if is_alike else None
+        return self.counterpart(phase, roots)
 
 
 def _writes(phase: Phase, roots: Sequence[Value]) -> List[Op]:

@@ -28,7 +28,7 @@ from portproof_shared.operations import DRAWS, WRITES
 from portproof_shared.scripts import flow
 from portproof_shared.scripts.flow import Op, Value
 from portproof_shared.scripts.frames import Frame, user_frames
-from portproof_shared.scripts.script import Enough
+from portproof_shared.scripts.script import Enough, mentioned
 from portproof_shared.scripts.watch import Phase, Update, Watch, sum_of, witnesses
 from portproof_worker import training_optimizers
 from portproof_worker.naming import raw_variable
@@ -112,6 +112,11 @@ class EagerWatch(Watch):
             for name in {"scale_loss", "get_scaled_loss", "get_unscaled_gradients"}.intersection(vars(optimizer)):
                 wrap(optimizer, name, self._rescale)
 
+    @property
+    def has_optimizer(self) -> bool:
+        """Or a weight, since a Keras optimizer begins with a variable."""
+        return bool(self.variables)
+
     def array(self, value: Value) -> np.ndarray:
         return as_array(value.content)
 
@@ -169,6 +174,8 @@ class EagerWatch(Watch):
         reads = [self.value(tensor) for tensor in inputs]
         operands = [reads[at] for at in operations.operand_positions(named)]
         sort = operations.kind_of(kind, bool(operands) and operands[0].held)
+        if kind == "SelectV2" and self._layers and reads[2].dtype == "int" and np.array_equal(inputs[2], outputs[0]):
+            sort, operands = flow.VIEW, reads[2:]  # Keras wraps negative indices around before each lookup
         op = self._record(kind, sort, functools.partial(_run, kind, named, settings), reads, operands, outputs or ())
         if kind == "ReadVariableOp" and not self.order:
             self._latest_read[inputs[0]._id] = outputs[0]
@@ -310,12 +317,12 @@ class EagerWatch(Watch):
     def _note_update(self, update: Update) -> None:
         if self.has_enough():
             raise Enough
-        source = training_optimizers.rate_source(update.optimizer)
-        self.sets_rates_by_hand = not training_optimizers.is_schedule(source)
         is_first = self.phase_of(update) is None
         phase = self.update(update, [float(training_optimizers.current_rate(update.optimizer))])
         if self.phase_of(update) is None:
             raise UserError("The reference's optimizer is given gradients that no GradientTape computed.")
+        if is_first and not training_optimizers.is_schedule(training_optimizers.rate_source(update.optimizer)):
+            self.sets_rates_by_hand = mentioned(optimizers.SETS_A_RATE)
         self._after = (update.weights, update.detail.after) if is_first else None
         if len(self.order) > 2 * len(self.phases):
             self._writes = []
@@ -376,6 +383,7 @@ def _run(kind: str, named: List[Tuple[str, Any]], settings: Dict[str, Any], tens
     known = _parameters(function)
     if kind in DRAWS:  # looked up where the checks put fixed samples in their place
         function = getattr(sys.modules[function.__module__], re.sub("(?<=.)([A-Z])", r"_\1", kind).lower())
+    settings = {"axis" if name == "squeeze_dims" else name: item for name, item in settings.items()}
     given = {known[name]: item for name, item in settings.items() if name in known}
     given.update((parameter, tensors[at]) for parameter, (_, at) in zip(known.values(), named))
     return tf.nest.flatten(function(**given))

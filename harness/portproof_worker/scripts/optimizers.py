@@ -17,6 +17,7 @@ Pairs = List[Tuple[Any, Any]]  # (gradient, variable)
 # (optimizer, pairs, global step, the call itself) -> its result
 Handler = Callable[[Any, Pairs, Any, Callable[[], Any]], Any]
 
+SETS_A_RATE = r"\.(learning_rate|lr) *[*/]?=[^=]|(rate|lr)\w*\.(assign|load)|(assign|set_value)\(.*(rate|lr)"
 _BASES = ("BaseOptimizer", "_BaseOptimizer", "OptimizerV2")
 _LAST_STEP = 10**6
 _MOST_LEVELS = 30

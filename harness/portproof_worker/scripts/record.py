@@ -16,9 +16,6 @@ from portproof_shared.scripts.script import mentioned, no_step, run_script
 from portproof_shared.tracefile import TraceWriter
 
 _FRAMEWORKS = ("tensorflow", "keras", "tf_keras")
-_SETS_A_RATE = (
-    r"\.(learning_rate|lr) *[*/]?=[^=]|(rate|lr)\w*\.(assign|load)|(assign|set_value)\(.*(rate|lr)|placeholder"
-)
 
 
 class _Watching:
@@ -165,11 +162,11 @@ def _first_batch(replay: Any, job: Mapping[str, Any]) -> List[Dict[str, Any]]:
 
 def _rates(replay: Any, fit: Any, phase: Any, update: Any) -> Dict[str, Any]:
     """Those that were seen, and those ahead if they can be foreseen. A forecast must first give what was seen."""
-    from portproof_worker.scripts.optimizers import read_ahead
+    from portproof_worker.scripts.optimizers import SETS_A_RATE, read_ahead
 
     seen = [rates[0] for rates in phase.rates[id(update.optimizer)]]
     rate: Optional[Callable[[int], float]] = replay.scheduled(update) or fit.rate_by_step(seen[0])
-    if rate is None and len(set(seen)) == 1 and not fit.sets_rates() and not mentioned(_SETS_A_RATE):
+    if rate is None and len(set(seen)) == 1 and not fit.sets_rates() and not mentioned(SETS_A_RATE + "|placeholder"):
         rate = lambda step: seen[0]  # noqa: E731
     ahead = replay.ahead.get(id(update.optimizer)) or (rate and read_ahead(rate, fit.total_steps())) or []
     holds = all(np.isclose(value, seen[step], rtol=1e-4, atol=0) for step, value in ahead if step < len(seen))

@@ -8,6 +8,7 @@ from portproof_shared.scripts.flow import Value
 from portproof_shared.scripts.watch import Phase, Update, Watch, sum_of
 
 Given = Dict[Value, Any]
+Counterpart = Tuple[List[Value], Dict[Value, Value]]
 
 
 class PhaseReplay(abc.ABC):
@@ -33,7 +34,7 @@ class PhaseReplay(abc.ABC):
         groups = [
             (phase, read, positions)
             for phase in reversed(self.phases)
-            for read, positions in replay.output_groups(self.outputs[phase], self.slots[phase]).items()
+            for read, positions in replay.output_groups(self.outputs[phase], self.slots[phase], phase.roots).items()
         ]
         weights = [sum_of(self.outputs[phase][at].weights for at in positions) for phase, _, positions in groups]
         chosen, left = [], sum_of(weights) & self.learnt
@@ -42,6 +43,23 @@ class PhaseReplay(abc.ABC):
             chosen.append(groups[best])
             left &= ~weights[best]
         return chosen
+
+    def counterpart(self, phase: Phase, roots: List[Value]) -> Optional[Counterpart]:
+        """In another call of the phase's networks: the same outputs, and where each input enters."""
+        slots, outputs, places = flow.slots(flow.ancestry(roots)), self.outputs[phase], {}
+        for own in (slot for slot in phase.slots if slot.value in self.slots[phase]):
+            fitting = [slot for slot in slots if slot.value is own.value] or [
+                slot
+                for slot in slots
+                if slot.meets == own.meets and _fits(slot.value, own.value) and slot.value not in self.slots[phase]
+            ]
+            if fitting:
+                slots.remove(fitting[0])
+                places[own.value] = fitting[0].value
+        found = flow.outputs(roots, self.learnt, set(places.values()))
+        needed = {source for value in outputs for source in flow.sources(value) if source in self.slots[phase]}
+        is_alike = len(found) == len(outputs) and all(map(_fits, found, outputs)) and needed <= set(places)
+        return (found, places) if is_alike else None
 
     def functions(self) -> Dict[str, Callable[..., Any]]:
         return {"build": self.build, "forward": self.forward, "losses": self.losses, "step": self.step}
@@ -82,6 +100,10 @@ class PhaseReplay(abc.ABC):
     @abc.abstractmethod
     def scheduled(self, update: Update) -> Optional[Callable[[int], float]]:
         """The rate by step, where it follows from a count."""
+
+
+def _fits(value: Value, own: Value) -> bool:
+    return value.shape[1:] == own.shape[1:] and value.shape[:1] in (own.shape[:1], (None,))
 
 
 UNFOLLOWED_GRADIENTS = (

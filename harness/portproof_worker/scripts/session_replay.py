@@ -2,7 +2,7 @@
 
 import copy
 import re
-from typing import Any, Callable, Dict, List, Mapping, Optional
+from typing import Any, Callable, Dict, List, Mapping, Optional, Tuple
 
 import numpy as np
 import tensorflow as tf
@@ -13,7 +13,7 @@ from portproof_shared.scripts.watch import Phase, Update
 from portproof_worker.graphmode import GraphSide
 from portproof_worker.scripts import optimizers
 from portproof_worker.scripts.graphs import VARIABLES, awaited, copied, variable_behind
-from portproof_worker.scripts.replay import UNFOLLOWED_GRADIENTS, Given, PhaseReplay
+from portproof_worker.scripts.replay import UNFOLLOWED_GRADIENTS, Counterpart, Given, PhaseReplay
 from portproof_worker.scripts.session_watch import SessionWatch
 from portproof_worker.side import WeightInfo
 from portproof_worker.versions import tf1
@@ -30,7 +30,24 @@ class SessionReplay(PhaseReplay):
             phase: {each.op.name for u in phase.updates for _, each in u.detail.pairs} for phase in self.phases
         }
         self._evaluation = self._evaluation_settings()
-        self.has_evaluation = self._evaluation is not None
+        self._towers = {phase: self._tower(phase) for phase, _, _ in self.groups}
+        self.has_evaluation = self._evaluation is not None or all(self._towers.values())
+
+    def _tower(self, phase: Phase) -> Optional[Tuple[Counterpart, Dict[Any, Any]]]:
+        """A copy of the model that the script builds for validation, and what it is fed."""
+        for run, fed in self._watch.towers.items():
+            found = self.counterpart(phase, run.roots)
+            if found and [each.weights for each in found[0]] == [each.weights for each in self.outputs[phase]]:
+                read = {op.name for op in awaited(each.content.op for each in found[0]) if op.type in VARIABLES}
+                if read <= self._read().keys():
+                    return found, fed
+        return None
+
+    def _read(self) -> Dict[str, str]:
+        """The kind of each variable that training reads."""
+        roots = [root.content.op for phase in self.phases for root in phase.roots]
+        roots += [write for phase in self.phases for write in self._statistics(phase, phase.roots)]
+        return {op.name: op.type for op in awaited(roots) if op.type in VARIABLES}
 
     def _evaluation_settings(self) -> Optional[Dict[Any, Any]]:
         """What the graph's switches are fed outside training: as the script does, or else with each flag false."""
@@ -45,10 +62,7 @@ class SessionReplay(PhaseReplay):
         return dict.fromkeys(switches, False) if switches and all(each.dtype == tf.bool for each in switches) else None
 
     def build(self) -> Any:
-        watch, trained = self._watch, set().union(*self._trained.values())
-        roots = [root.content.op for phase in self.phases for root in phase.roots]
-        roots += [write for phase in self.phases for write in self._statistics(phase, phase.roots)]
-        read = {op.name: op.type for op in awaited(roots) if op.type in VARIABLES}
+        watch, trained, read = self._watch, set().union(*self._trained.values()), self._read()
         model = {
             name: tf1.Variable(watch.initial[name], name in trained, name=name, constraint=variable.constraint,
                                use_resource=read[name] == "VarHandleOp")
@@ -134,6 +148,11 @@ class SessionReplay(PhaseReplay):
         return made[: len(roots)]
 
     def run_outputs(self, model: Any, phase: Phase, positions: List[int], given: Given, training: bool) -> List[Any]:
+        tower = self._towers[phase] if self.has_evaluation and self._evaluation is None and not training else None
+        if tower:
+            (outputs, places), fed = tower
+            known = {**fed, **_by_tensor({places[value]: given[value] for value in places})}
+            return self._run(model, phase, [outputs[at] for at in positions], known, False)
         known = {**({} if training else self._evaluation or {}), **_by_tensor(given)}
         return self._run(model, phase, [self.outputs[phase][at] for at in positions], known, training)
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from typing import Any, Callable, Dict, Iterable, List, NamedTuple, Optional, Set, Tuple
+from typing import Any, Callable, Dict, Iterable, Iterator, List, NamedTuple, Optional, Set, Tuple
 
 import numpy as np
 import tensorflow as tf
@@ -16,7 +16,7 @@ from portproof_shared.operations import WRITES
 from portproof_shared.scripts import flow
 from portproof_shared.scripts.flow import Op, Value
 from portproof_shared.scripts.frames import located, user_frames
-from portproof_shared.scripts.script import Enough
+from portproof_shared.scripts.script import Enough, mentioned
 from portproof_shared.scripts.watch import Phase, Update, Watch, sum_of, witnesses
 from portproof_worker import taps, training_optimizers
 from portproof_worker.nodes import ancestors, as_array
@@ -37,6 +37,7 @@ class SessionRun:
         self.applied = applied
         self.writes = [op for op in ops if op.type in WRITES and not any(op._id in each.own for each in known)]
         self.losses: Dict[Any, List[Value]] = {}  # by update
+        self.roots: List[Value] = []  # what it computes, if it does not train
         self.contacts: List[Op] = []
         self.data: List[Any] = []  # the tensors that are fetched beside the script's own
 
@@ -53,11 +54,13 @@ class SessionWatch(Watch):
         self.fed: Dict[Phase, Dict[Any, Any]] = {}  # all that its first run was fed, or drew from an iterator
         self.writes: Dict[Phase, List[Any]] = {}  # that its first run made, or the runs before the next update
         self.evaluation: Optional[Dict[Any, Any]] = None  # the scalars that the same graph is fed in validation
+        self.towers: Dict[SessionRun, Dict[Any, Any]] = {}  # runs of another copy of the model, with what they were fed
         self.schedules: Dict[int, List[Tuple[int, float]]] = {}
         self.configs: Dict[int, Dict[str, Any]] = {}  # of Keras's optimizers, whose settings are variables later
         self._applied: List[Applied] = []
         self._runs: Dict[Any, SessionRun] = {}
         self._values: Dict[Any, Any] = {}
+        self._ask: Any = None  # runs in the first session that trained, until its rates have been read
         self._latest: Optional[Phase] = None
         self._numpy = numpy_state()
         self._notes = ScriptNotes()
@@ -66,6 +69,7 @@ class SessionWatch(Watch):
         home = getattr(gradients_impl, "gradients_util", gradients_impl)
         for holder, name, wrapper in (
             (BaseSession, "run", self._run),
+            (BaseSession, "close", self._close),
             (BaseSession, "_make_callable_from_options", _callable),
             (home, "_GradientsHelper", self._gradients),
         ):
@@ -86,7 +90,13 @@ class SessionWatch(Watch):
         made = proceed()
         with tf.control_dependencies(None):
             rate = training_optimizers.current_rate(inner)
-        applied = Applied(inner, pairs, getattr(made, "op", made), rate, range(first, graph.version + 1))
+        # An Estimator builds its graph anew for each round of training.
+        earlier = [
+            each.optimizer
+            for each in self._applied
+            if each.op.graph is self.graph is not graph and _names(each.pairs) == _names(pairs)
+        ]
+        applied = Applied([*earlier, inner][0], pairs, getattr(made, "op", made), rate, range(first, graph.version + 1))
         self._applied.append(applied)
         self.flow.frames[applied.op] = frames
         return made
@@ -117,8 +127,10 @@ class SessionWatch(Watch):
         ask = functools.partial(run, session, feed_dict=feed_dict)
         if not self.order:
             self._note_loading(plan, fed)
-        if plan.applied and (self.has_enough() or self.graph not in (None, session.graph)):
+        if plan.applied and self.has_enough():
             raise Enough
+        if plan.applied and self.graph is None:
+            self.graph, self._ask = session.graph, functools.partial(run, session)
         before = self._before_updates(plan, session.graph, ask) if plan.applied else {}
         is_wanted = plan.applied or (self.order and not self.has_validation)
         result, found = run(session, [fetches, plan.data if is_wanted else []], feed_dict, *args, **kwargs)
@@ -126,14 +138,23 @@ class SessionWatch(Watch):
         taps.drain()
         for applied in plan.applied:
             self._note_update(applied, plan, before)
-        if not plan.applied and self._latest is not None:
+        if not plan.applied and self._latest is not None and session.graph is self.graph:
             self.writes[self._latest] += plan.writes
         if not plan.applied and is_wanted and plan.contacts:
             self._note_validation(plan, fed)
         if plan.applied and self.has_enough():
-            self._read_schedules(ask)
             raise Enough
         return result
+
+    def _close(self, close: Callable[..., Any], session: Any) -> None:
+        if self._ask is not None and self._ask.args[0] is session:
+            self._read_schedules()
+        close(session)
+
+    def finish(self) -> None:
+        if self._ask is not None:
+            self._read_schedules()
+        super().finish()
 
     def _plan(self, graph: Any, fetches: Any, fed: Dict[Any, Any]) -> SessionRun:
         named = [item for item in _leaves(fetches) if isinstance(item, str) or hasattr(item, "graph")]
@@ -149,7 +170,7 @@ class SessionWatch(Watch):
                 plan.losses[applied.op] = [self.flow.value(loss, fed) for loss in dict.fromkeys(losses)]
             roots = [root for losses in plan.losses.values() for root in losses]
             if not plan.applied:
-                roots = [self.flow.value(each, fed) for each in elements if isinstance(each, tf.Tensor)]
+                roots = plan.roots = [self.flow.value(each, fed) for each in _tensors_of(elements)]
             plan.contacts = [op for op in flow.ancestry(roots) if op.active]
             slots = [slot.value for each in plan.losses.values() or [roots] for slot in flow.slots(flow.ancestry(each))]
             leaves = [leaf for value in slots for leaf in flow.sources(value) if leaf.op is None and leaf.is_data]
@@ -168,14 +189,13 @@ class SessionWatch(Watch):
                 (self.loaded.discard if is_made and not is_given else self.loaded.add)(variable.name)
                 (self.assigned.discard if is_first else self.assigned.add)(variable.name)
 
-    def variables(self) -> Dict[str, Any]:
+    def variables(self, graph: Any = None) -> Dict[str, Any]:
         keys = (tf1.GraphKeys.GLOBAL_VARIABLES, tf1.GraphKeys.TRAINABLE_VARIABLES, tf1.GraphKeys.LOCAL_VARIABLES)
-        return {each.op.name: each for key in keys for each in self.graph.get_collection(key)}
+        return {each.op.name: each for key in keys for each in (graph or self.graph).get_collection(key)}
 
     def _before_updates(self, plan: SessionRun, graph: Any, ask: Callable[..., Any]) -> Dict[Any, Any]:
         """The rates, and the variables in which an average may be kept."""
-        self.graph = graph
-        variables = self.variables()
+        variables = self.variables(graph)
         read = {op.name for applied in plan.applied for op in awaited([applied.op])} if len(self.order) < 50 else set()
         self.initial.update(ask({name: variables[name] for name in read.intersection(variables) - set(self.initial)}))
         wanted: Dict[Any, Any] = {"rates": {applied.op.name: applied.rate for applied in plan.applied}, "tables": {}}
@@ -194,7 +214,10 @@ class SessionWatch(Watch):
         for number, root in enumerate(plan.losses[applied.op]):
             self.gradient(root, weights, frames + frames[-1:] * number)
         if len(self.order) < 10:
-            self.sets_rates_by_hand = any(op.outputs[0] in self._values for op in ancestors(applied.rate.op))
+            makers = ancestors(applied.rate.op)
+            is_assigned = any(op.type in VARIABLES and op.get_attr("dtype").is_floating for op in makers)
+            is_fed = any(op.outputs[0] in self._values for op in makers)
+            self.sets_rates_by_hand |= is_fed or (is_assigned and mentioned(optimizers.SETS_A_RATE))
         update = Update(applied.optimizer, weights, user_frames() + frames, applied)
         phase = self.update(update, [float(before["rates"][applied.op.name])])
         if self.phase_of(update) is None:
@@ -202,7 +225,7 @@ class SessionWatch(Watch):
         self._latest = phase if phase is not None and phase not in self.fed else None
         if self._latest is not None:
             self.fed[self._latest], self.writes[self._latest] = self._values, list(plan.writes)
-        if phase is not None and not self._values.keys() <= self.fed[phase].keys():
+        if phase is not None and {each.name for each in self._values} - {each.name for each in self.fed[phase]}:
             phase.irregular.setdefault("feeds more than at first", located(update.frames[:1]))
         tables = before["tables"]
         trained = {variable.op.name for each in self._applied for _, variable in each.pairs}
@@ -220,11 +243,13 @@ class SessionWatch(Watch):
         )
         if shares_graph and not is_as_trained and self.evaluation is None:
             self.evaluation = settings[0]
+        if not shares_graph:
+            self.towers.setdefault(plan, self._values)
         self.validated(plan.contacts, len(self.order), is_as_trained)
 
-    def _read_schedules(self, ask: Callable[..., Any]) -> None:
-        """While the session is open. Each count that a rate reads is fed with what it would be by then."""
-        variables = self.variables()
+    def _read_schedules(self) -> None:
+        """As the session ends. Each count that a rate reads is set to what it would be by then."""
+        variables, ask, self._ask = self.variables(), self._ask, None
         for phase in self.phases:
             for update in phase.updates:
                 rate, taken = update.detail.rate, len(phase.rates[id(update.optimizer)])
@@ -232,7 +257,7 @@ class SessionWatch(Watch):
                 names = [op.name for op in makers if op.name in variables and op.name in self.initial]
                 now = ask({name: variables[name] for name in names})
                 paces = {name: (now[name] - self.initial[name]) / taken for name in names}
-                is_fed = any(op.outputs[0] in self._values for op in makers)
+                is_fed = any(op.outputs[0] in self.fed[phase] for op in makers)
                 if not is_fed and all(
                     variables[name].dtype.base_dtype.is_integer or pace == 1 for name, pace in paces.items()
                 ):
@@ -267,6 +292,21 @@ def _leaves(fetches: Any) -> List[Any]:
     if isinstance(fetches, (dict, list, tuple)):
         return [leaf for each in (fetches.values() if isinstance(fetches, dict) else fetches) for leaf in _leaves(each)]
     return [fetches]
+
+
+def _names(pairs: optimizers.Pairs) -> List[str]:
+    return [variable.op.name for _, variable in pairs]
+
+
+def _tensors_of(elements: Iterable[Any]) -> Iterator[Any]:
+    """Metrics are updated by a group of operations, which gives no tensor itself."""
+    for each in elements:
+        if isinstance(each, tf.Tensor):
+            yield each
+        elif each.type == "NoOp":
+            yield from _tensors_of(each.control_inputs)
+        elif not each.type.startswith("Save"):
+            yield from each.outputs or each.inputs
 
 
 def _is_composite(item: Any) -> bool:

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
+import numpy as np
+
 from portproof.checks.comparison import Comparison
 from portproof.checks.data import causes, lines
 from portproof.checks.data.causes import Reason
@@ -123,7 +125,10 @@ class _Check:
             self._compare_order(use, list(sets.values()))
 
     def _samples(self, use: _Use, at: int) -> Both:
-        both = both_sides(*use.streams, at, use.pair.forms[at], self.comparison.options.seed)
+        form = use.pair.forms[at]
+        sides = (use.pair.port.training, at), (use.pair.reference.training, form.source)
+        is_padded = any(len({np.shape(batch[n])[1:] for batch in side.batches}) > 1 for side, n in sides)
+        both = both_sides(*use.streams, at, form, self.comparison.options.seed, is_padded)
         assert both is not None
         if (
             use.name == "validation"
@@ -200,8 +205,16 @@ class _Check:
 
     def _compare_batch_size(self, use: _Use) -> None:
         owed, at = self.ledger.owe(CHECK, f"{use.prefix}batch size"), next(iter(use.slots), None)
-        if at is None:
-            owed.leave("No input of the port's is like one of the reference's.")
+        lone = set(range(len(use.pair.port.slots))) - {*use.pair.forms, *use.pair.derived}
+        if at is None or any(
+            not (
+                use.pair.port.slots[each].is_target
+                or use.pair.port.slots[each].is_state
+                or use.pair.port.is_constant(each)
+            )
+            for each in lone
+        ):
+            owed.leave("An input of the port's is like none of the reference's.")
             return
         port, reference = use.pair.port, use.pair.reference
         ours = _batch_size(port, at, use.pair.forms[at].axes.index(0))

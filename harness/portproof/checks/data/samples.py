@@ -132,7 +132,9 @@ class Both:
         return Both(Samples(np.ascontiguousarray(values), self.port.is_whole_set), self.reference, self.seed)
 
 
-def both_sides(port: RecordedBatches, reference: RecordedBatches, at: int, form: Form, seed: int) -> Both | None:
+def both_sides(
+    port: RecordedBatches, reference: RecordedBatches, at: int, form: Form, seed: int, is_padded: bool
+) -> Both | None:
     """None if a side has no such tensor. The two may differ in the shape of a sample."""
     ours: list[Any] = [batch[at] for batch in port.batches]
     theirs: list[Any] = [batch[form.source] for batch in reference.batches]
@@ -141,7 +143,8 @@ def both_sides(port: RecordedBatches, reference: RecordedBatches, at: int, form:
     references = [each.argmax(-1) if form.classes < 0 else each for each in theirs]
     ports = [form.comparable(each, references[0]) for each in ours]
     shapes = [{each.shape[1:] for each in side} for side in (ports, references)]
-    varies = any(len(each) > 1 for each in shapes) and len({len(shape) for each in shapes for shape in each}) == 1
+    is_padded |= any(len(each) > 1 for each in shapes)
+    varies = is_padded and len({len(shape) for each in shapes for shape in each}) == 1
     widest = tuple(np.max([*shapes[0], *shapes[1]], axis=0)) if varies else None
     return Both(Samples(_stacked(ports, widest)), Samples(_stacked(references, widest)), seed)
 

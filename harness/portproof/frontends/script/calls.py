@@ -74,6 +74,7 @@ class Recipe:
     call: ModuleCall | None = None
     key: Key | None = None
     generator: torch.Tensor | None = None
+    shape: tuple[int, ...] | None = None  # of its first result
 
 
 def name_of(function: Any) -> str:

@@ -111,11 +111,21 @@ class Dataflow(Watch):
         if outputs:
             frames = user_frames()
             key = calls.key_of(name, frames, call.counts) if call else None
-            recipe = Recipe(function, arguments, frames, torch.is_grad_enabled(), call, key, generator)
+            shape = tuple(outputs[0].shape) if name in ("view", "reshape") else None
+            recipe = Recipe(function, arguments, frames, torch.is_grad_enabled(), call, key, generator, shape)
             op = self._record(Op(kind, reads, calls.operands_of(name, reads), recipe), outputs, in_place)
             if call is None and not op.active and any(each.weights for each in reads):
                 self.on_write(op, outputs)
+            elif in_place and not op.active:
+                self._forget_whole(outputs[0])
         return result
+
+    def _forget_whole(self, part: torch.Tensor) -> None:
+        """Data that is changed through a view, as by cutout, no longer follows from the operations that made it."""
+        with torch._C.DisableTorchFunction():
+            whole = part._base
+        if whole is not None and (known := self._values.get(whole)) is not None and known.is_data and known.op:
+            del self._values[whole]
 
     def _record(self, op: Op, outputs: list[torch.Tensor], in_place: bool = False) -> Op:
         op.training = self._call.training if self._call else None

@@ -86,6 +86,11 @@ class RecordedPhase:
     averages: tuple[Average, ...]
     irregular: Mapping[str, Places]  # what later steps do that the first does not
 
+    def is_constant(self, at: int) -> bool:
+        """Whether a tensor is the same in each batch, as in full-batch training."""
+        first, *rest = (np.asarray(batch[at]) for batch in self.training.batches)
+        return bool(rest) and all(np.array_equal(first, each) for each in rest)
+
 
 @dataclass(frozen=True)
 class History:

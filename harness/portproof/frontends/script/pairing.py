@@ -6,7 +6,8 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,6 +34,8 @@ class Form:
     shape: tuple[int, ...] | None = None  # of a sample, if the port reshapes it too
     classes: int = 0  # the port has indices for the reference's one-hot rows if negative, and the reverse if positive
     fits: bool = True  # false if a sample has other sizes on the two sides
+    ignored: int = 0  # the negative label with which the port marks padding, where the reference has 0
+    padded_as: int | None = None  # the port's input whose zeros are that padding, if the labels' own are not
 
     def for_port(self, tensor: torch.Tensor) -> torch.Tensor:
         """From a tensor whose axes are in the port's order already."""
@@ -42,7 +45,7 @@ class Form:
 
     def comparable(self, port: np.ndarray, reference: np.ndarray) -> np.ndarray:
         """A batch of the port's in the layout of one of the reference's, with indices for one-hot rows."""
-        port = port.argmax(-1) if self.classes > 0 else port
+        port = port.argmax(-1) if self.classes > 0 else np.maximum(port, 0) if self.ignored else port
         if self.shape is None:
             return port.transpose(np.argsort(self.axes[: port.ndim]))
         shape = [reference.shape[axis] for axis in self.axes[: reference.ndim]]
@@ -91,19 +94,39 @@ def _pair(port: RecordedPhase, reference: RecordedPhase) -> PhasePair:
         (_misfit(ours, theirs, form, size), at, form)
         for at, ours in enumerate(port.slots)
         for source, theirs in enumerate(reference.slots)
-        for form in itertools.islice(_forms(ours.first, theirs.first, source), 1)
+        for form in itertools.islice(_forms(ours.first, theirs.first, source, _is_time_major(port, at)), 1)
         if form.fits or (ours.is_target, ours.meets) == (theirs.is_target, theirs.meets) or len(reference.slots) < 3
         if ours.is_state == theirs.is_state and (form.fits or ours.is_target == theirs.is_target)
     ]
     forms: dict[int, Form] = {}
     for _, at, form in sorted(options, key=lambda option: (option[0], option[1], option[2].source)):
         is_taken = at in forms or any(each.source == form.source for each in forms.values())
-        if not is_taken and (
-            port.slots[at].is_target == reference.slots[form.source].is_target or not _derived(port, at, forms)
-        ):
-            forms[at] = form
+        # One side's mask may mark what the other's leaves out, so a mask is made from the batch if it can be.
+        is_alike = port.slots[at].is_target == reference.slots[form.source].is_target
+        if not is_taken and not _derived(port, at, forms, _DERIVATIONS[is_alike:]):
+            forms[at] = _with_padding(form, port, at, reference)
     derived = {at: found for at in range(len(port.slots)) if at not in forms and (found := _derived(port, at, forms))}
     return PhasePair(port, reference, dict(sorted(forms.items())), derived)
+
+
+def _is_time_major(phase: RecordedPhase, at: int) -> bool:
+    """Batches come in one size or two, and padded sequences in many."""
+    sizes = [len(set(axis)) for axis in zip(*(np.shape(batch[at]) for batch in phase.training.batches), strict=False)]
+    return len(sizes) > 1 and sizes[0] > 2 >= sizes[1]
+
+
+def _with_padding(form: Form, port: RecordedPhase, at: int, reference: RecordedPhase) -> Form:
+    batches: Any = port.training.batches
+    if not port.slots[at].is_target or port.slots[at].first.dtype.kind != "i":
+        return form
+    marks = {int(mark) for batch in batches for mark in np.unique(batch[at]) if mark < 0}
+    if marks not in ({-1}, {-100}) or any(np.min(batch[form.source]) < 0 for batch in reference.training.batches):  # type: ignore[arg-type]
+        return form
+    inputs = (each for each, slot in enumerate(port.slots) if not slot.is_target)
+    alike = [each for each in inputs if all(np.array_equal(batch[each] == 0, batch[at] < 0) for batch in batches)]
+    # Otherwise the classes may merely be numbered from -1.
+    is_padding = alike or marks == {-100}
+    return replace(form, ignored=marks.pop(), padded_as=next(iter(alike), None)) if is_padding else form
 
 
 def _misfit(ours: BatchTensor, theirs: BatchTensor, form: Form, size: int) -> tuple[bool, ...]:
@@ -121,10 +144,12 @@ def _misfit(ours: BatchTensor, theirs: BatchTensor, form: Form, size: int) -> tu
     )  # fmt: skip
 
 
-def _forms(port: np.ndarray, reference: np.ndarray, source: int) -> Iterator[Form]:
+def _forms(port: np.ndarray, reference: np.ndarray, source: int, is_time_major: bool) -> Iterator[Form]:
     """The likeliest first."""
     rank, ours, theirs = reference.ndim, port.shape[1:], reference.shape[1:]
     plain = tuple(range(rank))
+    if is_time_major and port.ndim == rank and ours[1:] == theirs[1:]:
+        yield Form(source, (1, 0, *plain[2:]))
     orders = list(dict.fromkeys([plain, (0, rank - 1, *plain[1:-1]) if rank > 2 else plain]))
     for axes in orders:
         if ours == tuple(reference.shape[axis] for axis in axes[1:]):
@@ -154,10 +179,12 @@ def _is_one_hot(array: np.ndarray) -> bool:
     return is_table and array.min() >= 0 and np.allclose(array.sum(-1), 1, atol=1e-3) and array.max(-1).min() > 0.5
 
 
-def _derived(port: RecordedPhase, at: int, forms: Mapping[int, Form]) -> Derived | None:
+def _derived(
+    port: RecordedPhase, at: int, forms: Mapping[int, Form], ways: Sequence[Callable[..., torch.Tensor]] = _DERIVATIONS
+) -> Derived | None:
     """By the port's own batches."""
     batches = [[torch.tensor(each) for each in batch] for batch in port.training.batches[:: port.repeats][:8]]
-    for source, derive in itertools.product(forms, _DERIVATIONS):
+    for source, derive in itertools.product(forms, ways):
         repeats = max(len(batches[0][at]) // len(batches[0][source]), 1)
         made = [(derive(batch[source]), batch[at][: len(batch[source])]) for batch in batches]
         if repeats in (1, port.repeats) and all(a.shape == b.shape and a.to(b.dtype).equal(b) for a, b in made):

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from portproof.frontends.script.history import Rates
-from portproof.frontends.script.watch import ScriptWatch
+from portproof.frontends.script.watch import SETS_A_RATE, ScriptWatch
+from portproof.frontends.trace.file import Trace
 from portproof.observe.events.rates import rates_ahead
 from portproof_shared.scripts.script import mentioned
 from portproof_shared.scripts.watch import Phase
 
 _MOST_TICKS = 50_000  # about half a second
-_SETS_A_RATE = r"""\[["']lr["']\] *[*/-]?=[^=]|lr_scheduler_step|step_update"""
 
 
 def of_phase(watch: ScriptWatch, phase: Phase, names: Mapping[int, str], steps: Sequence[int]) -> Iterator[Rates]:
@@ -25,6 +26,15 @@ def of_phase(watch: ScriptWatch, phase: Phase, names: Mapping[int, str], steps: 
         for at, group in enumerate(optimizer.param_groups[: len(seen[0])]):
             weights = tuple(names[id(each)] for each in group["params"] if id(each) in names)
             yield Rates(weights, tuple(each[at] for each in seen), {step: each[at] for step, each in ahead.items()})
+
+
+def horizon(trace: Trace) -> int:
+    """A little past the reference's last known change of rate, or as far as it was seen."""
+    section, last = trace.section("script"), 0
+    for rates in (each for phase in section["phases"] for each in phase["rates"]):
+        ahead = [step for (_, before), (step, rate) in itertools.pairwise(rates["ahead"]) if rate != before]
+        last = max(last, len(rates["seen"]), *(round(1.2 * step) for step in ahead))
+    return min(last, (section["total_steps"] or last + 1) - 1)
 
 
 def plateau(watch: ScriptWatch) -> dict[str, float] | None:
@@ -41,7 +51,7 @@ def _ahead(
         each for each in watch.log.schedulers if each.optimizer is optimizer and not isinstance(each, ReduceLROnPlateau)
     ]
     events = [event for event in watch.log.scheduler_steps if event.scheduler in made]
-    if mentioned(_SETS_A_RATE):
+    if mentioned(SETS_A_RATE):
         return {}
     if not made:
         return dict.fromkeys(steps, seen[0]) if all(each == seen[0] for each in seen) else {}

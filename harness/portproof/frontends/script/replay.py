@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
+import math
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,22 +25,7 @@ from portproof_shared.scripts.flow import Op, Value
 from portproof_shared.scripts.frames import called_from, user_frames
 from portproof_shared.scripts.replay import upstream
 
-_TAKE_SIZES = frozenset(
-    [
-        "view",
-        "reshape",
-        "expand",
-        "zeros",
-        "ones",
-        "empty",
-        "full",
-        "rand",
-        "randn",
-        "new_zeros",
-        "new_ones",
-        "new_full",
-    ]
-)
+_MAKERS = ["arange", "empty", "expand", "full", "new_full", "new_ones", "new_zeros", "ones", "rand", "randn", "zeros"]
 
 
 @dataclass(frozen=True)
@@ -56,6 +44,11 @@ class ScriptReplay:
         self._results: dict[ModuleCall, list[torch.Tensor]] = {}
         self._inside: dict[ModuleCall, list[Op]] = defaultdict(list)
         self._sizes = next(((value.shape[0] or 0, len(tensor)) for value, tensor in given.items()), (0, 0))
+        # What the batch's other sizes have become, where the two sides' first batches are padded to other lengths.
+        pairs = [(value.shape, tensor.shape) for value, tensor in given.items() if len(value.shape) == tensor.dim()]
+        self._lengths = {
+            then: now for old, new in pairs for then, now in zip(old[1:], new[1:], strict=True) if then != now
+        }
         self._wanted: set[Op | None] = set()
         self._roots: Sequence[Value] = ()
 
@@ -114,13 +107,28 @@ class ScriptReplay:
         if calls.is_in_place(name) and op.reads and not op.reads[0].held and not op.reads[0].active:
             tensors[0] = tensors[0].clone()
         args, kwargs = calls.filled(recipe.arguments, tensors)
-        if name in _TAKE_SIZES and self._sizes[0] != self._sizes[1] and not any(value.held for value in op.reads):
+        if name in ("view", "reshape") and recipe.shape is not None and tensors[0].shape != op.reads[0].shape:
+            args, kwargs = (tensors[0], self._reshaped(op, tensors[0].shape)), {}
+        elif name in _MAKERS and not any(value.held for value in op.reads):
+            args = calls.mapped(args, lambda item: self._lengths.get(item, item) if type(item) is int else item)
             args = _resized(args, *self._sizes)
         if recipe.generator is not None and self._manner.as_recorded:
             torch.set_rng_state(recipe.generator)
         with torch.set_grad_enabled(recipe.with_gradient):
             result = called_from(recipe.frames, functools.partial(recipe.function, *args, **kwargs))
         return list(tensors_in(args[0] if calls.is_in_place(name) else result))
+
+    def _reshaped(self, op: Op, now: Sequence[int]) -> list[int]:
+        """The script worked its sizes out from another batch. An axis that ended with one of the input's still does."""
+        then: Any = op.reads[0].shape
+        ends = dict(
+            zip(itertools.accumulate(then, operator.mul), itertools.accumulate(now, operator.mul), strict=False)
+        )
+        sizes: list[int] = []
+        for size, end in zip(op.recipe.shape, itertools.accumulate(op.recipe.shape, operator.mul), strict=True):
+            guess = self._sizes[1] if not sizes and size == self._sizes[0] else size
+            sizes.append(ends[end] // math.prod(sizes) if end in ends and size > 1 else guess)
+        return sizes
 
     def _call(self, call: ModuleCall) -> list[torch.Tensor]:
         args, kwargs = calls.filled(call.arguments, [self._tensor(value) for value in call.reads])

@@ -6,7 +6,9 @@ import contextlib
 import copy
 import functools
 import sys
+import time
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,17 +27,20 @@ from portproof.frontends.script.calls import Recipe
 from portproof.frontends.script.dataflow import Dataflow
 from portproof.observe.events.build import BuildLog
 from portproof.observe.events.patching import wrapped
+from portproof.observe.events.rates import rates_of
 from portproof.observe.events.steps import StepLog, parameters_of, watching_steps
 from portproof.observe.events.tensors import tensors_in, unwatched
 from portproof_shared.ownership import owner
 from portproof_shared.scripts import flow
 from portproof_shared.scripts.flow import Op, Value
 from portproof_shared.scripts.frames import Frame, located, user_frames
-from portproof_shared.scripts.script import Enough
+from portproof_shared.scripts.script import Enough, mentioned
 from portproof_shared.scripts.watch import Phase, Update, sum_of, witnesses
 
 LOSS_SCALE = 2.0**16  # a GradScaler's first
+SETS_A_RATE = r"""\[["']lr["']\] *[*/-]?=[^=]|lr_scheduler_step|step_update"""
 _MOST_FOLLOWERS = 64
+_COASTING_SECONDS = 20
 
 
 @dataclass
@@ -52,9 +57,13 @@ class FirstStep:
 class ScriptWatch(Dataflow):
     log: StepLog
 
-    def __init__(self, build: BuildLog, steps: int | None, progress: Callable[[int], None]) -> None:
+    def __init__(
+        self, build: BuildLog, steps: int | None, progress: Callable[[int], None], horizon: Callable[[], int]
+    ) -> None:
+        """`horizon` gives the number of updates within which the reference's rates are known to change."""
         super().__init__(steps, progress)
-        self.build = build
+        self.build, self._horizon = build, horizon
+        self.coasts_until: tuple[int, float] | None = None  # a step and a time; meanwhile only rates are noted
         self.starts: dict[Phase, list[tuple[torch.Tensor, torch.Tensor]]] = {}  # the weights before its first update
         self.variables: dict[str, nn.Module] = {}  # the script's own names for its modules
         self.with_gradient: list[torch.Tensor] = []
@@ -70,6 +79,10 @@ class ScriptWatch(Dataflow):
 
     def parameters(self) -> list[torch.Tensor]:
         return [each for optimizer in self.build.optimizers for each in parameters_of(optimizer)]
+
+    @property
+    def has_optimizer(self) -> bool:
+        return bool(self.build.optimizers)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -111,6 +124,9 @@ class ScriptWatch(Dataflow):
     def _make_loader(self, make: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
         make(loader, *args, **kwargs)
         self._loaders[id(loader)] = user_frames()
+        known = self._training_loader
+        if known is not None and self._loaders.get(id(known)) == user_frames() and _length(known) == _length(loader):
+            self._training_loader = loader  # made anew for each epoch
 
     def _iterate(self, iterate: Any, loader: Any) -> Any:
         if loader is self._training_loader and self.epochs[-1:] != [len(self.order)]:
@@ -211,6 +227,8 @@ class ScriptWatch(Dataflow):
             return clear(holder, *args, **kwargs)
 
     def _before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        if self.coasts_until and not self._stepping:
+            self._coast(optimizer, *self.coasts_until)
         if self._stepping or not self.is_watching:
             self._stepping.append(optimizer)
             return None
@@ -220,10 +238,14 @@ class ScriptWatch(Dataflow):
         if callable(closure):  # as under Lightning, where it holds the whole forward and backward pass
             with torch.enable_grad():
                 closure()
-        if self.has_enough():
-            raise Enough
         self._stepping.append(optimizer)
         self._paused = True
+        if self.has_enough():
+            if self._steps is not None or self._has_forecast():
+                raise Enough
+            self.coasts_until = self._horizon(), time.process_time() + _COASTING_SECONDS
+            self._coast(optimizer, *self.coasts_until)
+            return args[:1], {}
         self.build.close()
         with unwatched():
             self._note_update(optimizer)
@@ -231,7 +253,21 @@ class ScriptWatch(Dataflow):
 
     def _after_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self._stepping.pop()
-        self._paused = bool(self._stepping)
+        self._paused = bool(self._stepping or self.coasts_until)
+
+    def _has_forecast(self) -> bool:
+        """Whether its rates can be read ahead from its schedulers."""
+        ticks = {(event.scheduler.optimizer, event.steps_before) for event in self.log.scheduler_steps}
+        counts = Counter(optimizer for optimizer, _ in ticks)
+        made = [each for each in self.log.schedulers if not isinstance(each, ReduceLROnPlateau)]
+        return not mentioned(SETS_A_RATE) and all(counts[each.optimizer] > 1 for each in made)
+
+    def _coast(self, optimizer: Optimizer, step: int, deadline: float) -> None:
+        for seen in (phase.rates[id(optimizer)] for phase in self.phases if id(optimizer) in phase.rates):
+            seen.append(rates_of(optimizer))
+        fewest = min(len(seen) for phase in self.phases for seen in phase.rates.values())
+        if fewest > step or time.process_time() > deadline:
+            raise Enough
 
     def _note_update(self, optimizer: Optimizer) -> None:
         parameters = parameters_of(optimizer)
@@ -246,8 +282,7 @@ class ScriptWatch(Dataflow):
             update = update._replace(detail=FirstStep(state, groups, self._effects, branches=self._branches))
             self.with_gradient += [each for each in parameters if each.requires_grad]
         self._effects = update.detail.after if update.detail else []
-        self.sets_rates_by_hand = not self.log.scheduler_steps
-        phase = self.update(update, [float(group.get("lr") or 0.0) for group in optimizer.param_groups])
+        phase = self.update(update, rates_of(optimizer))
         if phase is None:
             return
         if phase not in self.starts:
@@ -277,8 +312,14 @@ class ScriptWatch(Dataflow):
                 self._tables.setdefault(id(table), (weakref.ref(table), ()))
         if self._training_loader is None:
             self._training_loader = next((self._batches[value] for value in read if value in self._batches), None)
-        with contextlib.suppress(TypeError):  # there is no loader, or it has no length
-            self.epoch_length = len(self._training_loader)
+        self.epoch_length = _length(self._training_loader)
+
+
+def _length(loader: Any) -> int | None:
+    try:
+        return len(loader)
+    except TypeError:  # there is no loader, or it has no length
+        return None
 
 
 def _reached(root: Value) -> int:
