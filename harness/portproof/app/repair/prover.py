@@ -34,7 +34,7 @@ class Attempt:
 
     report: Report
     screen: Callable[[Finding], Screen | None] | None = None
-    weights: int = 0  # the port's, by which to judge what a run costs
+    cost: int = 1  # of a run, in runs of a small model
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,14 @@ class Effort:
     runs: int  # for one finding's own edits
     screened: int  # of its guesses
     unscreened: int  # of its guesses, where there is no screen
+    in_all: int  # whole runs in one round
 
-    def for_size(self, weights: int) -> Effort:
-        share = 1 + weights // 300_000
-        return Effort(max(2, self.runs // share), self.screened // share, self.unscreened // share)
+    def at_cost(self, cost: int) -> Effort:
+        runs, in_all = max(2, self.runs // cost), max(self.runs, self.in_all // cost)
+        return Effort(runs, self.screened // cost, self.unscreened // cost, in_all)
 
 
-TO_CONFIRM, TO_MEND = Effort(4, 200, 2), Effort(8, 500, 10)
+TO_CONFIRM, TO_MEND = Effort(4, 200, 2, 30), Effort(8, 500, 10, 200)
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class Prover:
 
     def confirmed(self, first: Attempt, draft: Draft) -> Report:
         """The report, with a diff under each finding that an edit mends."""
-        trials = _Round(self, draft, first, TO_CONFIRM.for_size(first.weights), takes_help=False)
+        trials = _Round(self, draft, first, TO_CONFIRM.at_cost(first.cost), takes_help=False)
         trials.try_proposed()
         trials.try_guesses()
         kept = (finding for finding in first.report.findings if not trials.has_followed(finding))
@@ -78,7 +79,7 @@ class Prover:
         """Round after round, since one fault can hide another."""
         mended: list[Finding] = []
         for _ in range(_MOST_ROUNDS):
-            trials = _Round(self, draft, attempt, TO_MEND.for_size(attempt.weights), takes_help=True)
+            trials = _Round(self, draft, attempt, TO_MEND.at_cost(attempt.cost), takes_help=True)
             trials.try_proposed()
             if not trials.edits:
                 trials.try_guesses()
@@ -93,7 +94,7 @@ class Prover:
             return self._attempts[key]
         self.show(f"Trying an edit for {what}")
         attempt = self.guarded(draft, self._run)
-        self._attempts[key] = attempt and Attempt(attempt.report, weights=attempt.weights)  # a screen holds a model
+        self._attempts[key] = attempt and Attempt(attempt.report, cost=attempt.cost)  # a screen holds a model
         return attempt
 
     def guarded(self, draft: Draft, work: Callable[[], Any]) -> Any:
@@ -111,6 +112,7 @@ class _Round:
     def __init__(self, prover: Prover, draft: Draft, first: Attempt, effort: Effort, takes_help: bool) -> None:
         self._prover, self._draft, self._effort, self._takes_help = prover, draft, effort, takes_help
         self._findings = progress.failing(first.report)
+        self._runs_left = effort.in_all
         self.latest = first
         self.edits: list[Edit] = []
         self.mended: dict[int, Finding] = {}  # by the finding's id
@@ -157,7 +159,8 @@ class _Round:
         return finding in self._findings and bool(self.edits) and is_gone
 
     def _is_open(self, finding: Finding) -> bool:
-        return id(finding) not in self.mended and progress.is_open(finding, self.latest.report)
+        is_open = id(finding) not in self.mended and progress.is_open(finding, self.latest.report)
+        return is_open and self._runs_left > 0
 
     def _with(self, edits: Sequence[Edit]) -> Draft:
         return self._draft.edited((*self.edits, *edits))
@@ -179,6 +182,7 @@ class _Round:
 
     def _keeps(self, chosen: Sequence[tuple[Finding, Candidate]]) -> bool:
         edits = [edit for _, candidate in chosen for edit in candidate.edits]
+        self._runs_left -= 1
         try:
             attempt = self._prover.attempt(self._with(edits), chosen[0][0].cause)
         except EditError:

@@ -32,7 +32,10 @@ class Runs:
         comparison = pipeline.prepare(self._project, options, self._pending)
         report, size = pipeline.report_on(comparison), comparison.port.size
         is_screened = progress.failing(report) and size <= _MOST_SCREENED and not self._project.port.words
-        return Attempt(report, functools.partial(screen_for, comparison) if is_screened else None, size)
+        # A small network that is unrolled over many steps is as slow to compare as a large one.
+        nodes = sum(len(each.alignment.port.graph.nodes) for each in comparison.passes.aligned.values())
+        cost = 1 + size // 300_000 + nodes // 1500
+        return Attempt(report, functools.partial(screen_for, comparison) if is_screened else None, cost)
 
     def _draft(self) -> Draft:
         named = (place.file for finding in self._first.report.findings for place in finding.reference_where)
