@@ -61,9 +61,9 @@ def neighbour_batches(batch: Arrays) -> List[Arrays]:
     return [batch, first_changed, rest_changed]
 
 
-def moved(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+def moved(before: np.ndarray, after: np.ndarray, noise: float = NOISE) -> np.ndarray:
     before, after = (np.nan_to_num(array.astype(np.float64), False) for array in (before, after))
-    return np.abs(after - before) > NOISE * (np.abs(before).max() if before.size else 0)
+    return np.abs(after - before) > noise * (np.abs(before).max() if before.size else 0)
 
 
 def differ(first: Arrays, second: Arrays) -> bool:
@@ -72,20 +72,20 @@ def differ(first: Arrays, second: Arrays) -> bool:
     return any(moved(first[path], second[path]).any() for path in first)
 
 
-def mixed(base: np.ndarray, first_changed: np.ndarray, rest_changed: np.ndarray) -> bool:
+def mixed(base: np.ndarray, first_changed: np.ndarray, rest_changed: np.ndarray, noise: float = NOISE) -> bool:
     """An element that answers to the first sample and also to the others belongs to neither, whatever the layout."""
     if not base.shape == first_changed.shape == rest_changed.shape:
         return False
-    return bool((moved(base, first_changed) & moved(base, rest_changed)).any())
+    return bool((moved(base, first_changed, noise) & moved(base, rest_changed, noise)).any())
 
 
-def mixes(calls: Calls, batch: Arrays, known: Arrays) -> Optional[bool]:
+def mixes(calls: Calls, batch: Arrays, known: Arrays, noise: float = NOISE) -> Optional[bool]:
     """`known` is the outputs for `batch`."""
     try:
         outputs = [known if each is batch else calls([each])[0] for each in neighbour_batches(batch)]
     except UserError:
         return None
-    return any(mixed(*(output[path] for output in outputs)) for path in outputs[0])
+    return any(mixed(*(output[path] for output in outputs), noise=noise) for path in outputs[0])
 
 
 def share_of(whole: np.ndarray, part: np.ndarray, size: int, count: int) -> Optional[np.ndarray]:
@@ -107,4 +107,6 @@ def observe(calls: Calls, batch: Arrays) -> Behaviour:
     except UserError:
         takes_one = False
     keeps_state = changes and not is_random
-    return Behaviour(history if keeps_state else [], None if is_random else mixes(calls, batch, first), takes_one)
+    # Fainter than counts against a port, so that two sides that mix alike can't fall on either side of one limit.
+    is_mixed = None if is_random else mixes(calls, batch, first, NOISE / 50)
+    return Behaviour(history if keeps_state else [], is_mixed, takes_one)

@@ -137,7 +137,9 @@ def _plan_probes(side: Side, passes: Mapping[str, Tuple[Pass, Batch]], writer: T
         uses = [use for traced, _ in passes.values() for use in traced.uses.get(name, ())]
         # A table or a frozen network can never hold other values, and the port may spell it as a constant.
         fixed = info.loaded and not info.trainable and name not in written and not is_plain(built)
-        if fixed or name in side.constants.values or name in state or not built.size:
+        # Such as the state of an optimizer that is made along with the network.
+        is_idle = not (uses or info.trainable or name in written)
+        if fixed or is_idle or name in side.constants.values or name in state or not built.size:
             side.recipes[name] = {"kind": "built"}
         else:
             side.recipes[name] = recipe_for(name, built, info.trainable, uses, index)

@@ -33,6 +33,7 @@ MODES = {"eval": "evaluation mode", "train": "training mode", "resized": "a seco
 WEIGHTS = {"probe": "probe weights", "built": "weights as built", "quiet": "quiet weights", "loud": "loud weights"}
 # What the pairing of weights shows by itself, whatever the twin computes.
 _BY_COUNT = ("extra-layer", "missing-layer", "layer-shape", "bias")
+_MORE = "More layers differ than could be explained. Mend these errors, and run again."
 
 Measured = Mapping[WeightSet, list[Obligation]]  # the real port's results against the real reference's
 
@@ -139,6 +140,8 @@ class Judge:
         if self.check == "forward":
             outcome.observed(ledger.owe("architecture", f"layers and wiring, {self.mode}"), structural)
         outcome.findings += [each for each in findings if self.check != "forward" or each not in structural]
+        if (alignment.is_cut_short or len(certain) < len(alignment.diagnoses)) and findings:
+            outcome.remarks += [_MORE] * (_MORE not in outcome.remarks)
         if alignment.undecided and findings:
             ledger.owe("weights", "layers that fit each other").leave(doubt.pairs_to_paste(alignment))
         is_accounted_for = wrong and (findings or wrong[0].follows)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -102,8 +103,14 @@ class Passes:
 
     def _attempt(self, name: PassName, theirs: Structure, first: Probe) -> AlignedPass:
         links = len(self.mapping.links)
-        aligned = self._sweep(self._with_best_layout(name, theirs, first), first)
-        alignment = aligned.alignment
+        alignment = self._with_best_layout(name, theirs, first)
+        if alignment.port.graph.discarded and _kernel_count(alignment.port) < _kernel_count(theirs):
+            whole = self._with_discarded(alignment)
+            if _kernel_count(whole.port) == _kernel_count(theirs):
+                if _mistakes((aligned := self._sweep(whole, first)).alignment):
+                    return aligned
+                self.mapping.truncate(links)
+        aligned = self._sweep(alignment, first)
         if not _is_clean(alignment) and (alignment.port.graph.escapes or not alignment.diagnoses):
             return self._with_one_probe(name, theirs, links)
         if alignment.port.graph.discarded and _mistakes(alignment) > 1:
@@ -211,7 +218,29 @@ class Passes:
         return Probe(theirs, givens.jittered(theirs), probe.WITNESS)
 
     def port_graph(self, name: PassName, batch: Mapping[str, torch.Tensor]) -> Graph:
-        return record_program(self.port, name, batch)
+        graph = record_program(self.port, name, batch)
+        tables = self._fixed_tables(graph)
+        return record_program(self.port, name, batch, constants=tables) if tables else graph
+
+    def _fixed_tables(self, graph: Graph) -> set[str]:
+        """Buffers that a layer is applied to, such as positions or a graph's edges, and that the reference computes.
+
+        As weights, they would make the layer seem a mere preparation of its kernel.
+        """
+        stored = {math.prod(weight.shape) for weight in self.reference.weights.values() if not weight.trainable}
+
+        def is_fixed(leaf: Node) -> bool:
+            is_buffer = not isinstance(self.port.tensor(leaf.name), torch.nn.Parameter)
+            return is_buffer and leaf.name not in graph.updated and leaf.size not in stored
+
+        found: set[str] = set()
+        for node in (node for node in graph.static if node.kind in ("matmul", "convolution")):
+            read = [[leaf for leaf in graph.static[item] if leaf.kind == "weight"] for item in node.inputs]
+            fixed = [leaves for leaves in read if all(map(is_fixed, leaves))]
+            # Spectral norm's buffers are vectors.
+            if len(fixed) == 1 and all(sum(length > 1 for length in item.shape) > 1 for item in node.inputs):
+                found.update(leaf.name for leaf in fixed[0])
+        return found
 
     def _alignment(self, name: PassName, theirs: Structure, axes: inputs.Axes, graph: Graph | None = None) -> Alignment:
         batch = self.port_batch(self.reference.batch(name), axes)
@@ -227,6 +256,7 @@ class Passes:
             )
             partners = (option.reference for unit in biased for option in alignment.pairer.partners.get(unit, ()))
             if key in self._silent or any(map(theirs.norm_after, partners)):
+                self._silent.add(key)  # in training mode, a batch norm is not known by its stored mean
                 return torch.zeros_like(built)
             return probe_value(key, built, self.seed) if ours.weights[key].trainable else built
 
@@ -317,13 +347,16 @@ class Passes:
         """Where the wrong tensor is passed on, the layers that made the right one seem to be missing, and their
         neighbours take their partners. If pairing them too tells a shorter story, that is the one."""
         before, earlier = plain.alignment, self.mapping.truncate(links)
-        ours = Structure(before.port.graph.with_discarded(), before.port.weights)
-        given = (before.inputs, self.mapping, before.unpaired, before.pairer.forced, before.pairer.inference)
-        aligned = self._sweep(Alignment(before.pass_name, ours, before.reference, *given), first)
+        aligned = self._sweep(self._with_discarded(before), first)
         if 0 < _mistakes(aligned.alignment) < _mistakes(before):
             return aligned
         self.mapping.restart([*self.mapping.links[:links], *earlier])
         return plain
+
+    def _with_discarded(self, plain: Alignment) -> Alignment:
+        ours = Structure(plain.port.graph.with_discarded(), plain.port.weights)
+        given = (plain.inputs, self.mapping, plain.unpaired, plain.pairer.forced, plain.pairer.inference)
+        return Alignment(plain.pass_name, ours, plain.reference, *given)
 
     def _with_one_probe(self, name: PassName, theirs: Structure, links: int) -> AlignedPass:
         """A value taken out with .item(), or a shape that depends on data, is right only for the weights that it
@@ -339,6 +372,10 @@ class Passes:
         finally:
             self.port.restore()
         return replace(aligned, is_replayable=False)
+
+
+def _kernel_count(side: Structure) -> int:
+    return sum(leaf.size for leaf in {elements.leaf for unit in side.units for elements in unit.kernel})
 
 
 def _mistakes(alignment: Alignment) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,6 +22,7 @@ from portproof_shared.lazy import Lazy
 FLOOR = 3e-5  # a correct ResNet50 differs by 1.7e-5 end to end
 # Units in the last place by which weights are moved, to see what rounding can do. In 16 bits sums are still kept in 32.
 _UNITS, _HALF_UNITS = 32, 3
+NUDGES = (1, -1)
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -58,12 +59,13 @@ def held(
     limit: float,
     scale: float = 0.0,
     ceiling: float = CEILING,
+    nudges: Sequence[int] = NUDGES,
 ) -> bool:
     """Compare a result of the port's, which `port` gives for weights nudged in a direction, or in none."""
     rounding = torch.finfo(comparison.precision).eps
 
     def again() -> Iterator[np.ndarray]:
-        return (plain(port(direction)).numpy() for direction in (1, -1))
+        return (plain(port(direction)).numpy() for direction in nudges)
 
     ours, theirs = plain(port(0)).numpy(), plain(reference).numpy()
     ceiling = max(ceiling, 16 * rounding)

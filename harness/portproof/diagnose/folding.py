@@ -35,6 +35,7 @@ _SETTINGS = (
     "norm-statistic",
 )
 _MOST_GRAFTS = 6  # lines of one finding that are written anew
+_REBUILT = 3  # mistakes that no edit confirms
 _NEARBY = 4  # units between an extra layer and a missing one of the same kind, for them to be one that moved
 
 
@@ -76,6 +77,8 @@ def unseen(
     known = {spot for each in earlier for spot in each.spots}
     segments = {each.segment for each in counted} - {None}
     located = [each for diagnosis in diagnoses if (each := Located(diagnosis, alignment)).segment not in segments]
+    if _is_rebuilt(counted):
+        located = [each for each in located if not _is_a_guess(each.diagnosis)]
     mended = {spot for each in counted for spot in each.spots}
     located = [
         each
@@ -89,6 +92,18 @@ def unseen(
         for each in located
         if (each.spots - modes).isdisjoint(known) and (each.diagnosis.cause, each.diagnosis.group) not in same_cause
     ]
+
+
+def _is_rebuilt(told: Sequence[Located]) -> bool:
+    """With so many of the reference's parts grafted in, another pass is cut up otherwise, and grafts mislead."""
+    guessed = {(each.diagnosis.cause, each.diagnosis.group) for each in told if _is_a_guess(each.diagnosis)}
+    return len(guessed) >= _REBUILT
+
+
+def _is_a_guess(diagnosis: Diagnosis) -> bool:
+    """A graft, in a place that is not peculiar to training."""
+    is_about_training = diagnosis.cause in ("dropout", "mode") or diagnosis.cause.startswith("loss-")
+    return not diagnosis.confirmed and not is_about_training
 
 
 def findings(located: Sequence[Located], check: str, transplants: Transplants | None = None) -> list[Finding]:

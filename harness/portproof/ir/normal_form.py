@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
+
+import torch
 
 from portproof.ir import vocabulary
 from portproof.ir.node import Node
@@ -107,3 +110,27 @@ def weighted_sum(new: Maker, node: Node, product: Node, x: Node, w: Node) -> Nod
 def gain_plus_one(new: Maker, x: Node, w: Node) -> Node:
     """x + x * w is a gain of 1 + w."""
     return new.mul(x, new.add(w, 1))
+
+
+def _is_uniform(node: Node) -> bool:
+    """A sample from 0 to 1. TensorFlow 1 stretches it to its range even then."""
+    if (node.op, vocabulary.number_in(node.arguments.get("other"))) in (("mul", 1), ("add", 0)):
+        return _is_uniform(node.inputs[0])
+    return (node.kind, node.op) == ("draw", "uniform")
+
+
+def _samples_with(op: str, number: float) -> Pattern:
+    def fits(node: Node) -> bool:
+        operands = [node.arguments["self"], node.arguments["other"]]
+        orders = (operands, operands[::-1]) if node.arguments.get("alpha") == 1 else (operands,)
+        return any(isinstance(a, Node) and _is_uniform(a) and vocabulary.number_in(b) == number for a, b in orders)
+
+    return Pattern(op, where=fits)
+
+
+@rule(_samples_with("ge", 0))
+@rule(Pattern("floor", self=_samples_with("add", 1)))
+def idle_dropout(new: Maker, node: Node) -> Node:
+    """A graph switches dropout off by a rate of zero. Its mask is then no random sample."""
+    ones = torch.ones(node.shape, dtype=torch.float32 if node.is_float else torch.bool)
+    return new.keep(replace(node, op="constant", kind="constant", function=None, arguments={}, value=ones))

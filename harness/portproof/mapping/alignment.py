@@ -60,6 +60,8 @@ class Alignment:
         self.pairer = Pairer(port, reference, forced, inference)
         self.patches: dict[Node, Node] = {}
         self.diagnoses: list[Diagnosis] = []
+        self.trials = 0  # edits that diagnosis has tried
+        self.is_cut_short = False  # differences were left unexplained, for want of trials
         # As the first probe left them:
         self.is_paired = False
         self.cuts: dict[Node, Cut] = {}

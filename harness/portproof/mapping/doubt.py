@@ -54,6 +54,8 @@ def is_certain(alignment: Alignment, diagnosis: Diagnosis) -> bool:
             and _lacking(alignment, port).keys().isdisjoint(upstream)
             and not _borrowed(alignment, diagnosis)
         )
+    if not diagnosis.confirmed and _may_be_mispaired(alignment, diagnosis):
+        return False
     borrowed = _borrowed(alignment, diagnosis)
     if any(link.is_given for leaf in borrowed for link in mapping.of(leaf)):
         return False  # it may as well be map_weights() that is wrong
@@ -61,6 +63,18 @@ def is_certain(alignment: Alignment, diagnosis: Diagnosis) -> bool:
         return True
     ours, theirs = (sum(_lacking(alignment, side).values()) for side in (port, alignment.reference))
     return ours != theirs or diagnosis.cause != "unexplained"
+
+
+def _may_be_mispaired(alignment: Alignment, diagnosis: Diagnosis) -> bool:
+    """Whether it lies at or behind layers that may pair otherwise. The first such difference is still the port's."""
+    crossed = {unit.site for unit in alignment.pairer.crossed()}
+
+    def is_behind(each: Diagnosis) -> bool:
+        return not crossed.isdisjoint(ancestry([*each.blamed, *each.counterparts])[0])
+
+    first = next(filter(is_behind, alignment.diagnoses), None) if crossed else None
+    is_about_layers = diagnosis.cause in ("extra-layer", "missing-layer", "wiring", "unexplained")
+    return first is not None and is_about_layers and is_behind(diagnosis) and diagnosis is not first
 
 
 def reason(alignment: Alignment) -> str:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from portproof.ir.node import Node
+from portproof.ir.node import Node, ancestry
 from portproof.mapping.baking import FoldableLayer, baked
 from portproof.mapping.elements import Elements, behind_views
 from portproof.mapping.families import families
@@ -87,6 +88,13 @@ class Pairer:
                 theirs = [link.reference.leaf for link in links]
                 if any(mapping.lacks(Elements.whole(leaf)) for leaf in (*ours, *theirs)):
                     options[0] = replace(options[0], fits=False)
+
+    def crossed(self) -> list[Unit]:
+        """Layers of both sides that have no partner although they fit each other: their neighbours may be mistaken."""
+        ours = [unit for unit in self.port.units if unit.kind == "linear" and unit not in self.partners]
+        theirs = [other for other in self.reference.units if other.kind == "linear" and not self.takers.get(other)]
+        pairs = (pair for pair in itertools.product(ours, theirs) if not self._mismatch(*pair))
+        return list(dict.fromkeys(unit for pair in pairs for unit in pair))
 
     def _was_paired_with_family(self, unit: Unit) -> bool:
         return any(unit in option.members[1:] for option in self.partners.get(unit, ()))
@@ -242,6 +250,12 @@ class Pairer:
         if not partners or any(not self.port.upstream[source] for source in sources if source not in self.partners):
             frontier += [other for other in self.reference.units if not self.reference.upstream[other]]
         near = dict.fromkeys(frontier, 0.0)
+        # The keys and values that belong with a query, where the reference takes them from further back.
+        for taken in (other for other in frontier if other.kind == "linear" and self.takers.get(other)):
+            merged = (
+                other for later in self.reference.downstream[taken][:1] for other in self.reference.upstream[later]
+            )
+            near |= {o: 0.1 for o in merged if o not in near and self.is_free(o) and _is_alike(o, taken)}
         for _ in range(6):
             onward = {}
             for other in frontier[:12]:
@@ -304,6 +318,7 @@ class Pairer:
         return 0.0 if fits else _MISFIT[unit.kind]
 
     def _by_structure(self, unit: Unit, candidates: dict[Unit, float], near: dict[Unit, float]) -> list[Unit]:
+        candidates = {o: max(skip, _FAR * self._leaps(unit, o)) for o, skip in candidates.items()}
         costs = {
             other: skip + self._mismatch(unit, other) + self._onward(unit, other, _LOOKAHEAD) + self._apart(unit, other)
             for other, skip in candidates.items()
@@ -319,6 +334,14 @@ class Pairer:
         ]
         alike = [other for other in beside if not self._mismatch(unit, other)]
         return sorted({best, *alike}, key=lambda other: (costs[other], other.site.index))
+
+    def _leaps(self, unit: Unit, other: Unit) -> bool:
+        """Whether `other` seems next only along a skip, past a whole block that has no partners yet."""
+        options = (option for source in self.port.upstream[unit] for option in self.partners.get(source, ()))
+        reached = max((option.reference.site.index for option in options), default=other.site.index)
+        between = ancestry(other.site.inputs, lambda node: node.index <= reached)[0]
+        passed = (each for node in between for each in self.reference.starting_at.get(node, ()))
+        return sum(each.kind == "linear" and self.is_free(each) for each in passed) > 1
 
     def _apart(self, unit: Unit, other: Unit) -> float:
         """Small, and zero if the two units' nearest sources are partners."""
@@ -364,3 +387,7 @@ def _part(unit: Unit) -> object:
 
 def _is_lookup(unit: Unit) -> bool:
     return unit.site.kind == "move"
+
+
+def _is_alike(unit: Unit, other: Unit) -> bool:
+    return unit.kind == "linear" and unit.kernel[0].shape == other.kernel[0].shape

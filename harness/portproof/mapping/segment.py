@@ -128,6 +128,7 @@ class Segment:
 
     def attempt(self, patches: Patches, grafted: Collection[Node] = ()) -> Trial | None:
         """None if the edit makes no tensor agree. The `grafted` nodes agree by construction, and so do not count."""
+        self.alignment.trials += 1
         replay = self.edited(patches)
         try:
             error = self.compare(replay.value(self.end), self.value(self.goal))[0]

@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -46,7 +46,12 @@ class Solution:
     agrees: bool  # the two regions give the same values too, not only the same gradients
 
 
-Memory = dict[Unit, dict[tuple[object, ...], list[Solution]]]
+@dataclass
+class Memory:
+    """Of one sweep's searches."""
+
+    found: dict[Unit, dict[tuple[object, ...], list[Solution]]] = field(default_factory=dict)
+    in_vain: int = 0  # searches that no values confirmed; a port that is built otherwise has many
 
 
 @dataclass(frozen=True)
@@ -128,14 +133,15 @@ class Solver:
             len(self._cuts),
             frozenset((link.port.key, link.reference.key) for link in links),
         )
-        known = self._memory.setdefault(unit, {})
+        known = self._memory.found.setdefault(unit, {})
         if key not in known and sum(not found for (held, *_), found in known.items() if held is holds) > 1:
             return []
         if key not in known:
-            in_vain = sum(not found for each in self._memory.values() for found in each.values())
-            trials = max(_TRIALS >> max(len(known), in_vain // 2), _FEWEST_TRIALS)
+            fewest = _FEWEST_TRIALS // 4 if len(self._alignment.diagnoses) > 2 else _FEWEST_TRIALS
+            trials = max(_TRIALS >> max(len(known), self._memory.in_vain // 2), fewest)
             known[key] = self._solve(unit, candidates, trials) or self._behind_a_fault(unit, candidates)
             known[key] = known[key] or self._by_place(unit, candidates)
+            self._memory.in_vain += not any(each.agrees for each in known[key])
         return known[key]
 
     def _may_hold(self, other: Unit, unit: Unit) -> bool:

@@ -29,6 +29,8 @@ from portproof.mapping.units import Unit
 
 PATIENCE = 7  # layers that may differ in a row and yet cancel, as a bias does in the next batch norm
 FIXES_PER_SEGMENT = 4
+# Edits that are tried in one pass, and so many more for each unit. A port that needs more is built otherwise.
+TRIALS, TRIALS_PER_UNIT = 1000, 20
 
 
 class Explainer(Protocol):
@@ -89,7 +91,7 @@ class Sweep:
         self._broken: set[Node] = set()
         self._hints: list[Layout] = []
         self._ties = Ties()
-        self._solved: Memory = {}
+        self._solved = Memory()
         self._ending: dict[Node, Unit] = {unit.end: unit for unit in alignment.port.units}
         self._fixes: dict[Node, int] = {}
         self._given_up: set[Node] = set()
@@ -129,7 +131,10 @@ class Sweep:
                 if failure is None:
                     break
                 met = wanted[: [goal.end for goal in wanted].index(failure[1])]
-            if not self._pair_otherwise(*failure, met):
+            if alignment.diagnoses and alignment.trials > TRIALS + TRIALS_PER_UNIT * len(alignment.port.units):
+                alignment.is_cut_short = True
+                self._apply(failure[0], None)
+            elif not self._pair_otherwise(*failure, met):
                 self._explain(failure[0], explainer)
         if not alignment.is_paired:
             alignment.pairer.mark_leftovers(alignment.mapping)
@@ -375,6 +380,7 @@ class Sweep:
         origin = suspect.end.origin
 
         def clears() -> bool:
+            self.alignment.trials += 5 * bool(self.alignment.diagnoses)
             self._undo(start)
             is_clear = self._clears(suspect, stop)
             return is_clear and (suspect.end in self._position or self._first_failing(met) is None)
@@ -448,4 +454,4 @@ class Sweep:
         start = min((self._position[node] for node in touched if node in self._position), default=len(self._steps))
         self._undo(start)
         self.alignment.patches.update(patches)
-        self._solved.clear()
+        self._solved.found.clear()

@@ -81,7 +81,7 @@ def _equal(first: Any, second: Any) -> bool:
     if first is second:
         return True
     if isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor):
-        return first.shape == second.shape and torch.equal(first, second)
+        return first.shape == second.shape and torch.equal(first.to_dense(), second.to_dense())
     if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
         return np.array_equal(first, second)
     if isinstance(first, Mapping) and isinstance(second, Mapping):
@@ -101,6 +101,7 @@ def restore(slots: list[Attribute], values: Snapshot) -> None:
 
 
 def shown(value: Any) -> str:
+    value = value.to_dense() if isinstance(value, torch.Tensor) else value
     if isinstance(value, torch.Tensor) and value.numel() and bool((value == value.flatten()[0]).all()):
         value = value.flatten()[0].item()
     if isinstance(value, int | float):

@@ -14,7 +14,7 @@ from portproof.checks.judging import observed_probe
 from portproof.checks.losses import frozen
 from portproof.checks.losses.backward import Backward, GradientMismatch
 from portproof.checks.passes import AlignedPass
-from portproof.checks.real import RealRun, Tensors, held
+from portproof.checks.real import NUDGES, RealRun, Tensors, held
 from portproof.frontends.reference import tensors
 from portproof.ir.lines import interleaved
 from portproof.ir.node import Graph, Node
@@ -80,13 +80,24 @@ def check(run: RealRun, aligned: AlignedPass, can_replay: bool, outcome: Outcome
     upstream = comparison.differing(*MODEL_CHECKS, "losses")
     upstream -= {key for each in outcome.findings if "l2" in each.evidence for key in each.explains}
     expected = _expected(comparison, run.observed, outcome.findings)
-    real = _held_to(comparison, ledger, lambda way: run.result(way).gradients, expected)
-    wrong = [each for each in real.values() if each.differs]
-
     alone = ledger.owe("gradients", _ALONE)
     findings, shares, reached = _layer_by_layer(comparison, aligned, alone) if can_replay else ([], {}, None)
+    # One nudge may miss the very kink that TensorFlow's rounding flipped. With the layers shown right, more are tried.
+    nudges = (*NUDGES, 4, -4) if alone.agrees else NUDGES
+    real = _held_to(comparison, ledger, lambda way: run.result(way).gradients, expected, nudges)
+    wrong = [each for each in real.values() if each.differs]
     if alone.is_open:
         ledger.skip(*alone.key, "portproof's copy of the reference can't follow it. The real gradients were compared.")
+    # On a line that is wrong already, the gradient is that of our stand-in for its fix.
+    faulty = {
+        place
+        for each in comparison.findings
+        if comparison.fails([each]) and not each.confirmed
+        for place in each.where[:1]
+    }
+    if any(faulty.intersection(each.where[:1]) for each in findings):
+        findings = [each for each in findings if not faulty.intersection(each.where[:1])]
+        alone.follows |= upstream
     outcome.findings += [each.explaining(alone, *wrong) for each in findings]
     if reached is None:
         reached = {name for name, gradient in expected.items() if gradient.any()}
@@ -157,7 +168,11 @@ def _sampled(comparison: Comparison, ours: Tensors) -> dict[str, torch.Tensor]:
 
 
 def _held_to(
-    comparison: Comparison, ledger: Ledger, ours: Callable[[int], Tensors], expected: Tensors
+    comparison: Comparison,
+    ledger: Ledger,
+    ours: Callable[[int], Tensors],
+    expected: Tensors,
+    nudges: Sequence[int] = NUDGES,
 ) -> dict[str, Obligation]:
     names = list(expected)
     sizes = [root_mean_square(value.nan_to_num(0, 0, 0).numpy()) for value in expected.values()]
@@ -180,6 +195,7 @@ def _held_to(
                 limit,
                 scale,
                 REAL_CEILING,
+                nudges,
             )
         elif any(link.role == "same" for link in comparison.mapping.of_reference(name)):
             ledger.forget([owed.key])  # frozen in the port, which has an entry of its own

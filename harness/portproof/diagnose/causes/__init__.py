@@ -69,6 +69,7 @@ PROPOSERS: tuple[Proposer, ...] = (
     layer_order.propose,
     wiring.propose_outputs,
     scale.propose,
+    table.propose,
 )
 LOSS_PROPOSERS: tuple[Proposer, ...] = (
     loss_logits.propose,

@@ -65,7 +65,7 @@ def explain(difference: Difference) -> Diagnosis | None:
             return Diagnosis("mode", problem, fix, *does, group="never on", ways=own)
         problem = "The reference has dropout that the port lacks, at {layers}."
         return Diagnosis("dropout", problem, fix, *does, group=f"missing {_shared(theirs)}", missing=does[1], ways=own)
-    if does[0] == does[1] and _rate(alignment.port, ours) is None:
+    if does[0] == does[1] and (rate is None or _shared(ours) == "elements"):
         return None  # the noise is alike; what is done with it differs
     if rate is not None and _shared(ours) == _shared(theirs):
         shown = number(round(rate, 6))

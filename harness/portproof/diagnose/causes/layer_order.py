@@ -26,10 +26,22 @@ def propose(segment: Segment) -> Iterator[Diagnosis]:
             if _is_sum(now) and _is_activation(before):
                 edit = before.rewired({before.inputs[0]: now.rewired({inner: before.inputs[0]})})
                 yield _worded(before, (inner, node), theirs, {node: edit}, is_early=True)
+                if inner is now.inputs[0] and (both := _unactivated(segment, now)):
+                    edit = before.rewired({before.inputs[0]: now.rewired(both)})
+                    yield _worded(before, (inner, node), theirs, {node: edit}, is_early=True, on_both=True)
             elif _is_activation(now) and _is_sum(before):
                 for part in before.inputs:
                     edit = before.rewired({part: now.rewired({inner: part})})
                     yield _worded(now, (node, inner), theirs, {node: edit}, is_early=False)
+                edit = before.rewired({part: now.rewired({inner: part}) for part in before.inputs})
+                yield _worded(now, (node, inner), theirs, {node: edit}, is_early=False, on_both=True)
+
+
+def _unactivated(segment: Segment, total: Node) -> dict[Node, Node]:
+    """What each part of a sum is before its activation, if both have the same one."""
+    first, second = parts = [segment.now(item) for item in total.inputs]
+    is_alike = first.op == second.op and all(map(_is_activation, parts))
+    return {item: segment.now(item).inputs[0] for item in total.inputs if is_alike}
 
 
 def _is_sum(node: Node) -> bool:
@@ -41,13 +53,18 @@ def _is_activation(node: Node) -> bool:
 
 
 def _worded(
-    activation: Node, blamed: tuple[Node, ...], theirs: tuple[Node, ...], patches: dict[Node, Node], is_early: bool
+    activation: Node,
+    blamed: tuple[Node, ...],
+    theirs: tuple[Node, ...],
+    patches: dict[Node, Node],
+    is_early: bool,
+    on_both: bool = False,
 ) -> Diagnosis:
     name = spelling(activation)
-    does = (f"x + {name}(y)", f"{name}(x + y)")[:: 1 if is_early else -1]
+    does = (f"{f'{name}(x)' if on_both else 'x'} + {name}(y)", f"{name}(x + y)")[:: 1 if is_early else -1]
     problem = f"The activation comes {'before' if is_early else 'after'} the sum in {{layers}}, unlike the reference's."
     fix = f"Write {does[1]}."
-    own = ways.moved(activation, blamed[1], None) if is_early else {}
+    own = ways.moved(activation, blamed[1], None) if is_early and not on_both else {}
     return Diagnosis(
         "layer-order", problem, fix, does[0], does[1], blamed, theirs, patches, True, group=fix, line="call", ways=own
     )

@@ -13,6 +13,8 @@ from portproof.mapping.structure import Structure
 from portproof.mapping.units import Unit
 from portproof.mapping.words import kind_in_words
 
+_WIDTHS = ("in_features", "out_features")
+
 
 def misfits(alignment: Alignment) -> Iterator[Diagnosis]:
     """A wrong width makes the next layers wrong too, so each run of them is told once, at its first layer."""
@@ -29,6 +31,13 @@ def misfits(alignment: Alignment) -> Iterator[Diagnosis]:
             problem = f"The {kind_in_words(unit)} has another shape than the reference's in {{layers}}."
             blamed, theirs = (unit.site,), (option.reference.site,)
             used, wanted = _settings(alignment.port, unit), _settings(alignment.reference, option.reference)
+            if not follows and all(used.get(name) != wanted.get(name, used.get(name)) for name in _WIDTHS):
+                # What comes before agrees, so with another number of inputs it reads something else.
+                problem = "From {layers} on, the port is built otherwise: this layer reads and gives other widths."
+                fix = "Compare the two by hand from here; no setting of one layer mends it."
+                yield Diagnosis("wiring", problem, fix, *does, blamed, theirs, line="call")
+                first = None
+                continue
             own = ways.setting(unit.site, **{name: value for name, value in wanted.items() if used.get(name) != value})
             if (
                 "kernel_size" in wanted

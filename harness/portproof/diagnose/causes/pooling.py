@@ -50,6 +50,6 @@ def explain(difference: Difference) -> Diagnosis | None:
         if is_picked and pools.having("pool", "reduce") and not pools.is_norm:
             return Diagnosis("pooling", "One side pools where the other picks a position, in {layers}.", line="call")
     pooling = [part.having("pool", "reduce", "softmax") for part in (ours, theirs)]
-    if not all(pooling):
+    if not all(pooling) or any(part.having("convolution") for part in parts):
         return None
     return Diagnosis("pooling", "The pooling differs from the reference's in {layers}.", blamed=tuple(pooling[0]))

@@ -113,7 +113,7 @@ def _legacy_ways(node: Node, other: Node) -> Ways:
 def explain(difference: Difference) -> Diagnosis | None:
     """One side resizes in one operation, and the other in several, or not at all."""
     ours, theirs = (next(iter(part.having("resize")), None) for part in (difference.ours, difference.theirs))
-    if not (ours or theirs):
+    if not (ours or theirs) or not difference.has_same_inputs:
         return None
     repeats = difference.theirs.having("expand", "repeat", "cat", "index_select")
     settings = next(_stock(theirs), {}) if theirs else {"mode": "nearest"} if repeats else {}

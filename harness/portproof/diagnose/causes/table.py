@@ -2,12 +2,49 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 import torch
 
+from portproof.diagnose.editing import port_nodes, reference_nodes
 from portproof.diagnose.grafting import Difference, Part
 from portproof.ir.node import Node, ancestry
 from portproof.ir.vocabulary import number_in
 from portproof.mapping.diagnosis import Diagnosis
+from portproof.mapping.matching import relative_error
+from portproof.mapping.segment import Segment
+
+
+def propose(segment: Segment) -> Iterator[Diagnosis]:
+    """A fixed matrix, such as a graph's edges or a filter bank, may be read many times between two cut points."""
+    ours, theirs = _products(port_nodes(segment, "matmul")), _products(reference_nodes(segment, "matmul"))
+    if [matrix.shape for _, matrix in ours] != [matrix.shape for _, matrix in theirs]:
+        return
+    wrong = [
+        (node, matrix, other, wanted)
+        for (node, matrix), (other, wanted) in zip(ours, theirs, strict=True)
+        if relative_error(matrix.value, wanted.value) > segment.tolerance and node not in segment.alignment.patches
+    ]
+    if wrong:
+        node, matrix, other, wanted = wrong[0]
+        is_turned = relative_error(matrix.value.t(), wanted.value) <= segment.tolerance
+        yield Diagnosis(
+            "scale",
+            "A fixed matrix differs from the reference's in {layers}.",
+            "Transpose it." if is_turned else "Compute it as the reference does: compare its values and their order.",
+            f"multiplies by another matrix of shape {matrix.shape}",
+            f"multiplies by a matrix of shape {wanted.shape}",
+            (node, matrix),
+            (other,),
+            {node: node.rewired({matrix: replace(matrix, value=wanted.value)}) for node, matrix, _, wanted in wrong},
+            group="matrix",
+            line="call",
+        )
+
+
+def _products(nodes: list[Node]) -> list[tuple[Node, Node]]:
+    return [(node, item) for node in nodes for item in node.inputs if item.kind == "constant" and len(item.shape) == 2]
 
 
 def explain(difference: Difference) -> Diagnosis | None:

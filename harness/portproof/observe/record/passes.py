@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -33,9 +33,14 @@ def _call(program: Program, name: PassName, batch: Batch) -> Tensors:
 
 
 def record_program(
-    program: Program, name: PassName, batch: Batch, side: Side = "port", recorder: Recorder | None = None
+    program: Program,
+    name: PassName,
+    batch: Batch,
+    side: Side = "port",
+    recorder: Recorder | None = None,
+    constants: Collection[str] = (),
 ) -> Graph:
-    """The program is left as it was."""
+    """The program is left as it was. The buffers named in `constants` are recorded as their values."""
     if any(is_lazy(parameter) for parameter in program.model.parameters()):
         with torch.no_grad():
             run_pass(program, "eval", batch)
@@ -46,14 +51,14 @@ def record_program(
     batch = {key: value.clone() for key, value in batch.items()}
     for key, tensor in batch.items():
         recorder.leaf("input", key, tensor)
-    names = list(program.built)
+    names = [key for key in program.built if key not in constants]
     for key in names:
         recorder.leaf("weight", key, program.tensor(key))
     with program.untouched():
         with _following_modules(program.model, recorder), recorder.recording():
             outputs = _call(program, name, batch)
         graph = recorder.finish(outputs, {key: program.tensor(key) for key in names})
-    return record_program(program, name, batch, side) if program.find_weights() else graph
+    return record_program(program, name, batch, side, constants=constants) if program.find_weights() else graph
 
 
 @contextlib.contextmanager

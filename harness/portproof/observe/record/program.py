@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import inspect
 import random
 import warnings
@@ -212,11 +213,30 @@ class Program:
         with setting.on_cpu() if self.device == "cpu" else contextlib.nullcontext(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             with self.functions.running(f"model.train() in {self.functions.label}"):
-                self.model.train(training)
+                _set_mode(self.model, training)
             yield
 
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
+
+
+def _set_mode(module: nn.Module, training: bool) -> None:
+    """Research code may have a train() of its own that runs a whole training, which must not be called."""
+    if all(_train_sets_mode(type(each)) for each in module.modules()):
+        module.train(training)
+        return
+    module.training = training
+    for child in module.children():
+        _set_mode(child, training)
+
+
+@functools.cache
+def _train_sets_mode(cls: type[nn.Module]) -> bool:
+    first = next(iter(list(inspect.signature(cls.train).parameters.values())[1:]), None)
+    if first is None:
+        return False
+    is_named = first.name in ("mode", "train", "training", "is_training", "flag")
+    return is_named or first.kind is first.VAR_POSITIONAL or isinstance(first.default, bool)
 
 
 def coarsest(types: Iterable[torch.dtype]) -> torch.dtype:
