@@ -230,3 +230,28 @@ def test_layers_that_are_kept_under_the_name_of_a_method():
 
     report = portproof.compare(spelling(lambda m, x: m.f(x) * m.g, f=dense(6, 2), g=2), build, (4, 6))
     assert_passes(report)
+
+
+def test_experts_that_get_only_their_own_tokens():
+    def dense(m, x):
+        gate = F.one_hot((x @ m.router).argmax(-1), 3) * (x @ m.router).softmax(-1)
+        hidden = torch.einsum("bd,edf->bef", x, m.up).tanh()
+        return torch.einsum("be,bef,efd->bd", gate, hidden, m.down)
+
+    def routed(m, x, act=torch.tanh):
+        out, (share, chosen) = torch.zeros_like(x), (x @ m.router).softmax(-1).max(-1)
+        for number, (up, down) in enumerate(m.experts):
+            (rows,) = torch.where(chosen == number)
+            out.index_add_(0, rows, down(act(up(x[rows]))) * share[rows, None])
+        return out
+
+    def experts():
+        return nn.ModuleList(nn.ModuleList([nn.Linear(4, 5, False), nn.Linear(5, 4, False)]) for _ in range(3))
+
+    reference = spelling(dense, router=(4, 3), up=(3, 4, 5), down=(3, 5, 4))
+    right, wrong = (
+        compare(reference, spelling(function, router=(4, 3), experts=experts), (24, 4))
+        for function in (routed, lambda m, x: routed(m, x, torch.sigmoid))
+    )
+    assert right.verdict == "pass", str(right)
+    assert wrong.verdict != "pass"

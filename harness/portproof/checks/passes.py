@@ -19,7 +19,7 @@ from portproof.frontends.probe_values import probe_value
 from portproof.frontends.reference import Reference, tensors
 from portproof.ir.node import Graph, Node
 from portproof.ir.reference import PassName, WeightSet
-from portproof.mapping import inputs, probe
+from portproof.mapping import doubt, guesses, inputs, probe
 from portproof.mapping.alignment import Alignment, Goal, result_of
 from portproof.mapping.diagnosis import Diagnosis
 from portproof.mapping.effects import drop_what_cancels
@@ -137,6 +137,14 @@ class Passes:
                 self._values("built"),
             ):
                 yield equal
+            best = min(tried, key=lambda each: each[0])
+            self.mapping.restart(best[2])
+            if doubt.could_be_mapped(best[1].alignment):
+                for guess in list(guesses.guesses(best[1].alignment)):
+                    yield [*(link for link in best[2] if link.is_given), *guess]
+                    if guesses.is_confirmed(tried[-1][1].alignment, guess):
+                        return
+                    tried.pop()
 
         for links in proposals():
             self.mapping.restart(links)

@@ -141,7 +141,7 @@ class StoredState:
                     "Update it in training mode by the reference's rule, under torch.no_grad().",
                     confirmed=True,
                     port=tuple(wrong),
-                    where=interleaved([_writes(aligned, wrong), *(port.made_at(port.built[name]) for name in wrong)]),
+                    where=(*_writes(aligned, wrong), *interleaved(port.made_at(port.built[name]) for name in wrong)),
                     error=max(owed.entry.error or 0.0 for owed in wrong.values()),
                 ).explaining(*wrong.values())
             )
@@ -182,7 +182,8 @@ def _of_norms(alignment: Alignment, names: Iterable[str]) -> list[str]:
 
 def _writes(aligned: AlignedPass | None, names: Iterable[str]) -> list[Place]:
     updated = aligned.alignment.port.graph.updated if aligned else {}
-    return [place for name in names if name in updated for place in updated[name].origin.places[:1]]
+    written = sorted((updated[name] for name in names if name in updated), key=lambda node: node.index)
+    return [place for node in written for place in node.origin.places[:1]]  # a later write may only follow
 
 
 def pair_by_trial(run: RealRun, alignment: Alignment) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from portproof.diagnose import causes, repeats, ways
-from portproof.diagnose.causes import Explainer, Proposer
+from portproof.diagnose.causes import Explainer, Proposer, noise
 from portproof.diagnose.grafting import (
     Difference,
     Part,
@@ -55,6 +55,7 @@ class Search:
                     break
         found = (
             partial
+            or noise.of_another_kind(segment)
             or _all_at_once(segment, [proposal for _, proposal in proposals])
             or _first_of_two(segment, [proposal for _, proposal in proposals])
         )

@@ -24,6 +24,7 @@ from portproof.diagnose.causes import (
     loss_scale,
     mask,
     mode,
+    noise,
     non_finite,
     norm_epsilon,
     norm_statistic,
@@ -49,6 +50,7 @@ Explainer = Callable[[Difference], Diagnosis | None]
 
 PROPOSERS: tuple[Proposer, ...] = (
     non_finite.propose,
+    noise.propose,
     frames.propose,
     padding.propose,
     stride.propose,

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import ast
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch.optim import Optimizer
 
+from portproof.ir.place import Place
 from portproof.observe.events.build import BuildLog, Moment
 from portproof.observe.events.lines import argument_lines, first_unshared
 from portproof.observe.events.steps import BackwardPass, StepLog
 from portproof.report.finding import Finding
 from portproof.report.text import counted
+from portproof.source import reading
+from portproof.source.edits import Insert, Move
 
 
 def order_findings(log: StepLog, names: Mapping[int, str], check: str) -> list[Finding]:
@@ -38,7 +42,7 @@ def _never_cleared(log: StepLog, names: Mapping[int, str], check: str) -> Findin
     port = _named((key for step in steps for key in step.carried), names)
     old = next(iter(steps[0].carried.values()))
     new = [event for event in log.backwards if event.steps_before <= log.steps.index(steps[0])][-1]
-    return Finding(
+    finding = Finding(
         "zero-grad",
         "error",
         check,
@@ -49,6 +53,20 @@ def _never_cleared(log: StepLog, names: Mapping[int, str], check: str) -> Findin
         where=tuple(dict.fromkeys((*new.places[:1], *steps[0].places[:1], *old.places[:1], *new.places[1:]))),
         port_does="adds each new gradient to an old one",
     )
+    for step, backward in zip(_own(steps[0].places), _own(new.places), strict=False):
+        if isinstance(call := reading.syntax(step), ast.Call) and isinstance(call.func, ast.Attribute):
+            is_scaler = call.args and "closure" not in ast.unparse(call.args[0])
+            clear = f"{ast.unparse(call.args[0] if is_scaler else call.func.value)}.zero_grad()"
+            finding = finding.proposing(Insert(backward, clear)).proposing(Insert(step, clear, after=True))
+    return finding
+
+
+def _own(places: Sequence[Place]) -> list[Place]:
+    return [place for place in places if not place.library][:1]
+
+
+def _moved(finding: Finding, call: Sequence[Place], to: Sequence[Place], after: bool) -> Finding:
+    return finding.proposing(*(Move(at, there, after) for at, there in zip(_own(call), _own(to), strict=False)))
 
 
 def _cleared_too_soon(log: StepLog, names: Mapping[int, str], check: str) -> Finding | None:
@@ -57,7 +75,7 @@ def _cleared_too_soon(log: StepLog, names: Mapping[int, str], check: str) -> Fin
     if not steps or 2 * len(steps) < len(log.steps_of(steps[0].optimizer)):
         return None
     event = next(iter(steps[0].wiped.values()))
-    return Finding(
+    finding = Finding(
         "zero-grad",
         "error",
         check,
@@ -67,6 +85,7 @@ def _cleared_too_soon(log: StepLog, names: Mapping[int, str], check: str) -> Fin
         port=_named(steps[0].wiped, names),
         where=(*event.cleared_at[:1], *steps[0].places[:1], *event.places),
     )
+    return _moved(_moved(finding, event.cleared_at, event.places, False), event.cleared_at, steps[0].places, True)
 
 
 def _passes_discarded(log: StepLog, check: str) -> Finding | None:
@@ -81,7 +100,7 @@ def _passes_discarded(log: StepLog, check: str) -> Finding | None:
     before_steps = Counter(event.steps_before for event in lost)
     if len(before_steps) < max(2, 0.75 * len(log.steps)):
         return None
-    return Finding(
+    finding = Finding(
         "zero-grad",
         "error",
         check,
@@ -90,6 +109,7 @@ def _passes_discarded(log: StepLog, check: str) -> Finding | None:
         confirmed=True,
         where=(*lost[0].cleared_at[:1], *lost[0].places),
     )
+    return _moved(finding, lost[0].cleared_at, log.steps[0].places, True)
 
 
 def _clipped_in_vain(log: StepLog, check: str) -> Finding | None:
