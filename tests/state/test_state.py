@@ -153,3 +153,26 @@ def test_a_short_batch_and_a_batch_of_one_must_work(compared, edit, said):
     finding = only_error(compared(edit))
     assert said in finding.message
     assert edit[1] in finding.where[0].source
+
+
+def test_a_learnt_table_that_moves_in_evaluation_mode_is_not_to_be_cleared(make_folder):
+    source = """
+        import torch
+
+        class Centred(torch.nn.Linear):
+            def __init__(self):
+                super().__init__(3, 2)
+                self.register_buffer("centre", torch.ones(3))
+
+            def forward(self, x):
+                result = super().forward(x - self.centre)
+                if self.training:
+                    self.centre.lerp_(x.mean(0), 0.1)
+                return result
+
+        build = Centred
+    """
+    wrong = source.replace("if self.training", "if len(x)")
+    files = {"reference.py": source, "port.py": wrong, "port.toml": "[inputs.x]\nshape = [4, 3]"}
+    finding = only_error(portproof.compare(make_folder(files)))
+    assert "if len(x)" in finding.where[0].source and "+        if self.training:" in finding.diff

@@ -27,6 +27,7 @@ BUDGET = 500  # trials for one segment
 WORK = 4e8  # and the elements that they may compute in all
 # A graft that repairs the whole segment wins over one that is this much smaller and repairs only a part.
 MARGIN = 2
+_LONGEST_CODE = 240  # characters; the line of the reference says more than a longer formula
 _ROOTS = ("sqrt", "rsqrt", "pow", "std", "linalg_vector_norm")
 
 
@@ -171,6 +172,8 @@ class Difference:
 def as_the_reference(theirs: Part) -> str:
     if not theirs.dynamic:
         return "Pass the tensor on unchanged."
+    if len(theirs.as_code) > _LONGEST_CODE:
+        return "Compute it as the reference does."
     layout = " (in its order of axes)" if theirs.having("reduce", "softmax", "move") else ""
     return f"Compute it as the reference does{layout}: {theirs.as_code}."
 

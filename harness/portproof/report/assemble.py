@@ -122,7 +122,7 @@ def _report(
         not_compared=omissions,
         coverage=whole.coverage,
         findings=tuple(
-            replace(each, where=_readable(each.where, folder), reference_where=_readable(each.reference_where, folder))
+            replace(each, where=readable(each.where, folder), reference_where=readable(each.reference_where, folder))
             for each in findings
         ),
         remarks=tuple(dict.fromkeys(whole.remarks)),
@@ -130,7 +130,7 @@ def _report(
         losses=tuple(whole.losses),
         curves=whole.curves,
         rates=whole.rates,
-        loads=tuple(replace(event, where=_readable(event.where, folder)) for event in whole.loads),
+        loads=tuple(replace(event, where=readable(event.where, folder)) for event in whole.loads),
         samples=tuple(whole.samples),
         strict=strict,
         next_layer=whole.next_layer,
@@ -144,7 +144,7 @@ def _reasons(check: str, status: Status, entries: Iterable[Entry], omissions: It
     return " ".join([reason for reason in reasons if reason != NOT_REACHED][:_MOST_REASONS] or reasons)
 
 
-def _readable(places: Iterable[Place], folder: Path | None) -> tuple[Place, ...]:
+def readable(places: Iterable[Place], folder: Path | None) -> tuple[Place, ...]:
     """The user's places first, each once, with its text and a path relative to the folder."""
     unique: dict[tuple[str, int], Place] = {}
     for place in sorted(places, key=lambda place: place.library):

@@ -13,10 +13,12 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from portproof.app.repair import progress
+from portproof.ir.place import Place
+from portproof.report.assemble import readable
 from portproof.report.finding import Finding
 from portproof.report.report import Report
 from portproof.source.draft import Draft
-from portproof.source.edits import Candidate, Edit, EditError
+from portproof.source.edits import Candidate, Edit, EditError, Remove, Replace, SetArgument
 from portproof.source.variations import numbers_in, variations
 
 _MOST_ROUNDS = 12
@@ -209,9 +211,18 @@ class _Round:
             finding,
             fix=candidate.words or finding.fix,
             confirmed=True,
+            where=self._led_by(candidate, finding.where),
             diff=self._draft.edited(candidate.edits).diff(self._draft, context=1),
             error_after_fix=left if is_measured else None,
         )
+
+    def _led_by(self, candidate: Candidate, where: tuple[Place, ...]) -> tuple[Place, ...]:
+        """The line whose change mends a finding is the line to edit, wherever the difference showed."""
+        changed = [edit.at for edit in candidate.edits if isinstance(edit, SetArgument | Replace | Remove)]
+        with self._draft.in_force():
+            lines = readable(changed, self._draft.folder.resolve())
+        shown = {(place.file, place.line) for place in where[:3]}
+        return (*lines[:1], *where) if shown.isdisjoint((place.file, place.line) for place in lines) else where
 
 
 def _own(finding: Finding, guesses: bool) -> list[Candidate]:

@@ -81,6 +81,8 @@ def coverage(comparison: Comparison) -> Outcome:
     idle = [
         weight.layer for weight in comparison.port.weights.values() if weight.trainable and weight.name not in called
     ]
-    if idle and comparison.settings.time is None:  # a neuron's own weights are in no graph
+    # A neuron's own weights are in no graph, and neither are those of a loss that could not be recorded.
+    is_seen = "losses" in comparison.passes.aligned or not comparison.port.functions.has("losses")
+    if idle and is_seen and comparison.settings.time is None:
         outcome.remarks.append(f"The port never uses {some_of(list(dict.fromkeys(idle)), 3)}.")
     return outcome

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,13 +19,15 @@ from portproof.observe.slots import ABSENT, Attribute, Snapshot
 from portproof.report.finding import Finding
 from portproof.report.text import some_of
 from portproof.source.edits import Replace
+from portproof.source.reading import read
 from portproof_shared.behaviour import NOISE, Arrays, differ, other_batch
 
 MAX_TRIALS = 8
 
 
-def unwanted_state(runner: Runner, batch: Arrays, first: Outputs) -> list[Finding]:
-    """For a port whose reference is stateless. `first` is its output for `batch` on a first call."""
+def unwanted_state(runner: Runner, batch: Arrays, first: Outputs, paired: Container[str]) -> list[Finding]:
+    """For a port whose reference is stateless. `first` is its output for `batch` on a first call, and `paired` has the
+    port's weights that stand for the reference's."""
     with runner.leaving_no_trace() as start:
         runner.forward(other_batch(batch))
         used = runner.snapshot()
@@ -58,6 +61,8 @@ def unwanted_state(runner: Runner, batch: Arrays, first: Outputs) -> list[Findin
     mismatched = [slot for slot in culprits if slot in cleared_differently and _is_setting(cleared.get(slot))]
     forgotten = [slot for slot in culprits if slot not in mismatched]
     errors = distance(first, second), distance(first, repaired)
+    if all(f"{slot.module}.{slot.name}".lstrip(".") in paired for slot in culprits):
+        return [_written_in_evaluation(runner, culprits, errors[0])]
     found = [_two_starts(runner, mismatched, start, cleared, errors)] if mismatched else []
     return found + ([_forgotten(runner, forgotten, start, errors)] if forgotten else [])
 
@@ -122,6 +127,19 @@ def _forgotten(
         fix = f"Clear {names} at the start of each forward, or define reset(model) so that it {how}."
         found = _finding(runner, culprits, f"{kept}; the reference's does not.", fix, "fir", errors)
     return replace(found, candidates=tuple(clearing.candidates(runner.program.functions, culprits, start)))
+
+
+def _written_in_evaluation(runner: Runner, culprits: list[Attribute], error: float | None) -> Finding:
+    """A codebook, say. Clearing it would lose what it has learnt."""
+    message = f"In evaluation mode the port changes {_named(culprits)}; the reference does not."
+    found = _finding(runner, culprits, message, "Update it only if self.training.", "fir", (error, None))
+    file = read(found.where[0].file)
+    around = file.around(node) if (node := file.at(found.where[0])) else ()
+    tests = [file.place(each.test) for each in around if isinstance(each, ast.If)][:1]
+    found = replace(found, cause="mode", where=(*tests, *found.where))
+    for code in ("self.training", "self.training and $it"):
+        found = found.proposing(*(Replace(test, code) for test in tests))
+    return found
 
 
 def _two_starts(

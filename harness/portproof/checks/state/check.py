@@ -63,7 +63,8 @@ def _outcome(comparison: Comparison) -> Outcome:
         outcome.findings += [] if owed.follows else [finding.explaining(owed) for finding in seen]
 
     if not behaviour.history:
-        observed(_CALLS, [] if is_sound else unwanted_state(runner, batch, first), ("mode",))
+        kept = [] if is_sound else unwanted_state(runner, batch, first, comparison.mapping.pairs)
+        observed(_CALLS, kept, ("mode",))
     elif (found := shared_state(runner, history_batches(batch), behaviour.history)) is None:
         ledger.owe(CHECK, _CALLS).leave("The reference keeps state, but the outputs already differ on the first call.")
     else:
@@ -78,7 +79,7 @@ def _outcome(comparison: Comparison) -> Outcome:
     else:
         observed(_NEIGHBOURS, [mixing_finding(runner, batch)] if is_mixed else [], MIXING_CAUSES)
     if not behaviour.takes_one:
-        ledger.skip(CHECK, _SIZES, "The reference takes no batch of one.")
+        ledger.skip(CHECK, _SIZES, "The reference takes no batch of one, or has no batch axis in its output.")
     elif is_mixed:
         ledger.skip(CHECK, _SIZES, "The port mixes its samples.")
     else:

@@ -185,7 +185,10 @@ class GraphBuilder:
 
     def _constant(self, tensor: torch.Tensor) -> Node:
         origin = self._origin_of(tensor)
-        value = tensor.detach().to("cpu", copy=True).to_dense()
+        # Forward-mode differentiation has zeros that hold no data.
+        is_blank = tensor.is_meta or tensor._is_zerotensor()
+        value = torch.zeros(tensor.shape, dtype=tensor.dtype) if is_blank else tensor.detach()
+        value = value.to("cpu", copy=True).to_dense()
         if not self.bindings.keeps_data and not value.any():
             value = value.new_zeros(()).expand(value.shape)  # a loop may make new zeros at every step
         return self.add("constant", tensor, "constant", value=value, origin=origin)
