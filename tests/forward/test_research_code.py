@@ -147,3 +147,21 @@ def test_an_optimizer_that_is_made_with_the_network(make_folder):
     """
     folder = make_folder({"reference.py": reference, "port.py": port, "port.toml": "[inputs.x]\nshape = [5, 4]"})
     assert_passes(portproof.compare(folder, checks="updates"))
+
+
+def test_a_saturated_sigmoid_in_the_loss_is_rounding(make_folder):
+    source = """
+        import torch
+        import torch.nn.functional as F
+
+        def build():
+            return torch.nn.Linear(4, 1)
+
+        def losses(model, x):
+            logits, zeros = 15 + model(x).tanh() / 10, torch.zeros(5, 1)
+            return {{"bce": {}}}
+    """
+    reference = source.format("F.binary_cross_entropy_with_logits(logits, zeros)")
+    port = source.format("F.binary_cross_entropy(logits.sigmoid(), zeros)")
+    folder = make_folder({"reference.py": reference, "port.py": port, "port.toml": "[inputs.x]\nshape = [5, 4]"})
+    assert "unexplained" not in [each.cause for each in errors(portproof.compare(folder, checks="losses"))]

@@ -281,6 +281,8 @@ class Passes:
         alignment = Alignment(
             name, ours, theirs, batch, self.mapping, unpaired, self._forced(ours, theirs), self.settings.port.inference
         )
+        # Another pass would spend its trials on the same differences.
+        alignment.trials = sum(each.alignment.trials for each in self.aligned.values() if each.alignment.is_cut_short)
         return alignment
 
     def _forced(self, ours: Structure, theirs: Structure) -> dict[str, list[str]]:

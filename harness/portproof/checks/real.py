@@ -60,12 +60,17 @@ def held(
     scale: float = 0.0,
     ceiling: float = CEILING,
     nudges: Sequence[int] = NUDGES,
+    lost: Callable[[], float] | None = None,
 ) -> bool:
-    """Compare a result of the port's, which `port` gives for weights nudged in a direction, or in none."""
+    """Compare a result of the port's, which `port` gives for weights nudged in a direction, or in none.
+
+    `lost` measures rounding that no nudge shows.
+    """
     rounding = torch.finfo(comparison.precision).eps
 
     def again() -> Iterator[np.ndarray]:
-        return (plain(port(direction)).numpy() for direction in nudges)
+        yield from (plain(port(direction)).numpy() for direction in nudges)
+        yield from [ours + lost()] if lost else ()
 
     ours, theirs = plain(port(0)).numpy(), plain(reference).numpy()
     ceiling = max(ceiling, 16 * rounding)

@@ -65,6 +65,7 @@ class ByCause(Diagnostician):
     def of_pass(
         self, comparison: Comparison, alignment: Alignment, diagnoses: Sequence[Diagnosis], check: str
     ) -> list[Finding]:
+        diagnoses = [each for each in diagnoses if not _reorders_a_graft(alignment, each)]
         diagnoses = [*layer_shape.misfits(alignment), *diagnoses, *wiring.untied(alignment)]
         diagnoses += unexamined.activations(alignment) if diagnoses else ()
         diagnoses = [inference.with_hint(alignment, each) for each in diagnoses]
@@ -106,6 +107,18 @@ class ByCause(Diagnostician):
     @_or_plainly
     def notes(self, aligned: AlignedPass) -> list[Finding]:
         return list(notes.notes(aligned.alignment, aligned.cancelled))
+
+
+def _reorders_a_graft(alignment: Alignment, diagnosis: Diagnosis) -> bool:
+    """An earlier graft's layout is a guess where the port has merged axes. Putting that right is no finding."""
+    grafted = {
+        node
+        for each in alignment.diagnoses
+        if each.graft and each.cause != "layout" and each.end is diagnosis.end
+        for node in each.patches
+    }
+    moves = diagnosis.blamed if diagnosis.cause == "layout" and not diagnosis.confirmed else ()
+    return any(node in grafted or not grafted.isdisjoint(node.inputs) for node in moves)
 
 
 def _transplants(comparison: Comparison, name: PassName) -> Transplants | None:

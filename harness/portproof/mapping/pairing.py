@@ -318,7 +318,7 @@ class Pairer:
         return 0.0 if fits else _MISFIT[unit.kind]
 
     def _by_structure(self, unit: Unit, candidates: dict[Unit, float], near: dict[Unit, float]) -> list[Unit]:
-        candidates = {o: max(skip, _FAR * self._leaps(unit, o)) for o, skip in candidates.items()}
+        candidates = {o: max(skip, self._leap(unit, o, near)) for o, skip in candidates.items()}
         costs = {
             other: skip + self._mismatch(unit, other) + self._onward(unit, other, _LOOKAHEAD) + self._apart(unit, other)
             for other, skip in candidates.items()
@@ -335,13 +335,15 @@ class Pairer:
         alike = [other for other in beside if not self._mismatch(unit, other)]
         return sorted({best, *alike}, key=lambda other: (costs[other], other.site.index))
 
-    def _leaps(self, unit: Unit, other: Unit) -> bool:
-        """Whether `other` seems next only along a skip, past a whole block that has no partners yet."""
+    def _leap(self, unit: Unit, other: Unit, near: Mapping[Unit, float]) -> float:
+        """Along a skip, `other` seems next however many layers before it have no partners yet. This is their cost."""
         options = (option for source in self.port.upstream[unit] for option in self.partners.get(source, ()))
         reached = max((option.reference.site.index for option in options), default=other.site.index)
         between = ancestry(other.site.inputs, lambda node: node.index <= reached)[0]
         passed = (each for node in between for each in self.reference.starting_at.get(node, ()))
-        return sum(each.kind == "linear" and self.is_free(each) for each in passed) > 1
+        free = [each for each in passed if each.kind == "linear" and self.is_free(each)]
+        rivals = [near[each] + _LEFT_OUT["linear"] for each in free if each in near and not self._mismatch(unit, each)]
+        return max([_FAR * (len(free) > 1), *rivals])
 
     def _apart(self, unit: Unit, other: Unit) -> float:
         """Small, and zero if the two units' nearest sources are partners."""

@@ -16,6 +16,7 @@ from portproof.checks.real import RealRun, held
 from portproof.checks.stored_state import StoredState
 from portproof.errors import UserError
 from portproof.frontends.reference import tensors
+from portproof.ir.node import Node
 from portproof.ir.reference import WeightSet
 from portproof.ir.replay import Replay, ReplayError
 from portproof.ledger.ledger import Obligation
@@ -163,8 +164,32 @@ def _total(run: RealRun, aligned: AlignedPass, terms: Terms, owed: Obligation) -
         tensors(run.observed.outputs)["total"].sum() + reference_lacks,
         tolerance_of(run.comparison, "losses"),
     )
-    held(run.comparison, owed, functools.partial(_term, run, "total", port_lacks), expected, limit)
+    lost = functools.partial(_lost_in_float32, run, aligned, leaves)
+    held(run.comparison, owed, functools.partial(_term, run, "total", port_lacks), expected, limit, lost=lost)
     return owed
+
+
+def _lost_in_float32(run: RealRun, aligned: AlignedPass, leaves: Leaves) -> float:
+    """A sigmoid near 1 moves in steps that no nudge crosses, and a logarithm of it makes them large."""
+    batch = run.comparison.port_batch(run.comparison.reference.batch("losses"))
+
+    def given(node: Node) -> torch.Tensor | None:
+        return (
+            run.weights[node.name]
+            if node.kind == "weight"
+            else batch[node.name]
+            if node.kind == "input"
+            else leaves(node)
+        )
+
+    total = aligned.alignment.port.graph.outputs["total"]
+    try:
+        precise, rounded = (
+            float(Replay(given, None, each).value(total).sum()) for each in (torch.float64, torch.float32)
+        )
+    except ReplayError:
+        return 0.0
+    return precise - rounded
 
 
 def _measured(run: RealRun, aligned: AlignedPass, terms: Terms) -> Iterator[Obligation]:
