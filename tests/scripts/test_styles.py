@@ -22,6 +22,16 @@ RIGHT = {
         "F.cross_entropy(model(x), y).backward()": "helper.backward(F.cross_entropy(model(x), y))",
         "torch.nn.utils.clip": "helper.clip",
     },
+    "a loader for each epoch, and a write through a view": {
+        "for x, y in loader:": "for x, y in DataLoader(pictures(), batch_size=8, shuffle=True):",
+        "        optimizer.zero_grad()\n": "        optimizer.zero_grad()\n        half = (x / 2).clone()\n"
+        "        half[:].mul_(2)\n",
+        "F.cross_entropy(model(x), y)": "F.cross_entropy(model(half), y)",
+    },
+    "a rate that first drops by hand after the watched steps": {
+        "scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 10, 0.5)\nfor _ in": "for epoch in",
+        "    scheduler.step()\n": "    optimizer.param_groups[0]['lr'] = 0.1 * 0.5 ** ((epoch + 1) // 10)\n",
+    },
     "rescaling in the model": {
         "model = network()": "class Net(torch.nn.Sequential):\n    def forward(self, x):\n"
         "        return super().forward(x / 4).log_softmax(1)\nmodel = Net(*network())",
@@ -60,6 +70,33 @@ def test_a_mistake_is_one_finding(compare, cause):
     assert report.findings[0].where[0].file == "train.py"
 
 
+def test_a_wrong_period_of_a_scheduler_gets_its_edit(compare):
+    report = compare(KERAS_2, "plain.py", {"optimizer, 10, 0.5": "optimizer, 30, 0.1"})
+    assert errors(report) == ["schedule"], str(report)
+    assert "StepLR(optimizer, 10, 0.5)" in report.findings[0].diff
+
+
+def test_clearing_each_accumulated_batch_is_one_finding(compare):
+    halves = HALVES.replace(":\n", ":\n            optimizer.zero_grad()\n")
+    assert errors(compare(KERAS_2, "plain.py", {"F.cross_entropy(model(x), y).backward()": halves})) == ["zero-grad"]
+
+
+def test_two_heads_and_a_penalty_on_padded_sequences(compare):
+    report = compare("padded_keras.py", "padded_torch.py")
+    assert report.verdict == "pass", str(report)
+
+
+@pytest.mark.parametrize(
+    ("cause", "edits"),
+    [
+        ("schedule", {"    plateau.step(loss.item())\n": ""}),
+        ("mode", {"    plateau.step": "    drop.eval()\n    plateau.step"}),
+    ],
+)
+def test_what_is_forgotten_between_epochs(compare, cause, edits):
+    assert errors(compare("padded_keras.py", "padded_torch.py", edits)) == [cause]
+
+
 def test_lightning(compare):
     pytest.importorskip("pytorch_lightning")
     report = compare(KERAS_2, "with_lightning.py")
@@ -76,6 +113,8 @@ def test_a_module_with_an_eager_tape(compare):
 def test_tensorflow_1_with_an_iterator(compare, tf1_python, flag):
     report = compare(f'script = "estimator.py"\nargs = ["{flag}"]', "plain.py", reference_python=tf1_python)
     assert report.verdict == "pass", str(report)
+    subjects = {entry.subject for entry in report.ledger}
+    assert flag == "--noestimator" or {"input, validation", "output, evaluation mode, probe weights"} <= subjects
 
 
 def test_switches_and_an_average_in_a_graph(compare, tf115_python):

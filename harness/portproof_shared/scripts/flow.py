@@ -34,7 +34,7 @@ class Op:
         self.in_backward = False  # part of a gradient that the loss itself reads
         self.in_setup = False  # it ran before there was an optimizer, so it belongs to the making of the data set
         self.in_training = False  # some loss that was minimised depends on it
-        self.training: Optional[bool] = None  # the mode of the model that it ran in
+        self.training: Optional[float] = None  # the share of the model that it ran in that was in training mode
 
 
 class Value:

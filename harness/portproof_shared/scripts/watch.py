@@ -66,7 +66,7 @@ class Phase:
         self.variables = {each for root in self.roots for each in flow.sources(root) if each.held and each.op is None}
         self.updates: List[Update] = []  # the first of each optimizer
         self.training, self.validation = Stream(), Stream()
-        self.modes: List[Optional[bool]] = []
+        self.modes: List[Optional[float]] = []  # by update, how much of the networks is in training mode
         self.rates: Dict[int, List[List[float]]] = collections.OrderedDict()  # by optimizer, update and group
         self.followers: Dict[Any, Follower] = collections.OrderedDict()
         self.irregular: Dict[str, Any] = collections.OrderedDict()  # what later steps do otherwise, with its lines
@@ -179,7 +179,11 @@ class Watch:
     def update(self, update: Update, rates: List[float]) -> Optional[Phase]:
         """An optimizer is about to step. Returns its phase, if this begins an update of it."""
         passes = [each for each in self._pending if each.weights & update.weights]
-        passes = [each for each in passes if not each.cleared] or passes[-1:]
+        # One that was cleared still counts if its line comes again: it was meant to be accumulated.
+        lines = {each.frames for each in passes if not each.cleared}
+        passes = [each for each in passes if not each.cleared or (each.frames in lines and not each.used)] or passes[
+            -1:
+        ]
         if not passes:
             return None
         for each in passes:
@@ -229,7 +233,8 @@ class Watch:
                 phase.training.add(arrays, len(self.order), mode)
                 self._note_constants(phase, terms, slots, arrays)
             if not number:
-                phase.modes.append(mode)
+                shares = {op.training for op in ops if op.training is not None and op.active}
+                phase.modes.append(sum(shares) / len(shares) if shares else None)
         assert phase is not None
         self._began = self._began or (time.monotonic(), time.process_time())
         self.order.append(self.phases.index(phase))

@@ -12,6 +12,11 @@ def batches():
     return tf.data.Dataset.from_tensor_slices((data["x"], data["y"])).shuffle(24).repeat().batch(8)
 
 
+def held():
+    data = np.load("pictures.npz")
+    return tf.data.Dataset.from_tensor_slices((data["held_x"], data["held_y"])).batch(8)
+
+
 def model(features, labels, mode=tf.estimator.ModeKeys.TRAIN):
     x = tf.layers.conv2d(tf.to_float(features) / 255, 4, 3, activation=tf.nn.relu)
     loss = tf.losses.sparse_softmax_cross_entropy(labels, tf.layers.dense(tf.layers.flatten(x), 3))
@@ -24,8 +29,9 @@ def model(features, labels, mode=tf.estimator.ModeKeys.TRAIN):
 
 def main(_):
     if tf.app.flags.FLAGS.estimator:
-        tf.estimator.Estimator(model).train(batches, steps=100000)
-        return
+        estimator = tf.estimator.Estimator(model)
+        while True:
+            estimator.train(batches, steps=24).evaluate(held)
     train = model(*batches().make_one_shot_iterator().get_next()).train_op
     with tf.train.MonitoredTrainingSession(hooks=[tf.train.StopAtStepHook(100000)]) as session:
         while not session.should_stop():

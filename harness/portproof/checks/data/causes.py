@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -36,7 +36,26 @@ def by_undoing(both: Both) -> list[Reason]:
             mended = (found[-1].mended or trial) if found else both
             if len(found) == len(reasons) + scales and not mended.differ:
                 return [Reason(each.cause, each.message, each.fix, each.topic, mended, each.scaling) for each in found]
-    return []
+    return list(_standardised(both))
+
+
+def _standardised(both: Both) -> Iterator[Reason]:
+    """One side scales each sample by its own moments, which no single gain undoes."""
+    rows = [side.values.reshape(len(side.values), -1) for side in (both.port, both.reference)]
+    does = [np.ptp(each.std(1)) < 0.02 * each.std() and np.ptp(each.mean(1)) < 0.02 * each.std() for each in rows]
+    if does[0] == does[1] or rows[0].shape[1] < 16:
+        return
+    scaled = [(each - each.mean(1, keepdims=True)) / (each.std(1, keepdims=True) + 1e-12) for each in rows]
+    sides = zip((both.port, both.reference), scaled, strict=True)
+    ours, theirs = (replace(side, values=each.reshape(side.values.shape)) for side, each in sides)
+    if not (mended := Both(ours, theirs, both.seed)).differ:
+        message = f"Only the {'port' if does[0] else 'reference'} scales each sample by its own mean and deviation."
+        fix = (
+            "Scale all samples alike, as the reference does."
+            if does[0]
+            else "Use (x - x.mean()) / x.std() on each sample."
+        )
+        yield Reason("value-range", message, fix, "scaling", mended)
 
 
 def _rearranged(both: Both) -> Iterator[tuple[list[Reason], np.ndarray]]:

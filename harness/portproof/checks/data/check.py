@@ -7,8 +7,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-import numpy as np
-
 from portproof.checks.comparison import Comparison
 from portproof.checks.data import causes, lines
 from portproof.checks.data.causes import Reason
@@ -20,6 +18,7 @@ from portproof.frontends.script.port import ScriptPort
 from portproof.ledger.ledger import Obligation
 from portproof.report.finding import Finding, Outcome, Severity
 from portproof.source.edits import Edit, SetArgument
+from portproof_shared.scripts.script import mentioned
 
 CHECK = "data"
 
@@ -126,8 +125,8 @@ class _Check:
 
     def _samples(self, use: _Use, at: int) -> Both:
         form = use.pair.forms[at]
-        sides = (use.pair.port.training, at), (use.pair.reference.training, form.source)
-        is_padded = any(len({np.shape(batch[n])[1:] for batch in side.batches}) > 1 for side, n in sides)
+        shapes = use.pair.port.shapes(at), use.pair.reference.shapes(form.source)
+        is_padded = any(len({shape[1:] for shape in side}) > 1 for side in shapes)
         both = both_sides(*use.streams, at, form, self.comparison.options.seed, is_padded)
         assert both is not None
         if (
@@ -166,6 +165,9 @@ class _Check:
         if reasons or not both.differ:
             owed.hold(0.0, 0.0)
             return reasons[-1].mended if reasons else both
+        if both.tolerance == 0.25 and mentioned(r"(list|enumerate)\(set\("):
+            owed.leave("The tokens differ, but the port numbers them in a set's order. Sort that on both sides.")
+            return None
         sizes = _epoch_sizes(use, self.port)
         is_covered = (
             both.port.recur or both.reference.recur or any(size and size <= len(both.port.values) for size in sizes)

@@ -34,7 +34,7 @@ _SIGNS = {
         r"""\(.*["'][\w./*-]+["']""",
         r"load|glob|open|read|Folder",
     ),
-    "labels": (r"(?i)label|target|class|\by\b|_y\b",),
+    "labels": (r"(?i)label|target|class|mask|\by\b|_y\b", r"^\s*(return|yield)\b"),
     "order": (r"(?i)shuffle|sampler|randperm|permutation", r"DataLoader|range\("),
     "batch": (r"(?i)batch_?size|\bbatch\b *[,=]|\bbs\b", r"DataLoader"),
 }
@@ -51,6 +51,8 @@ def blamed(lines: Lines, topic: str, files: Sequence[str], loader_first: bool = 
         for line in range(statement.lineno, (statement.end_lineno or 0) + 1)
         if re.search(sign, file.lines[line - 1].decode().partition("#")[0])
     ]
+    # The line that calls the model names the batch, and makes none of it.
+    found.sort(key=lambda place: any(place.line == call.line for call in lines.called_at[:1]))
     first = lines.loader[:1] if loader_first or topic in ("order", "batch") else ()
     first = (*lines.made_at[:1], *lines.taken_at[:1]) if topic == "labels" and lines.made_at else first
     return tuple(dict.fromkeys((*first, *found[:4], *seeds[:2], *lines.taken_at[:1])))

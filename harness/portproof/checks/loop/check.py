@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import itertools
 import math
 import statistics
@@ -11,15 +10,14 @@ from dataclasses import replace
 from typing import cast
 
 from portproof.checks.comparison import Comparison
-from portproof.checks.loop import rates
+from portproof.checks.loop import lines, rates
 from portproof.frontends.script.history import WATCH_LONGER, Average, History, RecordedPhase
 from portproof.frontends.script.pairing import PhasePair
 from portproof.frontends.script.port import ScriptPort
 from portproof.ir.place import Place
 from portproof.observe.events.order import order_findings
 from portproof.report.finding import Finding, Outcome, Severity
-from portproof.source import reading
-from portproof.source.edits import Insert, Replace
+from portproof.source.edits import Edit, Insert, Replace
 from portproof_shared.ownership import short_name
 
 CHECK = "loop"
@@ -64,7 +62,7 @@ def check(comparison: Comparison) -> Outcome:
         outcome.observed(ledger.owe(CHECK, _ORDER), _cadence(port))
     names = {id(port.tensor(name)): name for name in port.built}
     cleared = [each for each in order_findings(port.watch.log, names, CHECK) if each.cause == "zero-grad"]
-    outcome.observed(ledger.owe(CHECK, _CLEARING), [_with_clearing(port, each) for each in cleared[:1]])
+    outcome.observed(ledger.owe(CHECK, _CLEARING), cleared[:1])
     if port.history.plateau or port.reference.plateau:
         outcome.observed(ledger.owe(CHECK, _PLATEAU), rates.plateau_findings(port))
     for pair, (rate, training, validation, averages, regular) in _subjects(port):
@@ -72,7 +70,12 @@ def check(comparison: Comparison) -> Outcome:
         outcome.observed(ledger.owe(CHECK, training), _mode_in_training(pair))
         if pair.port.validation.batches and pair.reference.validation.batches:
             outcome.observed(ledger.owe(CHECK, validation), _mode_in_validation(pair))
-        outcome.observed(ledger.owe(CHECK, averages), _averages(pair))
+        cadence = [each for each in outcome.findings if each.cause == "cadence"]
+        if cadence and any(_averages(port, pair)) and not any(_averages(port, pair, timed=False)):
+            ledger.owe(CHECK, averages).leave("The averages move alike, but at other steps.")
+            ledger.owe(CHECK, averages).follows |= set(cadence[0].explains)
+        else:
+            outcome.observed(ledger.owe(CHECK, averages), _averages(port, pair))
         if any(not each.shares for each in pair.reference.averages):
             reason = f"A copy of the weights that the reference's loss reads was not seen to be renewed. {WATCH_LONGER}"
             ledger.skip(CHECK, f"{averages}, after step {len(pair.reference.modes)}", reason)
@@ -145,46 +148,20 @@ def _cadence(port: ScriptPort) -> Iterator[Finding]:
         f"{totals[1][at]} in the reference."
     )
     does = [" : ".join(str(each or "some") for each in side) + " updates in turn" for side in (ours, theirs)]
-    blocks = [
-        each
-        for place in (*pair.port.step, *(other.port.step[0] for other in port.pairs))
-        for each in _blocks(place)[:1]
-    ]
+    around = [block for each in (pair, *port.pairs) for block in lines.blocks(each.port.step[0])[:1]]
+    # What only one of the optimizers is in comes before the loop that they share.
+    shared = set.intersection(*(set(lines.blocks(each.port.step[0])) for each in port.pairs))
+    blocks = sorted(dict.fromkeys(around), key=shared.__contains__)
     finding = Finding(
         "cadence", "error", CHECK, message, f"Step the optimizers as the reference does: {does[1]}.", confirmed=True,
         where=tuple(dict.fromkeys((*blocks[:2], *pair.port.step[:1]))),
-        reference_where=(*_blocks(pair.reference.step[0])[:1], *pair.reference.step[:1]),
+        reference_where=(*lines.blocks(pair.reference.step[0])[:1], *pair.reference.step[:1]),
         port_does=does[0], reference_does=does[1],
     )  # fmt: skip
-    loop = reading.syntax(Place(blocks[0].file, blocks[0].line)) if blocks else None
-    if (
-        isinstance(loop, ast.For)
-        and reading.called(loop.iter) == "range"
-        and theirs[at]
-        and len(_blocks(pair.port.step[0])) > 1
-    ):
-        finding = finding.proposing(Replace(reading.read(blocks[0].file).place(loop.iter), f"range({theirs[at]})"))
+    for block in (each for each in blocks if each not in shared):
+        for edit in lines.periods(block, max(theirs)):
+            finding = finding.proposing(edit)
     yield finding
-
-
-def _blocks(place: Place) -> list[Place]:
-    """The loops and conditions around a line, innermost first."""
-    file = reading.read(place.file)
-    node = file.at(Place(place.file, place.line))
-    around = file.around(node) if node else ()
-    return [Place(place.file, each.lineno) for each in around if isinstance(each, ast.For | ast.While | ast.If)]
-
-
-def _with_clearing(port: ScriptPort, finding: Finding) -> Finding:
-    steps = [step.places[0] for step in port.watch.log.steps if step.carried and step.places]
-    for pair in (pair for pair in port.pairs if pair.port.step[0] in steps[:1]):
-        receiver = reading.syntax(steps[0])
-        if isinstance(receiver, ast.Call) and isinstance(receiver.func, ast.Attribute) and pair.port.repeats == 1:
-            finding = finding.proposing(
-                Insert(pair.port.backward[0], f"{ast.unparse(receiver.func.value)}.zero_grad()")
-            )
-        finding = finding.proposing(Insert(steps[0], "$receiver.zero_grad()", after=True))
-    return finding
 
 
 def _mode_in_training(pair: PhasePair) -> Iterator[Finding]:
@@ -192,10 +169,12 @@ def _mode_in_training(pair: PhasePair) -> Iterator[Finding]:
     ours, theirs = pair.port.modes, pair.reference.modes
     changed = next((step for step, mode in enumerate(ours) if mode != ours[0]), None)
     if changed is not None and len(set(theirs)) == 1:
-        calls = pair.port.slots[0].lines.called_at
-        now, call = ("training", "eval") if ours[changed] else ("evaluation", "train")
+        calls = tuple(
+            dict.fromkeys(call for slot in pair.port.slots if not slot.is_target for call in slot.lines.called_at[:1])
+        )
+        now, call = ("training", "eval") if (ours[changed] or 0) > (ours[0] or 0) else ("evaluation", "train")
         message = (
-            f"From step {changed + 1} on, the port trains its model in {now} mode. The reference keeps to one mode."
+            f"From step {changed + 1} on, the port trains with layers in {now} mode. The reference keeps to one mode."
         )
         finding = Finding(
             "mode", "error", CHECK, message, f"Call model.{call}() again after each validation.", confirmed=True,
@@ -214,18 +193,18 @@ def _mode_in_validation(pair: PhasePair) -> Iterator[Finding]:
             f"Call model.{call}() before validation, and model.train() after it.", confirmed=True, where=calls[:3],
             reference_where=pair.reference.validation.lines.taken_at[:1],
         )  # fmt: skip
-        yield _switching(finding, calls, call)
+        yield _switching(finding, calls[:1], call)
 
 
 def _switching(finding: Finding, calls: Sequence[Place], method: str) -> Finding:
-    for call in calls[:1]:
+    for call in calls[:2]:
         finding = finding.proposing(Insert(call, f"$callee.{method}()", outside=1)).proposing(
             Insert(call, f"$callee.{method}()")
         )
     return finding
 
 
-def _averages(pair: PhasePair) -> Iterator[Finding]:
+def _averages(port: ScriptPort, pair: PhasePair, timed: bool = True) -> Iterator[Finding]:
     count = min(len(pair.port.modes), len(pair.reference.modes))
     ours, theirs = (
         {each: pace for each in side.averages if (pace := _pace(each, count))} for side in (pair.port, pair.reference)
@@ -233,7 +212,7 @@ def _averages(pair: PhasePair) -> Iterator[Finding]:
 
     def is_in(pace: tuple[float, int], others: dict[Average, tuple[float, int]]) -> bool:
         return any(
-            math.isclose(pace[0], share, rel_tol=0.05) and abs(pace[1] - period) <= (period > 20)
+            math.isclose(pace[0], share, rel_tol=0.05) and (abs(pace[1] - period) <= (period > 20) or not timed)
             for share, period in others.values()
         )
 
@@ -248,13 +227,29 @@ def _averages(pair: PhasePair) -> Iterator[Finding]:
         else "Leave it out, unless it is meant."
     )
     severity: Severity = "error" if lacking or extra[0].is_read else "warning"
+    # A missing average belongs beside those of the other networks.
+    moves = extra[0].places if extra else [at for each in port.pairs for one in each.port.averages for at in one.places]
+    where = [*moves[:1], *(block for at in moves[:1] for block in lines.blocks(at)[:2])]
+    edits: list[Sequence[Edit]] = []
+    if lacking and extra:
+        share, right, tests = ours[extra[0]][0], lacking[0], [at for each in moves for at in lines.conditions(each)]
+        if math.isclose(share, right[0], rel_tol=0.05):
+            where[1:] = tests
+            edits = [[edit] for block in tests for edit in lines.periods(block, right[1])]
+        else:
+            changes = _shares(port.files, share, right[0])
+            near = [each for each in changes if any(each.at.line == at.line for at in moves)]
+            where[1:], edits = (
+                [*(each.at for each in changes if not near), *tests],
+                [near] if near else [[each] for each in changes],
+            )
     finding = Finding(
         "averaging", severity, CHECK, f"The port {does[0]}; the reference {does[1]}.", fix,
-        confirmed=True, where=(*(extra[0].places[:2] if extra else ()), *pair.port.step[:1]),
+        confirmed=True, where=tuple(dict.fromkeys((*where[:3], *moves[1:2], *pair.port.step[:1]))),
         reference_where=pair.reference.step[:1], port_does=does[0], reference_does=does[1],
     )  # fmt: skip
-    if lacking and extra and extra[0].places:
-        finding = _with_share(finding, extra[0].places[0], ours[extra[0]][0], lacking[0][0])
+    for each in edits:
+        finding = finding.proposing(*each)
     yield finding
 
 
@@ -278,19 +273,11 @@ def _in_words(pace: tuple[float, int] | None) -> str:
     )
 
 
-def _with_share(finding: Finding, place: Place, share: float, right: float) -> Finding:
-    """The line may spell the share, the decay or both."""
-    file, right = reading.read(place.file), float(f"{right:.3g}")
-    node = file.at(place)
-    numbers = [
-        each
-        for each in (ast.walk(file.statement(node)) if node else ())
-        if isinstance(getattr(each, "value", None), float)
-    ]
-    edits = [
-        Replace(file.place(each), f"{new:.6g}")
-        for each in numbers
+def _shares(files: Sequence[str], share: float, right: float) -> list[Replace]:
+    """The script may spell the share, the decay or both."""
+    right = float(f"{right:.3g}")
+    return [
+        Replace(place, f"{new:.6g}")
         for old, new in ((share, right), (1 - share, 1 - right))
-        if abs(each.value - old) < 0.02 * min(share, 1 - share)  # type: ignore[attr-defined]
+        for place in lines.spelling(files, old, 0.02 * min(share, 1 - share))
     ]
-    return finding.proposing(*edits) if edits else finding

@@ -13,14 +13,16 @@ import numpy as np
 from torch.optim import Optimizer
 
 from portproof.checks.comparison import Comparison
-from portproof.frontends.script.history import WATCH_LONGER, Rates, same_moment
+from portproof.checks.loop import lines
+from portproof.frontends.script.history import WATCH_LONGER, Rates, places, same_moment
 from portproof.frontends.script.pairing import PhasePair
 from portproof.frontends.script.port import ScriptPort
 from portproof.ir.place import Place
 from portproof.ledger.ledger import Obligation
 from portproof.report.finding import Finding
 from portproof.source import reading
-from portproof.source.edits import Move, SetArgument
+from portproof.source.edits import Move, Replace, SetArgument
+from portproof_shared.scripts.frames import located
 
 _LIMIT = 2e-3
 _FEW_LEVELS = 30
@@ -75,17 +77,25 @@ def compare(comparison: Comparison, port: ScriptPort, group: RatePair, owed: Obl
     peak = max(steps, key=theirs.__getitem__)
     factor = read[peak] / theirs[peak] if theirs[peak] else 0.0
     if factor and _errors({step: rate / factor for step, rate in read.items()}, theirs).max() <= _LIMIT:
-        right = f"{float(group.optimizer.param_groups[group.index].get('initial_lr', read[peak])) / factor:.5g}"
+        given = float(group.optimizer.param_groups[group.index].get("initial_lr", read[peak]))
+        right, written = f"{given / factor:.5g}", lines.spelling(port.files, given, 1e-6 * given)
         message = f"The port's learning rate is {factor:.4g} times the reference's: {said}."
-        finding = Finding("optimizer", "error", "loop", message, f"Use lr={right}.", where=made_at, **fields)
-        yield finding.proposing(SetArgument(made_at[0], "lr", right, 1)) if made_at else finding
+        finding = Finding(
+            "optimizer", "error", "loop", message, f"Use lr={right}.", where=(*made_at, *written[:2]), **fields
+        )
+        finding = finding.proposing(*(SetArgument(place, "lr", right, 1) for place in made_at))
+        for place in written:
+            finding = finding.proposing(Replace(place, right))
+        yield finding
         return
-    ticks = [
-        each.places[0]
-        for each in port.watch.log.scheduler_steps
-        if each.scheduler.optimizer is group.optimizer and each.places
+    events = [each for each in port.watch.log.scheduler_steps if each.scheduler.optimizer is group.optimizer]
+    ticks = [at for each in events for at in [at for at in each.places if not at.library][:1]]
+    # Lightning steps a scheduler itself, as often as one word tells it to.
+    words = [
+        item for item in lines.constants(port.files) if item[1] in ("step", "epoch") and "interval" in _line(item[0])
     ]
-    where = tuple(dict.fromkeys((*ticks[:1], *_schedule_lines(port, group.optimizer), *ticks, *made_at)))
+    told = [at for at, _ in words] or [*ticks[:1], *(block for at in ticks[:1] for block in lines.conditions(at))]
+    where = tuple(dict.fromkeys((*told, *_schedule_lines(port, group.optimizer), *ticks, *made_at)))
     if (
         len(set(theirs.values())) < _FEW_LEVELS
         and all(math.isclose(read[step], theirs.get(step + 1, 0), rel_tol=_LIMIT) for step in wrong)
@@ -102,10 +112,21 @@ def compare(comparison: Comparison, port: ScriptPort, group: RatePair, owed: Obl
     )
     fix = "Give the scheduler the reference's numbers, and step it as often as the reference's rate changes."
     finding = Finding("schedule", "error", "loop", message, fix, where=where, **fields)
+    for place, word in words:
+        finding = finding.proposing(Replace(place, '"epoch"' if word == "step" else '"step"'))
     for tick in ticks[:1]:
         for outside in (1, 0):
             finding = finding.proposing(Move(tick, group.pair.port.step[0], after=True, outside=outside))
+    for event in events[1:2]:
+        period = max(event.steps_before - events[0].steps_before, 1)
+        for place in port.watch.log.schedulers.get(event.scheduler, ())[:1]:
+            edits = lines.scheduler_settings(event.scheduler, place, theirs, period, total)
+            finding = finding.proposing(*edits) if edits else finding
     yield finding
+
+
+def _line(place: Place) -> str:
+    return reading.read(place.file).lines[place.line - 1].decode()
 
 
 def _errors(ours: dict[int, float], theirs: dict[int, float]) -> np.ndarray:
@@ -151,24 +172,25 @@ def _say_how_far(
 
 
 def _schedule_lines(port: ScriptPort, optimizer: Optimizer) -> Iterator[Place]:
-    for scheduler, places in port.watch.log.schedulers.items():
+    for scheduler, made_at in port.watch.log.schedulers.items():
         if scheduler.optimizer is optimizer:
             for code in (each.__code__ for each in getattr(scheduler, "lr_lambdas", ()) if hasattr(each, "__code__")):
-                lines = (
-                    sorted({line for _, _, line in code.co_lines() if line}) if code.co_filename in port.files else []
-                )
-                yield from (Place(code.co_filename, line) for line in lines[len(lines) > 1 :][:3])
-            yield from places[:1]
+                own = sorted({line for _, _, line in code.co_lines() if line}) if code.co_filename in port.files else []
+                yield from (Place(code.co_filename, line) for line in own[len(own) > 1 :][:3])
+            yield from made_at[:1]
     for file in map(reading.read, port.files):
         assignments = (node for node in file.parents if isinstance(node, ast.Assign | ast.AugAssign))
-        yield from (
-            Place(file.path, node.lineno) for node in assignments if re.search(r"\['lr'\] \S?=", ast.unparse(node))
-        )
+        for node in (each for each in assignments if re.search(r"\['lr'\] \S?=", ast.unparse(each))):
+            yield Place(file.path, node.lineno)
+            names = {each.id for each in ast.walk(node.value) if isinstance(each, ast.Name)}
+            stores = (each for each in file.parents if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store))
+            yield from (Place(file.path, each.lineno) for each in stores if each.id in names)
+            yield from lines.conditions(Place(file.path, node.lineno))
 
 
 def plateau_findings(port: ScriptPort) -> Iterator[Finding]:
     ours, theirs = port.history.plateau, port.reference.plateau
-    made = [places[0] for each, places in port.watch.log.schedulers.items() if places and hasattr(each, "patience")]
+    made = [at[0] for each, at in port.watch.log.schedulers.items() if at and hasattr(each, "patience")]
     where = (*made, *port.pairs[0].port.step[:1])
     if theirs is None:
         message, fix = (
@@ -178,6 +200,22 @@ def plateau_findings(port: ScriptPort) -> Iterator[Finding]:
         # A reference that sets its rate by hand may be doing the same.
         is_known = all(rates.ahead for phase in port.reference.phases for rates in phase.rates)
         yield Finding("schedule", "error" if is_known else "warning", "loop", message, fix, confirmed=True, where=where)
+        return
+    ticks, epochs = port.watch.plateau_steps, len(port.history.epochs) or len(port.reference.epochs)
+    is_often = len(ticks) > 2 * (epochs + 1) and len(ticks) >= len(port.pairs[0].port.modes) - 1
+    is_due = any(len(port.history.order) > 1.5 * end for end in port.reference.epochs[:1])
+    if ours is not None and is_due and (not ticks or is_often):
+        does = "steps ReduceLROnPlateau after each batch" if ticks else "never steps its ReduceLROnPlateau"
+        message, fix = f"The port {does}; the reference does so once an epoch.", "Step it after each validation."
+        yield Finding(
+            "schedule",
+            "error",
+            "loop",
+            message,
+            fix,
+            True,
+            where=(*places(located(ticks[0] if ticks else ()))[:1], *where),
+        )
         return
     # Keras acts once it has waited `patience` epochs, and PyTorch once it has waited more.
     right = {"factor": theirs["factor"], "patience": theirs["patience"] - 1, "min_lr": theirs["min_lr"]}

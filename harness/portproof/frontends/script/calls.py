@@ -59,10 +59,10 @@ class ModuleCall:
     returned: dict[tuple[int, int], int] = field(default_factory=dict)  # by operation and index, a result's position
 
     @functools.cached_property
-    def training(self) -> bool | None:
-        """None if the mode makes no difference to it."""
+    def training(self) -> float | None:
+        """The share of its layers that are in training mode. None if the mode makes no difference to it."""
         modes = [training for module, training in self.modes if _has_modes(module)]
-        return any(modes) if modes else None
+        return sum(modes) / len(modes) if modes else None
 
 
 @dataclass(frozen=True)

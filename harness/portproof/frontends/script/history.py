@@ -77,7 +77,7 @@ class RecordedPhase:
     slots: tuple[BatchTensor, ...]
     names: tuple[str, ...]  # of the reference's slots
     repeats: int  # batches to each update
-    modes: tuple[bool | None, ...]  # at each update
+    modes: tuple[float | None, ...]  # at each update, how much of the networks is in training mode
     training: RecordedBatches
     validation: RecordedBatches
     backward: Places
@@ -85,6 +85,9 @@ class RecordedPhase:
     rates: tuple[Rates, ...]
     averages: tuple[Average, ...]
     irregular: Mapping[str, Places]  # what later steps do that the first does not
+
+    def shapes(self, at: int) -> set[tuple[int, ...]]:
+        return {np.asarray(batch[at]).shape for batch in self.training.batches}
 
     def is_constant(self, at: int) -> bool:
         """Whether a tensor is the same in each batch, as in full-batch training."""

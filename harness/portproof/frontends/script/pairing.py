@@ -14,7 +14,7 @@ import torch
 from scipy.optimize import linear_sum_assignment
 
 from portproof.errors import UserError
-from portproof.frontends.script.history import BatchTensor, History, RecordedPhase
+from portproof.frontends.script.history import History, RecordedPhase
 
 # What one script's loader may give that the other's model works out for itself.
 _DERIVATIONS: tuple[Callable[[torch.Tensor], torch.Tensor], ...] = (
@@ -89,9 +89,8 @@ def _likeness(first: Sequence[int], second: Sequence[int]) -> float:
 
 
 def _pair(port: RecordedPhase, reference: RecordedPhase) -> PhasePair:
-    size = len(port.slots[0].first)
     options = [
-        (_misfit(ours, theirs, form, size), at, form)
+        (_misfit(port, at, reference, form), at, form)
         for at, ours in enumerate(port.slots)
         for source, theirs in enumerate(reference.slots)
         for form in itertools.islice(_forms(ours.first, theirs.first, source, _is_time_major(port, at)), 1)
@@ -111,7 +110,7 @@ def _pair(port: RecordedPhase, reference: RecordedPhase) -> PhasePair:
 
 def _is_time_major(phase: RecordedPhase, at: int) -> bool:
     """Batches come in one size or two, and padded sequences in many."""
-    sizes = [len(set(axis)) for axis in zip(*(np.shape(batch[at]) for batch in phase.training.batches), strict=False)]
+    sizes = [len(set(axis)) for axis in zip(*phase.shapes(at), strict=False)]
     return len(sizes) > 1 and sizes[0] > 2 >= sizes[1]
 
 
@@ -129,19 +128,25 @@ def _with_padding(form: Form, port: RecordedPhase, at: int, reference: RecordedP
     return replace(form, ignored=marks.pop(), padded_as=next(iter(alike), None)) if is_padding else form
 
 
-def _misfit(ours: BatchTensor, theirs: BatchTensor, form: Form, size: int) -> tuple[bool, ...]:
-    port, reference = (each.first.astype(np.float64) for each in (ours, theirs))
-    reference = reference.argmax(-1) if form.classes < 0 else reference
-    port = port.argmax(-1) if form.classes > 0 else port
+def _misfit(ours: RecordedPhase, at: int, theirs: RecordedPhase, form: Form) -> tuple[int, ...]:
+    own, other = ours.slots[at], theirs.slots[form.source]
+    port, reference = _elements(ours, at, form.classes > 0), _elements(theirs, form.source, form.classes < 0)
     is_whole = [bool((each == np.round(each)).all()) for each in (port, reference)]
-    is_apart = ours.is_target and (
-        port.min() < reference.min() - 0.5 or abs(port.mean() - reference.mean()) > port.std() + reference.std()
-    )
-    same_type = (ours.first.dtype.kind == "f") == (theirs.first.dtype.kind == "f")
+    gap = abs(port.mean() - reference.mean()) + abs(port.std() - reference.std())
+    # Coarse, so that chance does not overrule the order of two targets that are distributed alike.
+    apart = min(4, 2 * gap / (max(port.std(), reference.std()) or 1)) if own.is_target else 0
+    same_type = (own.first.dtype.kind == "f") == (other.first.dtype.kind == "f")
     return (
-        ours.is_target != theirs.is_target, ours.meets != theirs.meets, not form.fits, size not in port.shape[:2],
-        is_whole[0] != is_whole[1], bool(is_apart), not same_type,
+        own.is_target != other.is_target, own.meets != other.meets, not form.fits,
+        len(ours.slots[0].first) not in own.first.shape[:2], is_whole[0] != is_whole[1], int(apart), not same_type,
     )  # fmt: skip
+
+
+def _elements(phase: RecordedPhase, at: int, is_one_hot: bool) -> np.ndarray:
+    """Some of each batch's, with 0 for an ignored label."""
+    batches: Any = [batch[at] for batch in phase.training.batches]
+    values = np.concatenate([(each.argmax(-1) if is_one_hot else each).ravel()[:4096] for each in batches])
+    return np.nan_to_num(np.where(values == -100, 0, values).astype(np.float64))
 
 
 def _forms(port: np.ndarray, reference: np.ndarray, source: int, is_time_major: bool) -> Iterator[Form]:

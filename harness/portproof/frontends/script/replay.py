@@ -156,8 +156,10 @@ class ScriptReplay:
     @contextlib.contextmanager
     def _as_it_was(self, call: ModuleCall) -> Iterator[None]:
         before = [(module, module.training) for module, _ in call.modes]
-        for module, training in call.modes if self._manner.as_trained else ():
-            module.training = training
+        # A module without weights is no part of the port's model, so nothing else switches its mode.
+        is_loose = bool(call.modes) and not call.target.state_dict()
+        for module, training in call.modes if self._manner.as_trained or is_loose else ():
+            module.training = training and self._manner.as_trained
         if self._manner.as_recorded:
             torch.set_rng_state(call.generator)
             for buffer, held in call.buffers:

@@ -67,6 +67,7 @@ class ScriptWatch(Dataflow):
         self.starts: dict[Phase, list[tuple[torch.Tensor, torch.Tensor]]] = {}  # the weights before its first update
         self.variables: dict[str, nn.Module] = {}  # the script's own names for its modules
         self.with_gradient: list[torch.Tensor] = []
+        self.plateau_steps: list[tuple[Frame, ...]] = []
         self._effects: list[Op] = []
         self._branches = False
         self._stepping: list[Optimizer] = []
@@ -109,7 +110,7 @@ class ScriptWatch(Dataflow):
                 (DataLoader, "__iter__", self._iterate),
                 (_BaseDataLoaderIter, "__next__", self._next_batch),
                 # When it acts is a matter of chance, so only its settings can be compared.
-                (ReduceLROnPlateau, "step", lambda *args, **kwargs: None),
+                (ReduceLROnPlateau, "step", self._step_on_plateau),
                 (torch.autocast, "__enter__", lambda enter, context: context),
                 (torch.autocast, "__exit__", lambda *args: False),
                 (torch.amp.GradScaler, "__init__", _switched_off),
@@ -120,6 +121,10 @@ class ScriptWatch(Dataflow):
                 stack.enter_context(wrapped(holder, name, wrapper))
             stack.enter_context(self.following())
             yield
+
+    def _step_on_plateau(self, *args: Any, **kwargs: Any) -> None:
+        if not self.coasts_until:
+            self.plateau_steps.append(user_frames())
 
     def _make_loader(self, make: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
         make(loader, *args, **kwargs)
