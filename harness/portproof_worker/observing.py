@@ -56,13 +56,25 @@ def observe(side: Side, passes: Dict[str, Tuple[Pass, Batch]], writer: TraceWrit
                 }
                 with contextlib.suppress(UserError):
                     fetched = _run(side, losses, dict(side.batch(index), **files))
-                    _store(writer, "losses", "probe.{}".format(index), losses, dict(fetched, gradients={}))
+                    _store(
+                        writer,
+                        "losses",
+                        "probe.{}".format(index),
+                        losses,
+                        dict(fetched, gradients=_of_tables(losses, fetched)),
+                    )
         # The twin makes its own quiet and loud probes. These are for when it can't follow the reference.
         is_opaque = any("tap" in node.note and node.op not in DRAWS for node in traced.exported.nodes())
         for which in ("quiet", "loud") if is_opaque or _is_affordable(side) else ():
             side.set_weights(side.probe_weights(which))
             with contextlib.suppress(UserError):  # its own assertions may refuse such values
                 _store(writer, "eval", which, traced, _run(side, traced, batch))
+
+
+def _of_tables(traced: Pass, fetched: Fetches) -> Dict[str, np.ndarray]:
+    """The gradients of the weights that are looked up, of which each batch reaches other rows."""
+    tables = {name for name, uses in traced.uses.items() if any("Gather" in use.node.op for use in uses)}
+    return {name: gradient for name, gradient in fetched["gradients"].items() if name in tables}
 
 
 def _is_affordable(side: Side) -> bool:

@@ -305,6 +305,19 @@ def test_a_count_that_equals_the_batch_size_by_chance_hides_no_wrong_divisor():
     assert causes(report(len))
 
 
+def test_a_row_that_never_learns_shows_on_a_further_batch():
+    spec = {"shape": (3, 2), "dtype": "int32", "range": [0, 4]}
+    seed = next(seed for seed in range(99) if make_batch([{"name": "ids", **spec}], seed)["ids"].all())
+
+    def report(padding):
+        reference = side(lambda: layers.Embedding(4, 3), losses=lambda model, ids: tf.reduce_sum(model(ids) ** 2))
+        port = side(lambda: nn.Embedding(4, 3, padding), losses=lambda model, ids: (model(ids) ** 2).sum())
+        return compare(reference, port, {"ids": spec}, seed=seed, checks="gradients")
+
+    assert_passes(report(None))
+    assert causes(report(0)) == ["gradient"]
+
+
 def test_a_bug_in_a_cause_costs_only_the_explanation():
     with mock.patch("portproof.diagnose.search.Search.explain", side_effect=KeyError):
         report = compare(dense(), linear(torch.relu), SHAPE)

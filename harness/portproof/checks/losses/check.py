@@ -9,7 +9,7 @@ import torch
 
 from portproof.checks import stored_state
 from portproof.checks.comparison import Comparison
-from portproof.checks.judging import WEIGHTS, Judge, is_repeatable, observed_probe, tolerance_of
+from portproof.checks.judging import WEIGHTS, Judge, is_repeatable, observed_probe, tolerance_of, twin_follows
 from portproof.checks.losses import gradients, one_sided, table
 from portproof.checks.passes import AlignedPass
 from portproof.checks.real import RealRun, held
@@ -117,7 +117,7 @@ def _on_other_batches(comparison: Comparison, aligned: AlignedPass, terms: Terms
     for number, reference in enumerate(comparison.reference.on_other_batches(), 2):
         other, observed = comparison.against(reference), reference.observed("losses", "probe")
         assert observed is not None
-        run, subject = RealRun(other, "losses", "probe", observed), f"total, batch {number}"
+        run, subject = gradients.real_run(other, observed, outcome.findings), f"total, batch {number}"
         # A mean over no position at all, which a real batch would not have.
         if not is_repeatable(aligned.alignment, observed) or run.result(0).outputs["total"].isnan().any():
             continue
@@ -128,6 +128,11 @@ def _on_other_batches(comparison: Comparison, aligned: AlignedPass, terms: Terms
             return
         if not owed.agrees:
             other.ledger.skip("losses", subject, owed.entry.reason)
+        elif not comparison.differing("gradients") and gradients.tables_differ(run, aligned, outcome.findings):
+            del other.passes.aligned["losses"]
+            again = other.passes.align("losses")
+            gradients.check(run, again, twin_follows(other, again), outcome)
+            return
 
 
 def _one_sided(comparison: Comparison, aligned: AlignedPass, terms: Terms, outcome: Outcome) -> None:

@@ -115,6 +115,17 @@ def check(run: RealRun, aligned: AlignedPass, can_replay: bool, outcome: Outcome
     return shares
 
 
+def tables_differ(run: RealRun, aligned: AlignedPass, findings: Sequence[Finding]) -> bool:
+    """On a further batch, which may be the first to send a gradient to some row, such as the padding's."""
+    comparison, units = run.comparison, aligned.alignment.reference.units
+    if not _is_wanted(comparison) or comparison.reference.gradient_failure:
+        return False
+    tables = {leaf.name for unit in units if unit.kernel and unit.site.kind == "move" for leaf in unit.weights}
+    expected, trial = _expected(comparison, run.observed, findings), Ledger()
+    owed = _held_to(comparison, trial, lambda way: run.result(way).gradients, expected) if tables else {}
+    return any(owed[name].differs for name in tables & owed.keys())
+
+
 def _expected(comparison: Comparison, observed: Observation, findings: Sequence[Finding]) -> dict[str, torch.Tensor]:
     expected = tensors(observed.gradients)
     for name, factor in _squares(findings, "reference"):
