@@ -158,7 +158,7 @@ def _as_loaded(value: Value, inputs: Container[Value], keeps_noise: bool) -> Ite
 def _is_loaded(value: Value, keeps_noise: bool, inputs: Container[Value]) -> bool:
     while value.op is not None:
         op = value.op
-        if op.in_setup or _takes_samples(value):
+        if op.in_setup or _takes_samples(value) or _mixes_samples(op):
             return True
         if op.kind == RANDOM or not op.operands:
             return keeps_noise or op.kind != RANDOM
@@ -177,10 +177,18 @@ def _is_loaded(value: Value, keeps_noise: bool, inputs: Container[Value]) -> boo
 def _takes_samples(value: Value) -> bool:
     """Whether it is some rows of a whole data set, and not of a batch under a mask."""
     op = value.op
-    if op is None or op.kind != SELECT or any(each.op and each.op.kind == OTHER for each in op.operands[1:]):
+    if op is None or op.kind != SELECT:
         return False
-    whole = op.operands[0].shape
-    return whole[1:] == value.shape[1:] and whole[:1] != value.shape[:1]
+    whole, *indices = (each.shape for each in op.operands)
+    return whole[1:] == value.shape[1:] and whole[:1] not in [shape[:1] for shape in (value.shape, *indices)]
+
+
+def _mixes_samples(op: Op) -> bool:
+    """Whether it adds a batch to the same in another order, as mixup does: a loader's work, wherever it is."""
+    parts = [each.op.operands if each.op and each.op.kind == SCALE else [each] for each in op.operands]
+    if op.kind != SUM or len(parts) != 2:
+        return False
+    return any(each.op is not None and each.op.kind == SELECT and each.op.operands[0] in parts[0] for each in parts[1])
 
 
 def _gathered(found: Dict[Value, Slot], least: int, apart: Container[Value]) -> Dict[Value, Slot]:

@@ -55,6 +55,9 @@ def blamed(lines: Lines, topic: str, files: Sequence[str], loader_first: bool = 
     found.sort(key=lambda place: any(place.line == call.line for call in lines.called_at[:1]))
     first = lines.loader[:1] if loader_first or topic in ("order", "batch") else ()
     first = (*lines.made_at[:1], *lines.taken_at[:1]) if topic == "labels" and lines.made_at else first
+    if topic == "batch":
+        rows = ((path, *row) for path in files for row in enumerate(reading.read(path).lines, 1))
+        found[:0] = [Place(path, line) for path, line, text in rows if re.search(rb"(?i)accum\w* *= *\d", text)][:1]
     return tuple(dict.fromkeys((*first, *found[:4], *seeds[:2], *lines.taken_at[:1])))
 
 

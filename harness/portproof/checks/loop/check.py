@@ -100,10 +100,10 @@ def check(comparison: Comparison) -> Outcome:
 def _folded(findings: Sequence[Finding]) -> list[Finding]:
     kept: dict[object, Finding] = {}
     for finding in findings:
-        first = kept.setdefault((finding.cause, finding.where[:1]), finding)
-        kept[finding.cause, finding.where[:1]] = replace(
-            first, explains=tuple(dict.fromkeys((*first.explains, *finding.explains)))
-        )
+        # One network in the wrong mode shows in each loss that runs it.
+        key = finding.cause, finding.message if finding.cause == "mode" else finding.where[:1]
+        first = kept.setdefault(key, finding)
+        kept[key] = replace(first, explains=tuple(dict.fromkeys((*first.explains, *finding.explains))))
     return list(kept.values())
 
 
