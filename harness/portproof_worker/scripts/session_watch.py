@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import sys
 import threading
 from typing import Any, Callable, Dict, Iterable, Iterator, List, NamedTuple, Optional, Set, Tuple
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.client.session import BaseSession
+from tensorflow.python.framework import random_seed
 from tensorflow.python.ops import gradients_impl
 from tensorflow.python.util import nest
 
@@ -71,6 +73,7 @@ class SessionWatch(Watch):
             (BaseSession, "run", self._run),
             (BaseSession, "close", self._close),
             (BaseSession, "_make_callable_from_options", _callable),
+            (random_seed, "get_seed", _fresh_in_pipelines),
             (home, "_GradientsHelper", self._gradients),
         ):
             stack.enter_context(replaced(holder, name, _wrapping(getattr(holder, name), wrapper)))
@@ -273,6 +276,13 @@ class SessionWatch(Watch):
 
 def _wrapping(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
     return functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+
+
+def _fresh_in_pipelines(get_seed: Callable[..., Any], op_seed: Any) -> Any:
+    """Under a graph's seed, an iterator repeats its order and its draws at each start, which no port would copy."""
+    caller = sys._getframe(2).f_globals.get("__name__", "")
+    in_pipeline = ".data." in caller or tf1.get_default_graph().building_function
+    return (None, None) if op_seed is None and in_pipeline and not tf.executing_eagerly() else get_seed(op_seed)
 
 
 def _callable(_: Any, session: Any, options: Any) -> Callable[..., Any]:

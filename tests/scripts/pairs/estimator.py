@@ -29,7 +29,7 @@ def model(features, labels, mode=tf.estimator.ModeKeys.TRAIN):
 
 def main(_):
     if tf.app.flags.FLAGS.estimator:
-        estimator = tf.estimator.Estimator(model)
+        estimator = tf.estimator.Estimator(model, config=tf.estimator.RunConfig(tf_random_seed=1))
         while True:
             estimator.train(batches, steps=24).evaluate(held)
     train = model(*batches().make_one_shot_iterator().get_next()).train_op
