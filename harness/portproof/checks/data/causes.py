@@ -98,7 +98,20 @@ def _rescaled(both: Both) -> Iterator[Reason]:
     if len(both.port.distinct) == len(nearest) and nearest[close].max() < 0.25 * both.size:
         gain, offset = _fit(both, both.port.distinct[close], both.reference.distinct[trial.gaps.argmin(axis=1)[close]])
     if reason := _scaling(both, gain, offset):
-        yield reason
+        yield _as_decoders(reason, gain, offset) or reason
+
+
+def _as_decoders(reason: Reason, gain: np.ndarray, offset: np.ndarray) -> Reason | None:
+    """TensorFlow's fast JPEG decoder is a grey level darker, and noisy. A wrong constant leaves no noise."""
+    if reason.mended is None or not reason.mended.is_picture or not len(reason.mended.matches[0]):
+        return None
+    ours, theirs = reason.mended.matches
+    level = np.ptp(theirs) / 255
+    shift = float(np.abs(offset + (gain - 1) * theirs.mean()).max() / level)
+    if np.abs(gain - 1).max() > 5e-3 or shift > 2 or np.abs(ours - theirs).mean() < 0.3 * level:
+        return None
+    message = f"The pictures differ by slight noise and by {shift:.1f} grey levels, as two JPEG decoders' do."
+    return Reason("framework", message, "To match exactly, store the pictures as PNG.", "channels", reason.mended)
 
 
 def slight_scaling(both: Both) -> Reason | None:

@@ -161,7 +161,7 @@ class _Check:
             return None
         reasons = causes.by_undoing(both) if both.differ else list(filter(None, [causes.slight_scaling(both)]))
         for reason in reasons:
-            self._report(use, at, reason, owed)
+            self._report(use, at, reason, owed, "warning" if reason.cause == "framework" else "error")
         if reasons or not both.differ:
             owed.hold(0.0, 0.0)
             return reasons[-1].mended if reasons else both
