@@ -107,7 +107,9 @@ def _other_sizes(side: Side, traced: Pass, batch: Batch, absent: Dict[str, str])
     if not windows:
         return
     is_from_files = any(spec.get("file") for spec in side.input_specs)
-    absent["resized"] = "The inputs are real data, of one size." if is_from_files else "The reference takes no other size."
+    absent["resized"] = (
+        "The inputs are real data, of one size." if is_from_files else "The reference takes no other size."
+    )
     # A transpose on the way to the first window means that the input has the other layout.
     transposes = sum(node.op == "Transpose" for node in nodes[: windows[0]])
     channels_first = nodes[windows[0]].attrs.get("data_format", "").startswith("NC") != (transposes % 2 == 1)

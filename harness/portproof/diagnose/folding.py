@@ -242,21 +242,22 @@ def _finding(group: list[Located], check: str) -> Finding:
     if first.cause not in _SETTINGS:
         del fixes[1:]
     elif len(fixes) > 1:
-        layers = {
+        by_fix = {
             fix: [each.alignment.port.node_name(named(each)) for each in group if each.diagnosis.fix == fix]
             for fix in fixes[:3]
         }
-        fixes = [f"In {some_of(list(dict.fromkeys(names)), 1)}: {fix}" for fix, names in layers.items()]
+        fixes = [f"In {some_of(list(dict.fromkeys(names)), 1)}: {fix}" for fix, names in by_fix.items()]
     errors = [each.diagnosis.error for each in group if each.diagnosis.error is not None]
     after = [each.diagnosis.error_after_fix for each in group if each.diagnosis.error_after_fix is not None]
     is_mended = len(after) == len(group) and math.isfinite(max(after))
     # A whole number may be a size, which is no constant to copy.
     constants = (number_in(value) for node in first.counterparts for value in node.arguments.values())
+    layers = some_of([f"layer {name}" if name.isdigit() else name for name in ours], 2)
     return Finding(
         cause=first.cause,
         severity="error",
         check="architecture" if first.cause in STRUCTURAL and check == "forward" else check,
-        message=first.problem.replace("{layers}", some_of(ours, 2) if ours else "the port"),
+        message=first.problem.replace("{layers}", layers if ours else "the port"),
         fix=" ".join(fixes),
         confirmed=all(each.diagnosis.confirmed for each in group),
         port=ours,
