@@ -38,6 +38,7 @@ _SIGNS = {
     "order": (r"(?i)shuffle|sampler|randperm|permutation", r"DataLoader|range\("),
     "batch": (r"(?i)batch_?size|\bbatch\b *[,=]|\bbs\b", r"DataLoader"),
 }
+_MOST_STATEMENTS = 1000  # in a large project, common names lead everywhere
 _SIMPLE = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Return, ast.Expr)
 
 
@@ -71,6 +72,8 @@ def _leading_to(seeds: Sequence[Place], paths: Sequence[str]) -> list[tuple[read
     files = [(reading.read(place.file), place) for place in seeds]
     found = [(file, file.statement(seed)) for file, place in files if (seed := file.at(place))]
     for _, statement in found:
+        if len(found) > _MOST_STATEMENTS:
+            break
         names = [getattr(node, "id", None) or getattr(node, "attr", None) for node in _read_by(statement)]
         found += [each for name in dict.fromkeys(names) for each in sources.pop(name or "", ()) if each not in found]
     return [(file, statement) for file, statement in found if isinstance(statement, _SIMPLE)]
