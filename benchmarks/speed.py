@@ -51,7 +51,7 @@ def build():
     return Stack()
 """,
     "port.py": """\
-from torch import nn
+from torch import nn, optim
 
 
 def build():
@@ -59,6 +59,28 @@ def build():
     return nn.Sequential(*(nn.Sequential(nn.Linear({width}, {width}), kind()) for kind in kinds))
 """,
     "port.toml": "[inputs.x]\nshape = [4, {width}]\n",
+}
+# Added to each file, for a pair that learns.
+TRAINING = {
+    "reference.py": """
+
+def losses(model, x):
+    return keras.ops.mean(keras.ops.square(model(x) - x))
+
+
+def build():
+    return Stack(), keras.optimizers.SGD(0.1)
+""",
+    "port.py": """
+
+def losses(model, x):
+    return nn.functional.mse_loss(model(x), x)
+
+
+def build(network=build):
+    model = network()
+    return model, optim.SGD(model.parameters(), 0.1)
+""",
 }
 
 
@@ -201,36 +223,42 @@ def scripts(scratch: Path) -> None:
         row(label, f"{cost.seconds:.1f}", f"{cost.memory / GB:.2f}", against(cost.seconds / own, limit))
 
 
-def stack(scratch: Path, layers: int, width: int, faulty: int = 0) -> Path:
+def stack(scratch: Path, layers: int, width: int, faulty: int = 0, learns: bool = False) -> Path:
     """A pair of identical dense blocks."""
-    folder = scratch / f"stack_{layers}_{width}_{faulty}"
+    folder = scratch / f"stack_{layers}_{width}_{faulty}_{learns}"
     folder.mkdir(exist_ok=True)
     for name, text in STACK.items():
-        (folder / name).write_text(text.format(layers=layers, width=width, faulty=faulty))
+        (folder / name).write_text(
+            text.format(layers=layers, width=width, faulty=faulty) + TRAINING.get(name, "") * learns
+        )
     return folder
 
 
 def scaling(scratch: Path, layers: int) -> None:
     """In this process, through live models, so that no import is counted."""
     import runpy
+    import types
 
     import portproof
 
-    def seconds(layers: int, width: int, faulty: int = 0) -> float:
-        folder = stack(scratch, layers, width, faulty)
-        sides = [runpy.run_path(str(folder / name))["build"] for name in ("reference.py", "port.py")]
+    def seconds(layers: int, width: int, faulty: int = 0, learns: bool = False) -> float:
+        folder, sides = stack(scratch, layers, width, faulty, learns), []
+        for name in ("reference", "port"):
+            sides.append(types.ModuleType(name))
+            vars(sides[-1]).update(runpy.run_path(str(folder / f"{name}.py")))
         start = time.perf_counter()
-        report = portproof.compare(*sides, (4, width))
+        report = portproof.compare(*sides, {"x": (4, width)})
         if report.verdict != ("fail" if faulty else "pass"):
             raise RuntimeError(f"the wrong verdict on {folder.name}:\n{report}")
         return time.perf_counter() - start
 
-    seconds(4, 32, faulty=1)
+    seconds(4, 32, faulty=1, learns=True)
     heading("from", "to", "seconds", "seconds", "ratio")
-    plain = seconds(layers, 32)
+    plain, learning = seconds(layers, 32), seconds(layers // 4, 32, learns=True)
     for small, large, before, arguments, limit in (
         (f"{layers} layers", f"{10 * layers} layers", plain, (10 * layers, 32), 12),
         ("10M parameters", "100M parameters", seconds(10, 1000), (10, 3162), 12),
+        (f"{layers // 4} layers that learn", f"{layers // 4 * 10}", learning, (layers // 4 * 10, 32, 0, True), 12),
         ("no faulty layer", f"{layers // 2} faulty layers", plain, (layers, 32, layers // 2), 2),
     ):
         after = seconds(*arguments)

@@ -1,8 +1,11 @@
 """Scripts that can't be compared, and what a script may not do to the user's files."""
 
+import shutil
+
 import numpy as np
 import pytest
 
+import portproof
 from portproof.checks.two_samples import apart, neighbours
 
 TAPE = 'module = "project.tape"'
@@ -74,3 +77,13 @@ def test_equal_distributions_are_not_told_apart_and_unequal_ones_are():
     assert neighbours(np.sort(first), np.sort(second)[:, ::-1], 0.1, 0).differ()
     heights = random.uniform(0.3, 1, 2048)
     assert apart(heights, np.sqrt(random.uniform(0.09, 1, 2048)), 0.005)
+
+
+@pytest.mark.slow
+def test_a_package_under_src_is_found_in_the_sandbox(folder, tmp_path):
+    project = shutil.copytree(folder, tmp_path / "project")
+    (project / "src" / "ported").mkdir(parents=True)
+    shutil.copy(project / "plain.py", project / "src" / "ported" / "train.py")
+    (project / "port.toml").write_text(f'[reference]\n{TAPE}\n[port]\nmodule = "ported.train"')
+    report = portproof.compare(project)
+    assert report.problem is None and report.checks["forward"] == "pass", str(report)

@@ -95,10 +95,9 @@ def serve(results: str) -> None:
 
     folder, here = Path(results), Path.cwd()
     work, project, options, unchecked = pickle.loads((folder / _JOB).read_bytes())
-    port = Source.script(sys.argv[1:], here, "torch")
-    project = replace(
-        project, folder=here, port=port, reference=Source.script(project.reference.words, here, "tensorflow")
-    )
+    port = replace(Source.script(sys.argv[1:], here, "torch"), roots=project.port.roots)
+    reference = replace(Source.script(project.reference.words, here, "tensorflow"), roots=project.reference.roots)
+    project = replace(project, folder=here, port=port, reference=reference)
     pending = Pending(functools.partial(_awaited, folder / _TRACE, here), unchecked=unchecked)
     try:
         result = work(project, replace(options, progress=(folder / _PROGRESS).write_text), pending)

@@ -103,7 +103,9 @@ class Project:
     @classmethod
     def _with_roots(cls, name: str, folder: Path, settings: Settings, *sides: Source) -> Project:
         reference, port = (
-            replace(side, roots=tuple(os.path.relpath(locate(folder, root), folder) for root in table.path))
+            replace(
+                side, roots=tuple(os.path.relpath(locate(folder, root), folder) for root in table.path) or side.roots
+            )
             for side, table in zip(sides, (settings.reference, settings.port), strict=True)
         )
         return cls(name, folder, settings, reference, port)

@@ -19,6 +19,7 @@ from portproof.project.framework import Framework
 from portproof.project.functions import Functions
 from portproof.project.spelling import locate
 from portproof_shared.calling import NAMES, is_builder
+from portproof_shared.roots import holding
 from portproof_shared.surroundings import Surroundings
 
 TORCH_SUFFIXES = (".pt", ".pth", ".safetensors", ".pt2", ".bin")
@@ -49,7 +50,10 @@ class Source:
     @classmethod
     def script(cls, words: Sequence[str], folder: Path, framework: Framework) -> Source:
         if words[0] == "-m":
-            return cls(words[1], folder, module=words[1], stated_framework=framework, words=tuple(words))
+            # A package under src/ need not be installed.
+            found = [os.path.relpath(root, folder) for root in holding(words[1], str(folder))]
+            roots = tuple(found) if len(found) == 1 and not found[0].startswith(".") else ()
+            return cls(words[1], folder, module=words[1], stated_framework=framework, words=tuple(words), roots=roots)
         file = Path(os.path.abspath(locate(folder, words[0])))
         words = (os.path.relpath(file, folder) if file.is_relative_to(folder) else str(file), *words[1:])
         return cls(file.name, folder, file=file, stated_framework=framework, words=words)

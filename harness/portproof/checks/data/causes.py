@@ -125,8 +125,8 @@ def slight_scaling(both: Both) -> Reason | None:
 
 
 def _fit(both: Both, ours: np.ndarray, theirs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each channel of a picture, or each feature of a row."""
-    by_last = ours.ndim == 4 or (ours.ndim == 2 and both.tolerance != 0.25 and ours.shape[1] <= 64)
+    """For each channel of a picture or a signal, or each feature of a row."""
+    by_last = ours.ndim == 4 or (both.tolerance != 0.25 and ours.shape[-1] <= {2: 64, 3: 16}.get(ours.ndim, 0))
     axes = tuple(range(ours.ndim - by_last))
     spread = ours.std(axes, np.float64)
     gain = np.where(spread > 0, theirs.std(axes, np.float64) / np.where(spread > 0, spread, 1), 1)

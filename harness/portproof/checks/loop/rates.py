@@ -222,7 +222,8 @@ def plateau_findings(port: ScriptPort) -> Iterator[Finding]:
     if wrong := {key: value for key, value in right.items() if ours is None or not math.isclose(ours[key], value)}:
         settings = ", ".join(f"{key}={value:g}" for key, value in wrong.items())
         is_slight = ours is not None and list(wrong) == ["patience"] and ours["patience"] == theirs["patience"]
-        message = "The reference lowers its rate when a metric stalls, and the port does not do so alike."
+        message = f"To lower its rate when a metric stalls, as the reference does, the port needs {settings}."
+        message += " PyTorch waits one epoch longer than Keras at the same patience." * ("patience" in wrong)
         finding = Finding("schedule", "error", "loop", message, f"Use ReduceLROnPlateau with {settings}.", True)
         finding = replace(finding, where=where)
         finding = replace(finding, cause="framework", severity="warning") if is_slight else finding

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -84,5 +84,18 @@ def explain(difference: Difference) -> Diagnosis | None:
         problem = f"The reference's loss leaves out some targets, such as padding, and {call} does not do so alike."
         fix = f"Give {call} the padding's label as ignore_index. {as_the_reference(difference.theirs)}"
         return Diagnosis("mask", problem, fix, ways=ways.setting(difference.ours.steps[-1], ignore_index=0))
+    if call == "cross_entropy" and (share := _smoothing(difference.theirs.nodes)):
+        problem = f"The reference smooths its labels by {share}, and cross_entropy does not do so alike."
+        own = ways.setting(difference.ours.steps[-1], label_smoothing=share)
+        return Diagnosis("loss-arguments", problem, f"Use label_smoothing={share}.", ways=own)
     fix = f"Check weight, pos_weight, label_smoothing and ignore_index of {call}. {as_the_reference(difference.theirs)}"
     return Diagnosis("loss-arguments", f"{call} is called with other settings than the reference's loss.", fix)
+
+
+def _smoothing(nodes: Sequence[Node]) -> str:
+    """The s of labels * (1 - s) + s / classes."""
+    for node in (node for node in nodes if node.op == "add" and node.shape and node.inputs[0].op == "mul"):
+        spread, kept = (number_in(each.arguments["other"]) for each in (node, node.inputs[0]))
+        if spread and kept and math.isclose(spread * node.shape[-1], 1 - kept, rel_tol=1e-3):
+            return number(round(1 - kept, 6))
+    return ""
