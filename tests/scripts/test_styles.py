@@ -28,7 +28,7 @@ RIGHT = {
         "        half[:].mul_(2)\n",
         "F.cross_entropy(model(x), y)": "F.cross_entropy(model(half), y)",
     },
-    "a rate that first drops by hand after the watched steps": {
+    "a rate by hand": {
         "scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 10, 0.5)\nfor _ in": "for epoch in",
         "    scheduler.step()\n": "    optimizer.param_groups[0]['lr'] = 0.1 * 0.5 ** ((epoch + 1) // 10)\n",
     },
@@ -76,6 +76,11 @@ def test_a_wrong_period_of_a_scheduler_gets_its_edit(compare):
     assert "StepLR(optimizer, 10, 0.5)" in report.findings[0].diff
 
 
+def test_a_rate_by_hand_is_followed_past_the_watched_steps(compare):
+    edits = {old: new.replace("(epoch + 1)", "min(epoch + 1, 40)") for old, new in RIGHT["a rate by hand"].items()}
+    assert errors(compare(KERAS_2, "plain.py", edits)) == ["schedule"]
+
+
 def test_clearing_each_accumulated_batch_is_one_finding(compare):
     halves = HALVES.replace(":\n", ":\n            optimizer.zero_grad()\n")
     assert errors(compare(KERAS_2, "plain.py", {"F.cross_entropy(model(x), y).backward()": halves})) == ["zero-grad"]
@@ -104,7 +109,7 @@ def test_lightning(compare):
 
 
 def test_a_module_with_an_eager_tape(compare):
-    report = compare('module = "project.tape"', "plain.py")
+    report = compare('module = "project.tape"', "plain.py", settings="[train]\nwatch = 64")
     assert report.verdict == "pass", str(report)
     assert any("after step" in each.subject for each in report.not_compared)
 
