@@ -72,7 +72,7 @@ def differ(first: Arrays, second: Arrays) -> bool:
     return any(moved(first[path], second[path]).any() for path in first)
 
 
-def mixed(base: np.ndarray, first_changed: np.ndarray, rest_changed: np.ndarray, noise: float = NOISE) -> bool:
+def mixed(base: np.ndarray, first_changed: np.ndarray, rest_changed: np.ndarray, *, noise: float = NOISE) -> bool:
     """An element that answers to the first sample and also to the others belongs to neither, whatever the layout."""
     if not base.shape == first_changed.shape == rest_changed.shape:
         return False

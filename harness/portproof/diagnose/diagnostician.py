@@ -110,15 +110,15 @@ class ByCause(Diagnostician):
 
 
 def _reorders_a_graft(alignment: Alignment, diagnosis: Diagnosis) -> bool:
-    """An earlier graft's layout is a guess where the port has merged axes. Putting that right is no finding."""
-    grafted = {
-        node
-        for each in alignment.diagnoses
-        if each.graft and each.cause != "layout" and each.end is diagnosis.end
-        for node in each.patches
-    }
-    moves = diagnosis.blamed if diagnosis.cause == "layout" and not diagnosis.confirmed else ()
-    return any(node in grafted or not grafted.isdisjoint(node.inputs) for node in moves)
+    """A graft's layout is a guess inside a norm that merges axes. The user wrote none of that norm's reshapes."""
+    if (
+        diagnosis.cause != "layout"
+        or diagnosis.confirmed
+        or not any(each.graft for each in alignment.diagnoses if each.cause != "layout")
+    ):
+        return False
+    norms = {node.origin.number for node in alignment.port.graph.live if node.kind == "norm"}
+    return all(node.origin.number in norms for node in diagnosis.blamed)
 
 
 def _transplants(comparison: Comparison, name: PassName) -> Transplants | None:

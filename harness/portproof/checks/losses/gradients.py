@@ -89,14 +89,9 @@ def check(run: RealRun, aligned: AlignedPass, can_replay: bool, outcome: Outcome
     if alone.is_open:
         ledger.skip(*alone.key, "portproof's copy of the reference can't follow it. The real gradients were compared.")
     # On a line that is wrong already, the gradient is that of our stand-in for its fix.
-    faulty = {
-        place
-        for each in comparison.findings
-        if comparison.fails([each]) and not each.confirmed
-        for place in each.where[:1]
-    }
-    if any(faulty.intersection(each.where[:1]) for each in findings):
-        findings = [each for each in findings if not faulty.intersection(each.where[:1])]
+    faulty = {_line(each) for each in comparison.findings if each.where and comparison.fails([each])}
+    if any(_line(each) in faulty for each in findings):
+        findings = [each for each in findings if _line(each) not in faulty]
         alone.follows |= upstream
     outcome.findings += [each.explaining(alone, *wrong) for each in findings]
     if reached is None:
@@ -124,6 +119,10 @@ def tables_differ(run: RealRun, aligned: AlignedPass, findings: Sequence[Finding
     expected, trial = _expected(comparison, run.observed, findings), Ledger()
     owed = _held_to(comparison, trial, lambda way: run.result(way).gradients, expected) if tables else {}
     return any(owed[name].differs for name in tables & owed.keys())
+
+
+def _line(finding: Finding) -> tuple[str, int] | None:
+    return next(((place.file, place.line) for place in finding.where), None)
 
 
 def _expected(comparison: Comparison, observed: Observation, findings: Sequence[Finding]) -> dict[str, torch.Tensor]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import functools
 import inspect
 import random
 import warnings
@@ -222,7 +221,7 @@ _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 def _set_mode(module: nn.Module, training: bool) -> None:
     """Research code may have a train() of its own that runs a whole training, which must not be called."""
-    if all(_train_sets_mode(type(each)) for each in module.modules()):
+    if all(map(_train_sets_mode, {type(each) for each in module.modules()})):
         module.train(training)
         return
     module.training = training
@@ -230,8 +229,9 @@ def _set_mode(module: nn.Module, training: bool) -> None:
         _set_mode(child, training)
 
 
-@functools.cache
 def _train_sets_mode(cls: type[nn.Module]) -> bool:
+    if cls.train is nn.Module.train:
+        return True
     first = next(iter(list(inspect.signature(cls.train).parameters.values())[1:]), None)
     if first is None:
         return False
