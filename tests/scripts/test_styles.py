@@ -1,5 +1,6 @@
 """Scripts in many styles, each against a port that is written another way."""
 
+import numpy as np
 import pytest
 
 pytestmark = pytest.mark.slow
@@ -150,6 +151,19 @@ def test_a_custom_train_step_with_two_optimizers(compare):
 def test_a_recurrent_model_inside_a_tf_function(compare):
     report = compare("words_keras.py", "words_torch.py")
     assert report.verdict == "pass", str(report)
+
+
+def test_a_recurrent_layer_may_run_on_over_padding_that_the_loss_leaves_out(compare, folder):
+    tokens = np.load(folder / "tokens.npy")
+    tokens[::2, 3:] = 0
+    np.save(folder / "padded.npy", tokens)
+    text = (folder / "words_keras.py").read_text().replace("(11, 4)", "(11, 4, mask_zero=True)")
+    text = text.replace("from_logits=True", "from_logits=True, ignore_class=0").replace("tokens.npy", "padded.npy")
+    (folder / "masked_keras.py").write_text(text)
+    padded = {"tokens.npy": "padded.npy"}
+    report = compare("masked_keras.py", "words_torch.py", padded | {"flatten())": "flatten(), ignore_index=0)"})
+    assert report.verdict == "pass", str(report)
+    assert compare("masked_keras.py", "words_torch.py", padded).verdict == "fail"
 
 
 def test_a_target_network(compare):

@@ -47,7 +47,9 @@ class PhaseReplay(abc.ABC):
     def counterpart(self, phase: Phase, roots: List[Value]) -> Optional[Counterpart]:
         """In another call of the phase's networks: the same outputs, and where each input enters."""
         slots, outputs, places = flow.slots(flow.ancestry(roots)), self.outputs[phase], {}
-        for own in (slot for slot in phase.slots if slot.value in self.slots[phase]):
+        needed = {source for value in outputs for source in flow.sources(value) if source in self.slots[phase]}
+        # A label that no output reads has no place there, though a constant may have its shape.
+        for own in (slot for slot in phase.slots if slot.value in needed):
             fitting = [slot for slot in slots if slot.value is own.value] or [
                 slot
                 for slot in slots
@@ -57,7 +59,6 @@ class PhaseReplay(abc.ABC):
                 slots.remove(fitting[0])
                 places[own.value] = fitting[0].value
         found = flow.outputs(roots, self.learnt, set(places.values()))
-        needed = {source for value in outputs for source in flow.sources(value) if source in self.slots[phase]}
         is_alike = len(found) == len(outputs) and all(map(_fits, found, outputs)) and needed <= set(places)
         return (found, places) if is_alike else None
 

@@ -98,7 +98,7 @@ def check(comparison: Comparison) -> Outcome:
             shapes = ", ".join(
                 str(comparison.reference.batch(name)[key].shape) for key in comparison.reference.input_names
             )
-            said = f" It shows with inputs of shape {shapes}."
+            said = f" It shows with inputs of shape {shapes}; a port for one size can say `fixed = true` in port.toml."
             outcome.findings = [replace(each, message=each.message + said) for each in outcome.findings]
     weights.measure(comparison, outcome)
     return outcome

@@ -10,7 +10,7 @@ import torch
 from portproof.checks import stored_state
 from portproof.checks.comparison import Comparison
 from portproof.checks.judging import WEIGHTS, Judge, is_repeatable, observed_probe, tolerance_of, twin_follows
-from portproof.checks.losses import gradients, one_sided, table
+from portproof.checks.losses import gradients, one_sided, padding, table
 from portproof.checks.passes import AlignedPass
 from portproof.checks.real import RealRun, held
 from portproof.checks.stored_state import StoredState
@@ -108,6 +108,7 @@ def check(comparison: Comparison) -> Outcome:
         and all(each.agrees for each in measured["probe"])
     ):
         _on_other_batches(comparison, aligned, terms, outcome)
+    padding.allow_if_ignored(comparison, outcome)
     outcome.losses = table.rows(sweep, terms, shares)
     return outcome
 
