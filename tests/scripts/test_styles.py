@@ -172,6 +172,23 @@ def test_a_target_network(compare):
     assert errors(compare("target_keras.py", "target_torch.py", {"% 10": "% 5"})) == ["averaging"]
 
 
+def test_an_agent_is_not_accused_of_the_samples_that_it_gathers(compare):
+    report = compare("agent_keras.py", "agent_torch.py")
+    assert not errors(report) and report.checks["gradients"] == "pass", str(report)
+    assert report.checks["data"] == "incomplete" and "by acting" in str(report)
+    assert errors(compare("agent_keras.py", "agent_torch.py", {".mean().backward": ".sum().backward"}))
+
+
+def test_mixup_of_labels_or_of_losses(compare):
+    report = compare("mixup_keras.py", "mixup_torch.py")
+    assert report.verdict == "pass", str(report)
+    of_labels = "F.cross_entropy(logits, share * hot + (1 - share) * hot[order])"
+    of_losses = "share * F.cross_entropy(logits, y) + (1 - share) * F.cross_entropy(logits, y[order])"
+    report = compare("mixup_keras.py", "mixup_torch.py", {of_labels: of_losses})
+    assert report.verdict == "error" and "mixes its labels" in str(report)
+    assert compare("mixup_keras.py", "mixup_torch.py", {of_labels: "F.cross_entropy(logits, y)"}).verdict == "fail"
+
+
 def test_a_loop_in_a_graph(compare, tf115_python):
     report = compare("words_session.py", "words_torch.py", {"nn.GRU": "nn.RNN"}, reference_python=tf115_python)
     assert report.verdict == "pass", str(report)

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
+import numpy as np
+
 from portproof.checks.comparison import Comparison
 from portproof.checks.data import causes, lines
 from portproof.checks.data.causes import Reason
@@ -159,6 +161,12 @@ class _Check:
                 owed,
             )
             return None
+        if both.differ and all(map(_acts, (use.pair.port, use.pair.reference))):
+            owed.leave(
+                "Both scripts gather their samples by acting, so two runs of either would differ too. To compare the "
+                "rest of the data, give both the same recorded steps."
+            )
+            return None
         reasons = causes.by_undoing(both) if both.differ else list(filter(None, [causes.slight_scaling(both)]))
         for reason in reasons:
             self._report(use, at, reason, owed, "warning" if reason.cause == "framework" else "error")
@@ -283,6 +291,17 @@ class _Check:
 
 def _same_shape(both: Both) -> bool:
     return both.port.values.shape[1:] == both.reference.values.shape[1:]
+
+
+def _acts(phase: RecordedPhase) -> bool:
+    """Whether the model is shown single samples between most updates and then trained on them, as an agent is."""
+    at = next(at for at, slot in enumerate(phase.slots) if not slot.is_target)
+    calls = zip(phase.validation.batches, phase.validation.steps, strict=True)
+    shown = [(each, step) for batch, step in calls if (each := batch[at]) is not None and len(each) == 1]
+    steps = {step for _, step in shown}
+    trained = {sample.tobytes() for batch in phase.training.batches for sample in np.asarray(batch[at])}
+    is_frequent = len(steps) > 1 and 2 * len(steps) > max(steps)
+    return is_frequent and any(each.tobytes() in trained for each, _ in shown)
 
 
 def _batch_size(phase: RecordedPhase, at: int, axis: int) -> int:

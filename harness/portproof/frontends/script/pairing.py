@@ -105,7 +105,19 @@ def _pair(port: RecordedPhase, reference: RecordedPhase) -> PhasePair:
         if not is_taken and not _derived(port, at, forms, _DERIVATIONS[is_alike:]):
             forms[at] = _with_padding(form, port, at, reference)
     derived = {at: found for at in range(len(port.slots)) if at not in forms and (found := _derived(port, at, forms))}
+    if port.irregular and any(form.classes < 0 and _is_mixed(reference, form.source) for form in forms.values()):
+        raise UserError(
+            "The reference mixes its labels, and the port takes class numbers and weighs its loss anew in each step, "
+            "so the two can't be given the same batch. Mix one-hot labels in the port: cross_entropy takes them too."
+        )
     return PhasePair(port, reference, dict(sorted(forms.items())), derived)
+
+
+def _is_mixed(phase: RecordedPhase, at: int) -> bool:
+    """Whether its rows hold more than a class. Smoothed labels do not: they all have one height."""
+    return bool(
+        np.ptp(np.concatenate([np.asarray(each[at]).max(-1).ravel() for each in phase.training.batches])) > 1e-3
+    )
 
 
 def _is_time_major(phase: RecordedPhase, at: int) -> bool:
