@@ -164,7 +164,9 @@ def _changes(file: File, node: Any, numbers: Sequence[float], cause: str) -> Ite
     if isinstance(node, ast.Call):
         found = _of_call(file, node)
     elif isinstance(node, ast.BinOp | ast.AugAssign | ast.Compare):
-        found = _of_operator(file, node)
+        found = [*_of_operator(file, node), *(_clamped(file, node) if cause == "schedule" else ())]
+    elif isinstance(node, ast.Subscript):
+        found = _of_slice(file, node, cause)
     elif isinstance(node, ast.UnaryOp):
         found = [(0, file.code(node.operand))]
     elif isinstance(node, ast.Constant):
@@ -224,6 +226,23 @@ def _of_operator(file: File, node: Any) -> Iterator[Change]:
         yield 1, f"{second} {'-' if isinstance(operator, ast.Sub) else '/'} {first}"
     if isinstance(operator, ast.Pow):
         yield 0, f"{first}.abs()"
+
+
+def _clamped(file: File, node: Any) -> Iterator[Change]:
+    """A warm-up that goes on rising, or a decay that goes below zero."""
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Div | ast.Sub):
+        yield -3, ("min({}, 1)" if isinstance(node.op, ast.Div) else "max({}, 0)").format(file.code(node))
+
+
+def _of_slice(file: File, node: ast.Subscript, cause: str) -> Iterator[Change]:
+    """A sequence that is shifted the wrong way, or a few samples that were kept for a quick try."""
+    whole = _operand(file, node.value)
+    parts = [ast.unparse(each) for each in (node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice])]
+    for at, part in enumerate(parts):
+        for other in _others(part, [[":-1", "1:"]]):
+            yield -3 if cause == "labels" else 1, f"{whole}[{', '.join([*parts[:at], other, *parts[at + 1 :]])}]"
+    if isinstance(node.slice, ast.Slice):
+        yield -3 if cause == "dataset" else 2, whole
 
 
 def _of_constant(value: Any, numbers: Sequence[float]) -> Iterator[Change]:
