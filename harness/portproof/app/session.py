@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import linecache
 import os
 import random
 import sys
@@ -117,6 +118,7 @@ def _recording(project: Project, options: Options) -> Pending | None:
 def started(project: Project, options: Options, pending: Pending | None = None) -> Iterator[Pending | None]:
     """Start recording the reference, and import torch meanwhile. A PyTorch reference has no trace: None."""
     pending = pending or _recording(project, options)
+    linecache.checkcache()  # in a notebook, the files may have been edited since the last run
     try:
         with _process_kept():
             _require_device(options.device)

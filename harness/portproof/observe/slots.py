@@ -117,7 +117,6 @@ def users_file(cls: type) -> str | None:
 def assignments(slot: Attribute, port_file: str) -> list[tuple[str, Place]]:
     """The user's lines that write to a slot, each with its function's name; those in the holder's class first."""
     classes = {cls.__name__: file for cls in slot.holder.__mro__ if (file := users_file(cls))}
-    linecache.checkcache()
     found = []
     for file in dict.fromkeys([*classes.values(), port_file]):
         try:

@@ -71,7 +71,6 @@ def _lines_like(neuron: nn.Module, words: str) -> list[Place]:
         if owner(code.co_filename) == "user"
         for line in sorted({line for *_, line in code.co_lines() if line and line > code.co_firstlineno})
     ]
-    linecache.checkcache()
     patterns = words.split("\n")  # the likeliest first
     texts = {place: linecache.getline(place.file, place.line) for place in lines}
     return list(dict.fromkeys(place for word in patterns for place in lines if re.search(word, texts[place])))

@@ -49,7 +49,6 @@ class ArrayStep:
 
 def watch(run: Callable[[str], object], path: str, original: np.ndarray | None) -> list[ArrayStep]:
     """Run the port on a file, whose pixels are `original` if it is a probe."""
-    linecache.checkcache()  # the file may have been edited since an earlier comparison
     watcher = _Watcher(original)
     with _tracing(watcher.on_call):
         run(path)

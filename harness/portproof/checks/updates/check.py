@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -55,7 +54,6 @@ def check(comparison: Comparison) -> Outcome:
     outcome = Outcome()
     if not any(each.is_open for each in comparison.ledger.of(CHECK)):
         return outcome
-    linecache.checkcache()  # the files may have been edited since the last run in this process
     Room().require_training(comparison.port.size)
     reference = _training(comparison)
     with port_trainer(comparison, "probe") as port:
