@@ -84,10 +84,12 @@ class Solver:
     def with_solutions(self, unit: Unit, by_shape: list[Option], holds: Node | None) -> list[Option]:
         """The options for a unit, which reads the reference's `holds`. Where shapes give a plain answer, it stands."""
         alignment, fitting = self._alignment, [option for option in by_shape if option.fits]
-        readers = _readers(alignment.reference, behind_views(holds)) if holds else None
+        readers = alignment.reference.reading.get(behind_views(holds), ()) if holds else None
         is_plain = fitting and _is_plain(alignment.port, unit, fitting[0])
         is_rivalled = any(_is_a_share(alignment.reference, each) and self._open(each) for each in readers or ())
-        if is_plain and not is_rivalled and (readers is None or fitting[0].references[0] in readers):
+        # A norm's input is often no unit's in the reference: a bias comes between, or the norm is spelt out.
+        is_unopposed = readers is None or (not readers and {"scale", "shift"} <= {use.role for use in unit.uses})
+        if is_plain and not is_rivalled and (is_unopposed or fitting[0].references[0] in (readers or ())):
             return by_shape
         if unit in alignment.pairer.partners or not self._open(unit):
             return by_shape
@@ -353,13 +355,6 @@ class Solver:
         roles = {each.theirs.role for each in matches}
         claims = "kernel" in roles or all(other.kind != "linear" for other in others)
         return Option(others[0], way=lambda: links, covers_port=is_anchor, family=others, is_solved=True, claims=claims)
-
-
-def _readers(side: Structure, node: Node) -> list[Unit]:
-    """Before a norm, one side may leave out a bias. What it holds then is the other's bare product."""
-    ends = [each.end for each in side.starting_at.get(node, ()) if each.kind == "linear" and each.bias]
-    norms = (each for end in ends for each in side.reading.get(behind_views(end), ()) if each.kind != "linear")
-    return [*side.reading.get(node, ()), *norms]
 
 
 def _is_plain(port: Structure, unit: Unit, option: Option) -> bool:
